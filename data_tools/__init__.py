@@ -1,0 +1,1 @@
+"""From text to Megatron's token files: `python -m data_tools --help`."""

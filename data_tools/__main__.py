@@ -1,0 +1,97 @@
+"""Turn text into the token files that pretrain_gpt.py reads."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from data_tools import corpus, inspection, merge, preprocess, train_tokenizer
+from megatron_ext.arguments import Parser, positive
+from megatron_ext.config import schema
+from megatron_ext.config.flag import spell
+from megatron_ext.errors import InputError, exit_status
+
+
+def _add_corpus_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--input", nargs="+", required=True, metavar="F", help="files, globs or folders: JSON Lines, text, Parquet")
+    add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="the keys or columns with the text [text]")
+    add("--text-unit", choices=corpus.TEXT_UNITS, default="line", help="one document of a plain text file [line]")
+    add("--max-document-mb", type=positive, default=16, metavar="N", help="millions of characters in a document [16]")
+    add("--skip-bad-lines", action="store_true", help="count and list broken lines, instead of stopping")
+
+
+def _add_tokenizer_flags(parser: argparse.ArgumentParser) -> None:
+    for name in schema.names_in(schema.Tokenizer):
+        parser.add_argument(spell(name), help=schema.FLAGS[name].help)
+
+
+def _tokenizer_flags(options: argparse.Namespace) -> schema.Tokenizer:
+    given = {name: vars(options)[name] for name in schema.names_in(schema.Tokenizer)}
+    return schema.Tokenizer(**{name: schema.FLAGS[name].parse([word]) for name, word in given.items() if word})
+
+
+def _reading(options: argparse.Namespace) -> corpus.Reading:
+    keys = tuple(dict.fromkeys(options.json_keys))
+    return corpus.Reading(keys, options.text_unit, options.max_document_mb * 10**6, options.skip_bad_lines)
+
+
+def _part(word: str) -> tuple[int, int]:
+    index, _, count = word.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise argparse.ArgumentTypeError(f"needs INDEX/COUNT with INDEX from 0 to COUNT - 1, not {word!r}")
+    return int(index), int(count)
+
+
+def _parser() -> Parser:
+    parser = Parser("python -m data_tools", __doc__)
+    verbs: Any = parser.add_subparsers(dest="verb", required=True)
+
+    verb = verbs.add_parser("train-tokenizer", help="train a lossless SentencePiece tokenizer")
+    _add_corpus_flags(verb)
+    verb.add_argument("--vocab-size", type=positive, required=True, metavar="N")
+    verb.add_argument("--output", type=Path, required=True, metavar="tok.model")
+
+    verb = verbs.add_parser("preprocess", help="tokenize a corpus into P_KEY_document.bin and .idx")
+    _add_corpus_flags(verb)
+    _add_tokenizer_flags(verb)
+    verb.add_argument("--output-prefix", required=True, metavar="P")
+    verb.add_argument("--append-eod", action="store_true", help="end each document with the end-of-document token")
+    verb.add_argument("--workers", type=positive, metavar="N", help="processes that tokenize [all cores]")
+    verb.add_argument("--part", type=_part, metavar="I/N", help="take only the I-th of N runs of the input files")
+
+    verb = verbs.add_parser("merge", help="join token files, in the order given")
+    verb.add_argument("--input", nargs="+", required=True, metavar="P", help="prefixes, .idx files, or a folder")
+    verb.add_argument("--output-prefix", required=True, metavar="P")
+
+    verb = verbs.add_parser("inspect", help="show a token file's counts, lengths and some documents")
+    verb.add_argument("prefix", metavar="P")
+    verb.add_argument("--samples", type=positive, default=3, metavar="N", help="documents to show [3]")
+    _add_tokenizer_flags(verb)
+    return parser
+
+
+def _run(argv: Sequence[str]) -> None:
+    options = _parser().parse_args(argv)
+    if options.verb == "train-tokenizer":
+        train_tokenizer.train(corpus.find_files(options.input), _reading(options), options.vocab_size, options.output)
+    elif options.verb == "preprocess":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if (options.workers or 0) > 1024:
+            raise InputError(f"--workers {options.workers} is over the limit of 1024; this machine has {cores} cores")
+        task = preprocess.Task(_reading(options), _tokenizer_flags(options), options.append_eod)
+        preprocess.run(task, options.input, options.output_prefix, options.workers or cores, options.part)
+    elif options.verb == "merge":
+        merge.merge(options.input, options.output_prefix)
+    else:
+        inspection.show(options.prefix, _tokenizer_flags(options), options.samples)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return exit_status(lambda: _run(sys.argv[1:] if argv is None else argv))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

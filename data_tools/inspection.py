@@ -1,0 +1,54 @@
+"""`inspect`: what a token file holds."""
+
+import numpy as np
+
+from megatron_ext import text
+from megatron_ext.config import schema
+from megatron_ext.data.token_file import TokenFile
+from megatron_ext.errors import InputError
+from megatron_ext.tokenizer import Tokenizer, load_tokenizer
+
+_MEASURED_DOCUMENTS = 5000
+_SHOWN_TOKENS = 60
+
+
+def _tokenizer(file: TokenFile, flags: schema.Tokenizer) -> Tokenizer | None:
+    """The one that the flags name, or else the one that made the file, if it is still where it was."""
+    if flags != schema.Tokenizer():
+        tokenizer = load_tokenizer(flags)
+        if file.info and tokenizer.fingerprint != file.info.tokenizer_fingerprint:
+            raise InputError(f"{file.prefix} was made by {file.info.tokenizer}, not {tokenizer.describe()}; give that")
+        return tokenizer
+    try:
+        return _tokenizer(file, schema.Tokenizer(**file.info.tokenizer_flags)) if file.info and file.info.tokenizer_flags else None
+    except (InputError, TypeError):
+        return None
+
+
+def _spread(file: TokenFile, most: int) -> list[tuple[int, int, int]]:
+    """The number, first token and length of documents from all over the file."""
+    numbers = np.linspace(0, file.documents - 1, min(most, file.documents)).round().astype(int).tolist()
+    starts = [file.document_offset(number) for number in numbers]
+    return [(n, start, max(0, file.document_offset(n + 1) - start)) for n, start in zip(numbers, starts, strict=True)]
+
+
+def show(prefix: str, flags: schema.Tokenizer, samples: int) -> None:
+    file = TokenFile(prefix)
+    tokenizer = _tokenizer(file, flags)
+    rows = [
+        ("documents", f"{file.documents:,}"),
+        ("tokens", f"{file.tokens:,} ({file.dtype.name})"),
+        ("tokenizer", file.info.tokenizer if file.info else "not recorded"),
+        ("end tokens", "not recorded" if not file.info else "appended" if file.info.append_eod else "none"),
+    ]
+    if lengths := [length for _, _, length in _spread(file, _MEASURED_DOCUMENTS)]:
+        least, median, high, most = np.percentile(lengths, [0, 50, 99, 100]).round().astype(int)
+        basis = f" (over {len(lengths):,} documents)" * (len(lengths) < file.documents)
+        rows.append(("lengths", f"least {least:,}, median {median:,}, 99th percentile {high:,}, most {most:,}{basis}"))
+    print(text.printable(text.table(rows, "")))
+    for number, start, length in _spread(file, samples):
+        ids = file.read([(start, min(length, _SHOWN_TOKENS))]).tolist()
+        shown = repr(tokenizer.decode(ids)) if tokenizer and min(ids, default=0) >= 0 else " ".join(map(str, ids))
+        print(f"\ndocument {number:,}, {text.plural(length, 'token')}:\n  {shown}{' ...' * (length > len(ids))}")
+    if not tokenizer:
+        print("\nGive the tokenizer's flags to see text in place of ids.")

@@ -1,0 +1,49 @@
+"""How far an unfinished `preprocess` got, so that the same command goes on from its last finished shard."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from megatron_ext.files import write_atomically
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Mark:
+    """The counts at the end of a shard. The lists have one entry for each key."""
+
+    shards: int
+    documents: list[int]
+    tokens: list[int]
+    empty: list[int]
+    bad_lines: int = 0
+    bad_list_bytes: int = 0
+
+
+class Journal:
+    def __init__(self, prefix: str, settings: str, files: Sequence[str]) -> None:
+        self.path = Path(f"{prefix}.journal.json")
+        # A digest for each count of finished shards: later ones may be mended or added between two tries.
+        digest = hashlib.sha256(f"{VERSION} {settings}".encode())
+        self._digests = [digest.hexdigest()]
+        for file in files:
+            stat = os.stat(file)
+            digest.update(ascii((os.path.abspath(file), stat.st_size, stat.st_mtime_ns)).encode())
+            self._digests.append(digest.hexdigest())
+
+    def read(self) -> Mark | None:
+        """None unless an earlier try had the same settings and the same first shards."""
+        try:
+            fields = json.loads(self.path.read_bytes())
+            mark = Mark(**fields["mark"])
+            return mark if fields["digest"] == self._digests[mark.shards] else None
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
+            return None
+
+    def write(self, mark: Mark) -> None:
+        fields = {"version": VERSION, "digest": self._digests[mark.shards], "mark": asdict(mark)}
+        write_atomically(self.path, json.dumps(fields).encode())

@@ -1,0 +1,54 @@
+"""Train a GPT, alone, with --nproc N, or under torchrun or srun."""
+
+import os
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from megatron_ext.config.reference import help_text
+from megatron_ext.errors import InputError, exit_status
+from megatron_ext.job import Job, prepare
+from megatron_ext.runtime.launcher import launch
+from megatron_ext.runtime.ranks import Ranks, from_environment
+
+
+def main(argv: Sequence[str]) -> int:
+    if not argv or {"-h", "--help"} & set(argv):
+        print(f"usage: pretrain_gpt.py FLAGS\n\n{__doc__}\n\n{help_text()}")
+        return 0 if argv else InputError.status
+    ranks = from_environment()
+    try:
+        job = prepare(argv, ranks.size)
+    except InputError:
+        if ranks.rank:
+            # Rank 0 says it, and the launcher then ends the job. If not, the fault is this node's alone.
+            time.sleep(3 + 3 * bool(ranks.local_rank))
+        if ranks.local_rank:
+            return InputError.status
+        raise
+    return start(job, ranks)
+
+
+def start(job: Job, ranks: Ranks) -> int:
+    # When a rank dies, torch would otherwise print a C++ stack for each connection that breaks.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    from megatron_ext.runtime import device
+
+    if job.config.world_size == ranks.size:
+        return _run(job, ranks)
+    on_gpu = device.uses_gpus(job.config)
+    if not on_gpu:
+        # Imported once here, for all the ranks that are forked next.
+        device.import_megatron(on_gpu)
+        import megatron_ext.training.rank  # noqa: F401
+    return launch(job.config.world_size, partial(_run, job), fork=not on_gpu)
+
+
+def _run(job: Job, ranks: Ranks) -> int:
+    from megatron_ext.runtime import device
+
+    device.configure(job.config)
+    device.import_megatron(device.uses_gpus(job.config))
+    from megatron_ext.training.rank import run_rank
+
+    return exit_status(partial(run_rank, job, ranks))

@@ -1,0 +1,1 @@
+"""Flags: their declarations, parsing and checks. Nothing here imports torch."""

@@ -1,0 +1,54 @@
+"""Flags that are valid but do less than a user might think. None is passed over in silence."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from megatron_ext.config.flag import spell
+from megatron_ext.config.resolve import PIPELINE_FLAGS
+from megatron_ext.config.schema import FLAGS, Config
+
+# bf16 keeps 8 bits: a moment that changes by less than 1/256 in a step is rounded back to where it was.
+_BF16_SAFE_BETA = 0.99
+
+
+def notes(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
+    model, memory, precision, schedule = config.model, config.memory, config.precision, config.schedule
+    dynamic_scale = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
+    wsd = ("lr_wsd_decay_iters", "lr_wsd_decay_samples", "lr_wsd_decay_style")
+    idle: list[tuple[object, tuple[str, ...], str]] = [
+        (config.parallel.pp == 1, PIPELINE_FLAGS, "with one pipeline stage"),
+        (config.parallel.tp == 1, ("sequence_parallel",), "without tensor parallelism"),
+        (memory.zero_stage == 0, ("overlap_param_gather", "use_distributed_optimizer"), "at ZeRO stage 0"),
+        (memory.zero_stage > 1, ("ddp_bucket_size",), "at ZeRO stages 2 and 3"),
+        (not config.parallel.overlap_grad_reduce, ("ddp_bucket_size",), "without --overlap-grad-reduce"),
+        (not model.group_query_attention, ("num_query_groups",), "without --group-query-attention"),
+        (not model.rope, ("rotary_base", "rotary_percent", "use_rope_scaling"), "without RoPE"),
+        (not (model.rope and model.use_rope_scaling), ("rope_scaling_factor",), "without --use-rope-scaling"),
+        (model.swiglu, ("gelu_form",), "with --swiglu"),
+        (not precision.fp16, ("loss_scale", *dynamic_scale), "without --fp16"),
+        (precision.fp16 and precision.loss_scale, dynamic_scale, "with a fixed --loss-scale"),
+        (schedule.lr_decay_style != "WSD", wsd, "without --lr-decay-style WSD"),
+        (schedule.lr_decay_style == "constant", ("min_lr",), "with --lr-decay-style constant"),
+        (schedule.decoupled_lr is None, ("decoupled_min_lr",), "without --decoupled-lr"),
+        (
+            memory.recompute_granularity != "full",
+            ("recompute_method", "recompute_num_layers"),
+            "without --recompute-granularity full",
+        ),
+        (memory.recompute_granularity == "full", ("recompute_activations",), "with --recompute-granularity full"),
+        (not (config.data.data_path or config.data.data_args_path), ("split",), "without --data-path"),
+        (config.kernels.te, ("compile",), "with Transformer Engine"),
+    ]
+    for applies, names, reason in idle:
+        changed = [spell(name) for name in names if given.get(name, FLAGS[name].default) != FLAGS[name].default]
+        if applies and changed:
+            yield f"no effect {reason}: {' '.join(changed)}"
+    if memory.cpu_offload and given.get("zero_stage") != memory.zero_stage:
+        yield f"--cpu-offload runs at ZeRO stage {memory.zero_stage}"
+    optimizer = config.optimizer
+    for dtype, beta in (("exp_avg_dtype", "adam_beta1"), ("exp_avg_sq_dtype", "adam_beta2")):
+        if getattr(optimizer, dtype) == "bf16" and getattr(optimizer, beta) > _BF16_SAFE_BETA:
+            yield (
+                f"warning: {spell(beta)} {getattr(optimizer, beta):g} is too close to 1 for {spell(dtype)} bf16, "
+                f"where so slow a decay is rounded away; use {_BF16_SAFE_BETA} or less, or fp32"
+            )

@@ -1,0 +1,61 @@
+"""From the flags that were given to a whole `Config`: the defaults that depend on other flags."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from megatron_ext.config.schema import FLAGS, SECTIONS, Config, names_in
+
+_DEFAULTS = {name: flag.default for name, flag in FLAGS.items()}
+_NAMES = {name: names_in(section) for name, section in SECTIONS.items()}
+
+
+def resolve(given: Mapping[str, Any], world_size: int = 1, vocab: int = 0) -> Config:
+    """Never fails: `validate` reports what is missing or does not fit."""
+    values = _DEFAULTS | dict(given)
+    _resolve_model(values)
+    _resolve_layout(values, world_size)
+    _resolve_memory(values, "zero_stage" in given)
+    sections = {name: section(**{key: values[key] for key in _NAMES[name]}) for name, section in SECTIONS.items()}
+    return Config(**sections, world_size=world_size, vocab=vocab)
+
+
+def _resolve_model(v: dict[str, Any]) -> None:
+    hidden, heads = v["hidden_size"], v["num_attention_heads"]
+    v["ffn_hidden_size"] = v["ffn_hidden_size"] or (8 * hidden // 3 // 64 * 64 if v["swiglu"] else 4 * hidden)
+    v["kv_channels"] = v["kv_channels"] or hidden // max(heads, 1)
+    v["num_query_groups"] = (v["num_query_groups"] or 1) if v["group_query_attention"] else heads
+    v["max_position_embeddings"] = v["max_position_embeddings"] or v["seq_length"]
+    v["gelu_form"] = v["gelu_form"] or ("exact" if v["disable_bias_linear"] else "tanh")
+    v["add_qkv_bias"] = v["add_qkv_bias"] or not v["disable_bias_linear"]
+
+
+def _resolve_layout(v: dict[str, Any], world_size: int) -> None:
+    tp, pp = v["tensor_model_parallel_size"], v["pipeline_model_parallel_size"]
+    v["global_batch_size"] = v["global_batch_size"] or v["micro_batch_size"] * max(1, world_size // (tp * pp))
+    v["sequence_parallel"] = v["sequence_parallel"] and tp > 1
+    if pp == 1:
+        # A config written for a pipeline must also run on one process.
+        for name in PIPELINE_FLAGS:
+            v[name] = _DEFAULTS[name]
+    elif chunk := v["num_layers_per_virtual_pipeline_stage"]:
+        slots = v["num_layers"] + v["account_for_embedding_in_pipeline_split"] + v["account_for_loss_in_pipeline_split"]
+        v["num_virtual_stages_per_pipeline_rank"] = max(1, slots // (pp * chunk))
+
+
+def _resolve_memory(v: dict[str, Any], stage_given: bool) -> None:
+    if not stage_given:
+        v["zero_stage"] = 3 if v["cpu_offload"] else int(v["use_distributed_optimizer"])
+    elif v["cpu_offload"] and v["zero_stage"] == 1:
+        v["zero_stage"] = 2
+    if v["recompute_activations"] and v["recompute_granularity"] == "none":
+        v["recompute_granularity"] = "selective"
+
+
+PIPELINE_FLAGS = (
+    "num_layers_per_virtual_pipeline_stage",
+    "num_virtual_stages_per_pipeline_rank",
+    "decoder_first_pipeline_num_layers",
+    "decoder_last_pipeline_num_layers",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)

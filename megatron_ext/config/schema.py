@@ -1,0 +1,306 @@
+"""Every flag, declared once. The parser, the YAML keys, `--help` and the reference page come from here.
+
+A default of 0 or "" that the flag itself would refuse means "not given"; `resolve` fills in those that are derived.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from megatron_ext.config.flag import Flag, flag
+
+weights = partial(flag, defines_weights=True)
+path = partial(flag, path=True)
+
+
+@dataclass(frozen=True)
+class Model:
+    num_layers: int = weights(0, "Transformer layers. Required.", below=10_000)
+    hidden_size: int = weights(0, "Width of the residual stream. Required.", below=2**20)
+    ffn_hidden_size: int = weights(0, "Width of the MLP: 4h, or with SwiGLU 8h/3 rounded down to a multiple of 64.")
+    num_attention_heads: int = weights(0, "Query heads. Required.", below=2**16)
+    kv_channels: int = weights(0, "Width of a head: hidden size over heads, unless given.")
+    group_query_attention: bool = flag(False, "Share keys and values within groups of query heads.")
+    num_query_groups: int = weights(0, "Key and value heads under --group-query-attention: 1, unless given.")
+    seq_length: int = flag(0, "Tokens in a sample. Required.", below=2**24)
+    max_position_embeddings: int = weights(0, "Longest sequence: --seq-length, unless given.")
+    position_embedding_type: str = weights(
+        "learned_absolute", "How positions are encoded.", choices=("learned_absolute", "rope", "none")
+    )
+    rotary_base: int = weights(10_000, "RoPE's base frequency.")
+    rotary_percent: float = weights(1.0, "Share of each head that RoPE rotates.")
+    use_rope_scaling: bool = weights(False, "Stretch RoPE's low frequencies, as Llama 3.1 does.")
+    rope_scaling_factor: float = weights(8.0, "The stretch of --use-rope-scaling.", least=1)
+    normalization: str = weights("LayerNorm", "The norm.", choices=("LayerNorm", "RMSNorm"))
+    norm_epsilon: float = weights(1e-5, "The norm's epsilon.")
+    apply_layernorm_1p: bool = weights(False, "Store each norm's gain minus one.")
+    qk_layernorm: bool = weights(False, "Normalise each head's queries and keys.")
+    swiglu: bool = weights(False, "Use a gated SiLU MLP in place of GELU.")
+    gelu_form: str = weights(
+        "", "GELU's formula: tanh, or exact under --disable-bias-linear, as in Megatron-LM.", choices=("tanh", "exact")
+    )
+    disable_bias_linear: bool = weights(False, "Leave the biases out of the linear layers.")
+    add_qkv_bias: bool = weights(False, "Keep the query, key and value bias under --disable-bias-linear.")
+    untie_embeddings_and_output_weights: bool = weights(False, "Give the output layer its own weights.")
+    make_vocab_size_divisible_by: int = flag(128, "Pad the vocabulary to a multiple of this times TP.")
+    attention_dropout: float = flag(0.1, "Dropout on attention weights.", below=1)
+    hidden_dropout: float = flag(0.1, "Dropout on the embedding and on each residual branch.", below=1)
+    init_method_std: float = flag(0.02, "Spread of the first weights; output projections get it over sqrt(2 × layers).")
+    seed: int = flag(1234, "Seeds the first weights, the data order and dropout.", least=0)
+
+    @property
+    def tied(self) -> bool:
+        return not self.untie_embeddings_and_output_weights
+
+    @property
+    def learned_positions(self) -> bool:
+        return self.position_embedding_type == "learned_absolute"
+
+    @property
+    def rope(self) -> bool:
+        return self.position_embedding_type == "rope"
+
+
+@dataclass(frozen=True)
+class Kernels:
+    transformer_impl: str = flag(
+        "local", "Our tuned layers, or megatron-core's TE spec.", choices=("local", "transformer_engine")
+    )
+    compile: bool | None = flag(None, "Compile each block. On for a GPU and off for a CPU, unless given.")
+    deterministic_mode: bool = flag(False, "Use only kernels that repeat bit for bit.")
+
+    @property
+    def te(self) -> bool:
+        return self.transformer_impl == "transformer_engine"
+
+
+@dataclass(frozen=True)
+class Batch:
+    micro_batch_size: int = flag(0, "Samples in one forward pass of one rank. Required.")
+    global_batch_size: int = flag(0, "Samples in one update: microbatch × DP, unless given.", below=2**24)
+    rampup_batch_size: tuple[int, ...] = flag(
+        (), "START STEP SAMPLES: grow the global batch from START, by STEP, over SAMPLES samples.", least=0
+    )
+    train_iters: int = flag(0, "Length of the run in iterations. Give this or --train-samples.")
+    train_samples: int = flag(0, "Length of the run in samples.")
+
+    def size_at(self, consumed_samples: int) -> int:
+        """The global batch of the iteration that follows `consumed_samples`."""
+        if not self.rampup_batch_size or consumed_samples >= self.rampup_batch_size[2]:
+            return self.global_batch_size
+        start, step, samples = self.rampup_batch_size
+        return start + consumed_samples * ((self.global_batch_size - start) // step) // samples * step
+
+    def end(self, iteration: int = 0, consumed_samples: int = 0) -> tuple[int, int]:
+        """The last iteration and the samples consumed by then, for a run that stands at the given point."""
+        while True:
+            size = self.size_at(consumed_samples)
+            left = self.train_iters - iteration if self.train_iters else (self.train_samples - consumed_samples) // size
+            if left <= 0:
+                return iteration, consumed_samples
+            steps = left if size == self.global_batch_size else 1
+            iteration, consumed_samples = iteration + steps, consumed_samples + steps * size
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    optimizer: str = flag("adam", "Adam with decoupled weight decay (AdamW).", choices=("adam",))
+    adam_beta1: float = flag(0.9, "Decay of the first moment.", below=1)
+    adam_beta2: float = flag(0.999, "Decay of the second moment.", below=1)
+    adam_eps: float = flag(1e-8, "Adam's epsilon.", least=1e-30)
+    weight_decay: float = flag(0.01, "Weight decay; not on biases and norms.")
+    clip_grad: float = flag(1.0, "Clip the gradient to this norm; 0 turns clipping off.")
+    use_precision_aware_optimizer: bool = flag(False, "Allow Adam's moments to be stored in bf16.")
+    exp_avg_dtype: str = flag("fp32", "Storage of the first moment.", choices=("fp32", "bf16"))
+    exp_avg_sq_dtype: str = flag("fp32", "Storage of the second moment.", choices=("fp32", "bf16"))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    lr: float | None = flag(None, "Peak learning rate. Required.")
+    min_lr: float = flag(0.0, "Learning rate at the end of the decay.")
+    decoupled_lr: float | None = flag(None, "Peak learning rate of the word embedding and the output layer.")
+    decoupled_min_lr: float | None = flag(None, "Their final learning rate: --min-lr, unless given.")
+    lr_decay_style: str = flag(
+        "linear", "Shape of the decay.", choices=("constant", "linear", "cosine", "inverse-square-root", "WSD")
+    )
+    lr_decay_iters: int = flag(0, "Iteration at which the decay ends: the run's last, unless given.")
+    lr_decay_samples: int = flag(0, "The same in samples, with --train-samples.")
+    lr_warmup_iters: int = flag(0, "Iterations of linear warm-up.", least=0)
+    lr_warmup_samples: int = flag(0, "The same in samples, with --train-samples.", least=0)
+    lr_warmup_fraction: float | None = flag(None, "The warm-up as a share of the decay's length.", below=1)
+    lr_warmup_init: float = flag(0.0, "Learning rate at the start of the warm-up.")
+    lr_wsd_decay_iters: int = flag(0, "Iterations in WSD's final decay.")
+    lr_wsd_decay_samples: int = flag(0, "The same in samples, with --train-samples.")
+    lr_wsd_decay_style: str = flag(
+        "exponential", "Shape of WSD's final decay.", choices=("exponential", "linear", "cosine", "minus_sqrt")
+    )
+
+
+@dataclass(frozen=True)
+class Precision:
+    bf16: bool = flag(False, "Compute in bfloat16 over fp32 master weights.")
+    fp16: bool = flag(False, "Compute in float16 over fp32 master weights, with loss scaling.")
+    loss_scale: float | None = flag(None, "A fixed fp16 loss scale, in place of the dynamic one.", least=1e-30)
+    initial_loss_scale: float = flag(2.0**32, "First dynamic loss scale.", least=1e-30)
+    min_loss_scale: float = flag(1.0, "Lowest dynamic loss scale.", least=1e-30)
+    loss_scale_window: int = flag(1000, "Iterations without overflow after which the scale doubles.")
+    hysteresis: int = flag(2, "Overflows before the scale halves.")
+    accumulate_allreduce_grads_in_fp32: bool = flag(
+        False, "Sum gradients in fp32. Always so, except under --grad-reduce-in-bf16."
+    )
+    grad_reduce_in_bf16: bool = flag(False, "Sum gradients in bf16, to halve their traffic.")
+    calculate_per_token_loss: bool = flag(False, "Average the loss over the global batch's tokens. Always so.")
+
+    @property
+    def name(self) -> str:
+        return "bf16" if self.bf16 else "fp16" if self.fp16 else "fp32"
+
+
+@dataclass(frozen=True)
+class Parallel:
+    nproc: int = flag(0, "Start this many ranks on this machine.", below=257)
+    tensor_model_parallel_size: int = flag(1, "TP: ranks that share each layer.")
+    pipeline_model_parallel_size: int = flag(1, "PP: stages that share the stack of layers.")
+    num_layers_per_virtual_pipeline_stage: int = flag(0, "Interleave the pipeline, in chunks of this many layers.")
+    num_virtual_stages_per_pipeline_rank: int = flag(1, "VPP: interleave the pipeline, with this many chunks a rank.")
+    decoder_first_pipeline_num_layers: int = flag(0, "Layers on the first stage, where it differs from the rest.")
+    decoder_last_pipeline_num_layers: int = flag(0, "Layers on the last stage, where it differs from the rest.")
+    account_for_embedding_in_pipeline_split: bool = flag(False, "Count the embedding as a layer when splitting.")
+    account_for_loss_in_pipeline_split: bool = flag(False, "Count the loss as a layer when splitting.")
+    sequence_parallel: bool = flag(False, "Split norms, dropout and the residual stream over the TP ranks too.")
+    use_distributed_optimizer: bool = flag(False, "Shard the optimizer over the DP ranks: --zero-stage 1.")
+    overlap_grad_reduce: bool = flag(False, "Reduce gradients during the backward pass.")
+    overlap_param_gather: bool = flag(False, "Gather the updated weights during the next forward pass.")
+    ddp_bucket_size: int = flag(0, "Parameters in an overlapped transfer: 40 million or more, unless given.")
+    distributed_backend: str = flag(
+        "", "gloo trains on CPUs even beside a GPU; nccl uses the GPUs if there are any.", choices=("nccl", "gloo")
+    )
+    distributed_timeout_minutes: float = flag(
+        10.0, "End the job when a rank is silent or stuck for this long.", least=0.05, below=10**6
+    )
+
+    @property
+    def tp(self) -> int:
+        return self.tensor_model_parallel_size
+
+    @property
+    def pp(self) -> int:
+        return self.pipeline_model_parallel_size
+
+    @property
+    def vpp(self) -> int:
+        return self.num_virtual_stages_per_pipeline_rank
+
+
+@dataclass(frozen=True)
+class Memory:
+    zero_stage: int = flag(
+        0, "Shard over DP: 1 the optimizer, 2 also gradients, 3 also weights.", choices=(0, 1, 2, 3), least=0
+    )
+    zero_shard_size: int = flag(0, "Stages 2 and 3: shard within groups of this many DP ranks; all, unless given.")
+    cpu_offload: bool = flag(False, "Keep the sharded state in host memory, and update it there.")
+    recompute_activations: bool = flag(False, "The same as --recompute-granularity selective.")
+    recompute_granularity: str = flag(
+        "none", "Recompute the cheap parts of each layer, or whole layers.", choices=("none", "selective", "full")
+    )
+    recompute_method: str = flag(
+        "uniform", "Full: all layers in groups, or only each chunk's first layers.", choices=("uniform", "block")
+    )
+    recompute_num_layers: int = flag(1, "Full: the layers in a group (uniform), or the layers recomputed (block).")
+
+
+@dataclass(frozen=True)
+class Data:
+    data_path: tuple[str, ...] = path((), "Token files: `P`, `P1 P2` weighted by size, or `w1 P1 w2 P2`.")
+    split: str = flag("969,30,1", "Shares of each --data-path's documents for training, validation and test.")
+    train_data_path: tuple[str, ...] = path((), "Training files, in place of --data-path.")
+    valid_data_path: tuple[str, ...] = path((), "Validation files, with --train-data-path.")
+    test_data_path: tuple[str, ...] = path((), "Test files, with --train-data-path.")
+    data_args_path: str = path("", "A text file that holds the value of --data-path.")
+    mock_data: bool = flag(False, "Train on seeded random tokens.")
+    num_workers: int = flag(2, "Threads that read batches ahead of training; at most 4 are used.", least=0, below=257)
+    reset_position_ids: bool = flag(False, "Count positions from the start of each document.")
+    reset_attention_mask: bool = flag(False, "Keep attention inside each document.")
+    eod_mask_loss: bool = flag(False, "Take no loss where the input is the end-of-document token.")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    tokenizer_type: str = flag(
+        "",
+        "The kind of tokenizer: told from the other tokenizer flags, unless given.",
+        choices=(
+            "SentencePieceTokenizer",
+            "GPTSentencePieceTokenizer",
+            "Llama2Tokenizer",
+            "HuggingFaceTokenizer",
+            "GPT2BPETokenizer",
+            "NullTokenizer",
+        ),
+    )
+    tokenizer_model: str = path("", "A SentencePiece model, or a Hugging Face name, folder or tokenizer.json.")
+    vocab_file: str = path("", "GPT-2's vocab.json.")
+    merge_file: str = path("", "GPT-2's merges.txt.")
+    vocab_size: int = flag(
+        0, "NullTokenizer: ids below this, which itself ends a document. Others: a larger model vocabulary.", below=2**31
+    )
+
+
+@dataclass(frozen=True)
+class Logging:
+    eval_interval: int = flag(1000, "Iterations between evaluations; there is also one at the end.")
+    eval_iters: int = flag(100, "Global batches in an evaluation; 0 turns evaluation off.", least=0)
+    log_interval: int = flag(100, "Iterations between lines of the log.")
+    log_throughput: bool = flag(False, "Add TFLOP/s per rank to each line.")
+    log_params_norm: bool = flag(False, "Record the norm of the weights.")
+    metrics_file: str = path("", "Append one JSON record for each iteration and event.")
+
+
+@dataclass(frozen=True)
+class Config:
+    model: Model
+    kernels: Kernels
+    batch: Batch
+    optimizer: Optimizer
+    schedule: Schedule
+    precision: Precision
+    parallel: Parallel
+    memory: Memory
+    data: Data
+    tokenizer: Tokenizer
+    logging: Logging
+    # Not flags: the ranks at hand, and the tokens that the model can predict.
+    world_size: int = 1
+    vocab: int = 0
+
+    @property
+    def dp(self) -> int:
+        return max(1, self.world_size // (self.parallel.tp * self.parallel.pp))
+
+    @property
+    def shard_size(self) -> int:
+        """The ranks that share one copy of the sharded state."""
+        return (self.memory.zero_shard_size or self.dp) if self.memory.zero_stage else 1
+
+    @property
+    def microbatches(self) -> int:
+        return self.batch.global_batch_size // (self.dp * self.batch.micro_batch_size)
+
+    @property
+    def padded_vocab(self) -> int:
+        multiple = self.model.make_vocab_size_divisible_by * self.parallel.tp
+        return -(-self.vocab // multiple) * multiple
+
+    def flags(self) -> dict[str, Any]:
+        """The value of every flag, by field name."""
+        return {name: value for section in SECTIONS for name, value in vars(getattr(self, section)).items()}
+
+
+SECTIONS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is_dataclass(f.type)}
+FLAGS = {field.name: Flag.of(field) for section in SECTIONS.values() for field in dataclasses.fields(section)}
+
+
+def names_in(*sections: Any) -> list[str]:
+    return [field.name for section in sections for field in dataclasses.fields(section)]

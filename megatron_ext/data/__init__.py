@@ -1,0 +1,1 @@
+"""Token files, the order of samples, and the loader. Nothing here imports torch."""

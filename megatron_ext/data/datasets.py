@@ -1,0 +1,178 @@
+"""From the data flags to checked sources for training, validation and test."""
+
+import math
+import re
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
+from pathlib import Path
+
+from megatron_ext.config.schema import Config, Data
+from megatron_ext.data.order import samples_per_epoch
+from megatron_ext.data.source import MOCK_TOKENS, Source, check_ids
+from megatron_ext.data.token_file import TokenFile
+from megatron_ext.errors import InputError, collect
+from megatron_ext.tokenizer import Tokenizer
+
+SPLITS = ("train", "valid", "test")
+# Tokens compared with the vocabulary before the start, over all files. The loader checks each batch as well.
+_PROBED_TOKENS = 2**23
+
+Datasets = dict[str, list[Source]]
+
+
+@dataclass(frozen=True)
+class _Part:
+    file: TokenFile
+    weight: Fraction | None
+    first_token: int
+    tokens: int
+
+
+def open_datasets(config: Config, tokenizer: Tokenizer | None, wanted: Sequence[str]) -> Datasets:
+    """The `wanted` splits. One that the flags leave out has no sources. With no tokenizer, only check the files."""
+    data, eod = config.data, tokenizer.eod if tokenizer else 0
+    separate = {split: getattr(data, f"{split}_data_path") for split in SPLITS}
+    ways = {"--data-path": data.data_path, "--data-args-path": data.data_args_path, "--mock-data": data.mock_data}
+    ways["--train-data-path"] = any(separate.values())
+    if len(chosen := [flag for flag, value in ways.items() if value]) != 1:
+        raise InputError(
+            f"{' and '.join(chosen)} each name the data; give one"
+            if chosen
+            else "no data: give --data-path, --train-data-path or --mock-data"
+        )
+    if data.mock_data:
+        mock = (None, 0, MOCK_TOKENS, 1, config.model.seq_length, config.vocab, eod)
+        return {split: [Source(f"mock/{split}", *mock)] for split in wanted}
+    problems: list[str] = []
+    parts: dict[str, list[_Part]] = {split: [] for split in wanted}
+    if any(separate.values()):
+        for split in wanted:
+            flag = f"--{split}-data-path"
+            for file, weight in _open_files(flag, separate[split], config, tokenizer, problems):
+                parts[split].append(_Part(file, weight, 0, file.tokens))
+        if "train" in wanted and not separate["train"]:
+            problems.append("--valid-data-path and --test-data-path need --train-data-path")
+    else:
+        files = _open_files(chosen[0], data.data_path or _read_args(data), config, tokenizer, problems)
+        with collect(problems):
+            _split_files(files, data.split, parts)
+    for split in wanted if config.model.seq_length else ():
+        problems += _too_short(split, parts[split], config)
+    if problems:
+        raise InputError(*problems)
+    return {split: _sources(parts[split], config, eod) for split in wanted}
+
+
+def _read_args(data: Data) -> list[str]:
+    try:
+        words = shlex.split(Path(data.data_args_path).read_text("utf-8-sig"), comments=True)
+    except OSError as error:
+        raise InputError(f"--data-args-path {data.data_args_path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"--data-args-path {data.data_args_path}: {error}; save it as UTF-8, quotes paired") from None
+    if not words:
+        raise InputError(f"--data-args-path {data.data_args_path} is empty; list the token files in it")
+    return words
+
+
+def _number(word: str) -> Fraction | None:
+    return Fraction(word) if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", word, re.ASCII) else None
+
+
+def weighted_paths(flag: str, words: Sequence[str]) -> list[tuple[str, Fraction | None]]:
+    if len(words) == 1 and " " in words[0] and _number(words[0].split(" ")[0]) is not None:
+        words = words[0].split()
+    weights = [_number(word) for word in words[::2]]
+    if len(words) < 2 or all(_number(word) is None or Path(f"{word}.idx").exists() for word in words):
+        return [(word, None) for word in words]
+    if len(words) % 2 or None in weights:
+        raise InputError(f"{flag}: give a weight before every path (0.7 P1 0.3 P2), or before none")
+    if any(weight < 0 for weight in weights if weight) or not any(weights):
+        raise InputError(f"{flag}: no weight may be negative, and one must be above 0")
+    return [(path, weight) for path, weight in zip(words[1::2], weights, strict=True) if weight]
+
+
+def _open_files(
+    flag: str, words: Sequence[str], config: Config, tokenizer: Tokenizer | None, problems: list[str]
+) -> list[tuple[TokenFile, Fraction | None]]:
+    files, found = [], list[str]()
+    with collect(problems):
+        paths = weighted_paths(flag, words)
+        for path, weight in paths:
+            with collect(found):
+                file = TokenFile(path)
+                if tokenizer:
+                    _check_tokens(file, config, tokenizer, max(1024, _PROBED_TOKENS // len(paths)))
+                files.append((file, weight))
+    problems += [f"{flag}: {problem}" for problem in found[:10]]
+    if len(found) > 10:
+        problems.append(f"{flag}: and {len(found) - 10} more files with problems")
+    return files
+
+
+def _check_tokens(file: TokenFile, config: Config, tokenizer: Tokenizer, budget: int) -> None:
+    info, data = file.info, config.data
+    # NullTokenizer takes ids as they are, whatever made them.
+    if info and tokenizer.kind != "NullTokenizer" and info.tokenizer_fingerprint != tokenizer.fingerprint:
+        raise InputError(
+            f"{file.prefix} was made by {info.tokenizer}, and this run has {tokenizer.describe()}; "
+            "give that tokenizer, or preprocess again with this one"
+        )
+    if info and not info.append_eod and (data.reset_position_ids or data.reset_attention_mask or data.eod_mask_loss):
+        if tokenizer.kind != "NullTokenizer":
+            raise InputError(
+                f"{file.prefix} has no end-of-document tokens for --reset-position-ids, --reset-attention-mask "
+                "and --eod-mask-loss to find; preprocess it with --append-eod"
+            )
+    check_ids(file, file.probe(budget), config.vocab)
+
+
+def _split_files(files: list[tuple[TokenFile, Fraction | None]], split: str, parts: dict[str, list[_Part]]) -> None:
+    words = [word for word in re.split(r"[,/\s'\"]+", split) if word]
+    shares = [share for word in words if (share := _number(word)) is not None and share >= 0]
+    if len(shares) != len(words) or len(shares) > 3 or not any(shares):
+        raise InputError(f"--split {split!r} must be up to three shares, such as 969,30,1 or 100,0,0")
+    bounds = [0, *accumulate(share / sum(shares) for share in shares)]
+    for file, weight in files:
+        offsets = [file.document_offset(round(bound * file.documents)) for bound in bounds]
+        for index, name in enumerate(SPLITS[: len(shares)]):
+            if shares[index] and name in parts:
+                parts[name].append(_Part(file, weight, offsets[index], offsets[index + 1] - offsets[index]))
+
+
+def _too_short(split: str, parts: list[_Part], config: Config) -> list[str]:
+    seq_length, data = config.model.seq_length, config.data
+    whole_files = not (data.data_path or data.data_args_path)
+    if split == "train" and not parts and not whole_files and _number(re.split(r"[,/\s]", data.split)[0]) == 0:
+        return [f"--split {data.split} leaves nothing to train on; raise its first share"]
+    problems = []
+    for part in [part for part in parts if part.tokens <= seq_length][:3]:
+        name, need = part.file.prefix, f"and a sample takes --seq-length + 1 = {seq_length + 1}"
+        if whole_files:
+            problems.append(f"--{split}-data-path {name} has {part.tokens} tokens, {need}; give more text")
+        else:
+            fix = "raise that share" + ("" if split == "train" else " or set it to 0, or give --eval-iters 0")
+            problems.append(
+                f"--split {data.split} leaves {part.tokens} tokens of {name} ({part.file.documents:,} documents) "
+                f"for the {split} split, {need}; {fix}"
+            )
+    return problems
+
+
+def _sources(parts: list[_Part], config: Config, eod: int) -> list[Source]:
+    seq_length = max(1, config.model.seq_length)
+    weights = [part.weight or Fraction(samples_per_epoch(part.tokens, seq_length)) for part in parts]
+    scale = math.lcm(*(weight.denominator for weight in weights))
+    divisor = math.gcd(*(int(weight * scale) for weight in weights)) or 1
+    sources, seen = [], Counter[str]()
+    for part, weight in zip(parts, weights, strict=True):
+        content = f"{part.file.fingerprint()}/{part.first_token}+{part.tokens}"
+        seen[content] += 1
+        whole = int(weight * scale) // divisor
+        identity = f"{content}/{seen[content]}"
+        sources.append(Source(identity, part.file, part.first_token, part.tokens, whole, seq_length, config.vocab, eod))
+    return sources

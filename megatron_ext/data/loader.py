@@ -1,0 +1,68 @@
+"""Reads this rank's rows of each global batch, ahead of training."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_ext.config.schema import Data
+from megatron_ext.data.sampler import Draw, Sampler
+
+_MOST_AHEAD = 4
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Samples, one to a row, with their document boundaries applied."""
+
+    tokens: np.ndarray
+    labels: np.ndarray
+    positions: np.ndarray
+    loss_mask: np.ndarray
+    # Rises by one at each document's start, through all rows. None unless attention stays inside documents.
+    documents: np.ndarray | None
+
+
+def make_rows(samples: np.ndarray, eod: int, data: Data) -> Rows:
+    tokens = np.ascontiguousarray(samples[:, :-1])
+    positions = np.tile(np.arange(tokens.shape[1]), (len(tokens), 1))
+    ends = tokens == eod
+    starts = np.ones_like(ends)
+    starts[:, 1:] = ends[:, :-1]
+    if data.reset_position_ids:
+        positions -= np.maximum.accumulate(positions * starts, axis=1)
+    loss_mask = (~ends if data.eod_mask_loss else np.ones_like(ends)).astype(np.float32)
+    documents = starts.cumsum(dtype=np.int32).reshape(tokens.shape) if data.reset_attention_mask else None
+    return Rows(tokens, np.ascontiguousarray(samples[:, 1:]), positions, loss_mask, documents)
+
+
+def load(
+    sampler: Sampler, sizes: Iterable[int], data: Data, dp_rank: int, dp: int, reads: bool = True
+) -> Iterator[tuple[Draw, Rows | None]]:
+    """One global batch for each of `sizes`. A rank that needs no tokens only keeps the position.
+
+    Threads, not processes: a stop signal cannot kill them, and reading releases the interpreter's lock.
+    """
+
+    def read(draw: Draw) -> tuple[Draw, Rows | None]:
+        if not reads:
+            return draw, None
+        share = len(draw.samples) // dp
+        samples = sampler.read(draw, slice(dp_rank * share, (dp_rank + 1) * share))
+        return draw, make_rows(samples, sampler.sources[0].eod, data)
+
+    draws = map(sampler.draw, sizes)
+    if not (reads and data.num_workers):
+        yield from map(read, draws)
+        return
+    threads = min(data.num_workers, _MOST_AHEAD)
+    with ThreadPoolExecutor(threads, "loader") as pool:
+        ahead: deque[Future[tuple[Draw, Rows | None]]] = deque()
+        for draw in draws:
+            ahead.append(pool.submit(read, draw))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()

@@ -1,0 +1,163 @@
+"""Ends the job when a rank fails, dies or hangs, and has exactly one rank say why.
+
+The ranks meet in the key-value store, from a thread of their own. No collective runs on the error path: the ranks
+that it would wait for may be gone.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from megatron_ext.runtime.ranks import Ranks
+from megatron_ext.text import ranges
+
+_BEAT_SECONDS = 0.5
+# A rank whose beat stands still this long, once the job is in trouble, is dead or frozen.
+_SILENCE_SECONDS = 5 * _BEAT_SECONDS
+_FRAMES = 12
+_WAITING = ("torch/distributed/", "p2p_communication.py", ".wait(", ".tolist()", "_engine_run_backward")
+
+
+class Watchdog:
+    def __init__(self, store: dist.Store, ranks: Ranks, timeout_seconds: float) -> None:
+        self._ranks, self._timeout = ranks, timeout_seconds
+        # Connections of their own: the main thread's may be blocked in a wait.
+        self._beat_store, self._store = store.clone(), store.clone()
+        self._main = threading.get_ident()
+        self._idle_beats = 0
+        self._stopped, self._ending = threading.Event(), threading.Lock()
+        self._first_rank: dict[str, Any] = {"host": ranks.address, "stack": ""}
+        self._threads = [threading.Thread(target=task, daemon=True) for task in (self._beat, self._watch)]
+        for thread in self._threads:
+            thread.start()
+
+    def tick(self) -> None:
+        """Tell that this rank is getting on with its work."""
+        self._idle_beats = 0
+
+    def stop(self) -> None:
+        self._stopped.set()
+        for thread in self._threads:
+            thread.join(_SILENCE_SECONDS)
+
+    def fail(self, message: str, status: int) -> NoReturn:
+        """End the job for a fault of this rank's own."""
+        self._end(lambda: message, status)
+
+    def lost_contact(self, error: BaseException) -> NoReturn:
+        """End the job after a failed transfer, which is nearly always the echo of another rank's fault."""
+        time.sleep(_BEAT_SECONDS)
+        own = f"error: rank {self._ranks.rank} on {self._ranks.host} lost contact with the others: {error}"
+        self._end(lambda: self._silent_ranks()[0] or own, 1)
+
+    def _beat(self) -> None:
+        with suppress(dist.DistError, RuntimeError):
+            number = 0
+            while True:
+                number += 1
+                frames = traceback.extract_stack(sys._current_frames().get(self._main), _FRAMES)
+                beat = {"number": number, "host": self._ranks.host, "stack": "".join(frames.format())}
+                self._beat_store.set(f"beat/{self._ranks.rank}", json.dumps(beat))
+                if self._beat_store.check(["status"]) and self._ending.acquire(blocking=False):
+                    self._leave(int(self._beat_store.get("status")))
+                # The store lives in rank 0 and goes with it, so rank 1 keeps a copy of its last beat.
+                if self._ranks.rank == 1 and self._beat_store.check(["beat/0"]):
+                    self._first_rank = json.loads(self._beat_store.get("beat/0"))
+                if self._stopped.wait(_BEAT_SECONDS):
+                    return
+
+    def _watch(self) -> None:
+        # Beats are counted, not timed, so that a job that was suspended as a whole goes on.
+        while not self._stopped.wait(_BEAT_SECONDS):
+            self._idle_beats += 1
+            if self._idle_beats * _BEAT_SECONDS > self._timeout:
+                self._end(self._explain_stall, 1)
+
+    def _end(self, explain: Callable[[], str], status: int) -> NoReturn:
+        self._ending.acquire()
+        first = _unless_stuck(lambda: self._store.add("failures", 1) == 1, 2 * _SILENCE_SECONDS)
+        if first:
+            _print(_unless_stuck(explain, 4 * _SILENCE_SECONDS) or self._first_rank_gone())
+            _unless_stuck(lambda: self._store.set("status", str(status)))
+        elif first is None:
+            time.sleep(0 if self._ranks.rank <= 1 else _SILENCE_SECONDS)
+            if self._ranks.rank <= 1:
+                _print(self._first_rank_gone() if self._ranks.rank else explain())
+        else:
+            status = _unless_stuck(lambda: int(self._store.get("status")), 6 * _SILENCE_SECONDS) or status
+        self._leave(status)
+
+    def _leave(self, status: int) -> NoReturn:
+        # The store must outlast the others' next look at it, or they would take rank 0 for the cause.
+        time.sleep(4 * _BEAT_SECONDS if self._ranks.rank == 0 and self._ranks.size > 1 else 0)
+        os._exit(status)
+
+    def _first_rank_gone(self) -> str:
+        return _dead_or_frozen({0: self._first_rank})
+
+    def _beats(self) -> dict[int, dict[str, Any]]:
+        keys = {rank: f"beat/{rank}" for rank in range(self._ranks.size)}
+        absent = {"number": 0, "host": "an unknown host", "stack": ""}
+        return {r: json.loads(self._store.get(k)) if self._store.check([k]) else absent for r, k in keys.items()}
+
+    def _silent_ranks(self) -> tuple[str, dict[int, dict[str, Any]]]:
+        before = self._beats()
+        time.sleep(_SILENCE_SECONDS)
+        after = self._beats()
+        silent = {rank: beat for rank, beat in after.items() if beat["number"] == before[rank]["number"]}
+        return _dead_or_frozen(silent) if silent else "", after
+
+    def _explain_stall(self) -> str:
+        message, beats = self._silent_ranks()
+        if message:
+            return message
+        places = defaultdict(list)
+        for rank, beat in beats.items():
+            places[beat["stack"]].append(rank)
+
+        def waits(stack: str) -> bool:
+            return any(sign in stack[stack.rfind('  File "') :] for sign in _WAITING)
+
+        # A rank that is not in a transfer is the one that the others wait for.
+        likeliest = sorted(places, key=lambda stack: (waits(stack), len(places[stack])))
+        lines = [f"error: no progress for {self._timeout:g} s (--distributed-timeout-minutes)"]
+        for stack in likeliest[:3]:
+            first, state = places[stack][0], "waiting" if waits(stack) else "stuck"
+            others = f" (as are {ranges(places[stack][1:])})" if places[stack][1:] else ""
+            lines.append(f"rank {first} on {beats[first]['host']} is {state}{others} at:\n{stack.rstrip()}")
+        return "\n".join(lines)
+
+
+def _dead_or_frozen(beats: dict[int, dict[str, Any]]) -> str:
+    rank, beat = next(iter(beats.items()))
+    others = f", as are ranks {ranges(list(beats)[1:])}" if len(beats) > 1 else ""
+    return f"error: rank {rank} on {beat['host']} is dead or frozen{others}. It was last seen at:\n{beat['stack'].rstrip()}"
+
+
+def _unless_stuck(action: Callable[[], Any], seconds: float = _SILENCE_SECONDS) -> Any:
+    """The action's result, or None if the store is gone or does not answer."""
+    result = []
+
+    def run() -> None:
+        with suppress(dist.DistError, RuntimeError):
+            result.append(action())
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return result[0] if result else None
+
+
+def _print(message: str) -> None:
+    with suppress(OSError):
+        sys.stdout.flush()
+        print(("\n" if sys.stderr.isatty() else "") + message, file=sys.stderr, flush=True)

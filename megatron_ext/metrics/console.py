@@ -1,0 +1,82 @@
+"""What a person sees: a progress bar on a terminal, or one plain line for each interval in a log file."""
+
+import math
+import sys
+from datetime import datetime
+
+from tqdm import tqdm
+
+from megatron_ext.config.schema import Logging
+from megatron_ext.metrics.records import Record
+from megatron_ext.text import duration, printable
+
+
+class Console:
+    def __init__(self, settings: Logging) -> None:
+        self._settings = settings
+        self._bar: tqdm | None = None
+        self._last_iteration = 0
+        self._interval: list[Record] = []
+
+    def say(self, text: str) -> None:
+        if self._bar:
+            self._bar.write(printable(text), file=sys.stdout)
+        else:
+            print(printable(text), flush=True)
+
+    def write(self, record: Record) -> None:
+        if record.get("event") == "start":
+            self._start(record["iteration"] - 1, record["last_iteration"])
+        elif "loss" in record:
+            self._advance(record)
+        for field, name in (("valid_loss", "validation"), ("test_loss", "test")):
+            if field in record:
+                loss, perplexity = record[field], math.exp(min(record[field], 100))
+                self.say(f"iteration {record['iteration']}: {name} loss {loss:.4f}, perplexity {perplexity:.5g}")
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.close()
+            self._bar = None
+
+    def _start(self, done: int, last: int) -> None:
+        self._last_iteration = last
+        if sys.stdout.isatty() and done < last:
+            layout = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}"
+            self._bar = tqdm(initial=done, total=last, file=sys.stdout, bar_format=layout, dynamic_ncols=True)
+
+    def _advance(self, record: Record) -> None:
+        iteration = record["iteration"]
+        if self._bar:
+            status = f"loss {record['loss']:.4f}, {record['tokens_per_s']:,.0f} tokens/s"
+            self._bar.set_postfix_str(status + self._extras([record], ", "), refresh=False)
+            self._bar.update(iteration - self._bar.n)
+            return
+        self._interval.append(record)
+        if iteration % self._settings.log_interval and iteration != self._last_iteration:
+            return
+        records, self._interval = self._interval, []
+        left = _mean(records, "step_time_s") * (self._last_iteration - iteration)
+        self.say(
+            f"{datetime.now():%Y-%m-%d %H:%M:%S} | iteration {iteration}/{self._last_iteration} | "
+            f"loss {_mean(records, 'loss'):.4f} | grad norm {_mean(records, 'grad_norm'):.3f} | "
+            f"lr {record['lr']:.2e} | {_mean(records, 'tokens_per_s'):,.0f} tokens/s"
+            f"{self._extras(records, ' | ')} | {duration(left)} left"
+        )
+
+    def _extras(self, records: list[Record], separator: str) -> str:
+        last, parts = records[-1], []
+        if self._settings.log_throughput:
+            parts.append(f"{_mean(records, 'tflops_per_rank'):.3g} TFLOP/s/rank")
+        if "mfu" in last:
+            parts.append(f"MFU {_mean(records, 'mfu'):.1%}")
+        if "params_norm" in last:
+            parts.append(f"weight norm {last['params_norm']:.3f}")
+        if last["skipped_total"]:
+            parts.append(f"{last['skipped_total']} skipped")
+        return "".join(separator + part for part in parts)
+
+
+def _mean(records: list[Record], field: str) -> float:
+    values = [record[field] for record in records if math.isfinite(record[field])]
+    return sum(values) / len(values) if values else math.nan

@@ -1,0 +1,55 @@
+"""The metrics file: one JSON object a line."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.errors import InputError
+
+VERSION = 1
+Record = dict[str, Any]
+
+
+class MetricsFile:
+    def __init__(self, path: str) -> None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        if size := os.path.getsize(path):
+            with open(path, "rb") as file:
+                # A process that was killed may have left half a line.
+                if os.pread(file.fileno(), 1, size - 1) != b"\n":
+                    self._file.write(b"\n")
+
+    def write(self, record: Record) -> None:
+        # JSON has no NaN.
+        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+        self._file.write(json.dumps(finite | {"version": VERSION}).encode() + b"\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read(path: str | Path) -> Iterator[Record]:
+    """Every record, in the order written. Half a line that a killed process left is passed over."""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                if not line.strip() or '{"iteration"'.startswith(line.strip()[:12]):
+                    continue
+                record = None
+            if not isinstance(record, dict) or type(record.get("iteration")) is not int:
+                raise InputError(f"{path}:{number}: not a metrics record; give a file that --metrics-file wrote")
+            if record.get("version", VERSION) != VERSION:
+                raise InputError(f"{path}:{number}: written by a later release; upgrade megatron-ext")
+            yield record
+
+
+def curve(records: list[Record], field: str = "loss") -> list[Record]:
+    """The last record of each iteration that has `field`: after a restart or a rollback, the one that counts."""
+    last = {record["iteration"]: record for record in records if field in record}
+    return [last[iteration] for iteration in sorted(last)]

@@ -1,0 +1,59 @@
+"""Sends each record to every place that wants it. No failure of one of them stops training."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+from megatron_ext.config.schema import Config
+from megatron_ext.metrics.console import Console
+from megatron_ext.metrics.records import MetricsFile, Record
+from megatron_ext.text import printable
+
+
+class Sink(Protocol):
+    def write(self, record: Record) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Reporter:
+    """On all ranks but the leader, it does nothing."""
+
+    def __init__(self, config: Config, leads: bool) -> None:
+        self._console = Console(config.logging) if leads else None
+        self._sinks: dict[str, Sink] = {"the terminal": self._console} if self._console else {}
+        self._failed: set[str] = set()
+        if config.logging.metrics_file:
+            self.add("--metrics-file", lambda: MetricsFile(config.logging.metrics_file))
+
+    def add(self, name: str, make: Callable[[], Sink]) -> None:
+        if self._console:
+            with self._guarded(name):
+                self._sinks[name] = make()
+
+    def say(self, text: str) -> None:
+        if self._console:
+            with self._guarded("the terminal"):
+                self._console.say(text)
+
+    def write(self, record: Record) -> None:
+        for name, sink in self._sinks.items():
+            with self._guarded(name):
+                sink.write(record)
+
+    def close(self) -> None:
+        for name, sink in self._sinks.items():
+            with self._guarded(name):
+                sink.close()
+
+    @contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # Said once. The sink is tried again with each record, since a full disk may be cleared.
+            if name not in self._failed:
+                self._failed.add(name)
+                with suppress(OSError):
+                    print(printable(f"warning: logging to {name} failed, and training goes on: {error}"), file=sys.stderr)

@@ -1,0 +1,1 @@
+"""The GPT, built from megatron-core's layers."""

@@ -1,0 +1,201 @@
+"""One chunk of the pipeline: megatron-core's `GPTModel` with our layers and head."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from megatron_ext.config.schema import Config
+from megatron_ext.model.attention import Mask, Rope, document_mask
+from megatron_ext.model.head import Head
+from megatron_ext.model.inputs import Microbatch
+from megatron_ext.model.layer import layer_spec
+from megatron_ext.model.norm import Norm
+from megatron_ext.runtime import device as devices
+
+
+def core_config(config: Config) -> TransformerConfig:
+    model, parallel, dtype = config.model, config.parallel, devices.DTYPES[config.precision.name]
+    return TransformerConfig(
+        num_layers=model.num_layers,
+        hidden_size=model.hidden_size,
+        ffn_hidden_size=model.ffn_hidden_size,
+        num_attention_heads=model.num_attention_heads,
+        num_query_groups=model.num_query_groups,
+        kv_channels=model.kv_channels,
+        normalization=model.normalization,
+        layernorm_epsilon=model.norm_epsilon,
+        layernorm_zero_centered_gamma=model.apply_layernorm_1p,
+        qk_layernorm=model.qk_layernorm,
+        gated_linear_unit=model.swiglu,
+        add_bias_linear=not model.disable_bias_linear,
+        add_qkv_bias=model.add_qkv_bias,
+        attention_dropout=model.attention_dropout,
+        hidden_dropout=model.hidden_dropout,
+        tensor_model_parallel_size=parallel.tp,
+        pipeline_model_parallel_size=parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+        num_layers_in_first_pipeline_stage=parallel.decoder_first_pipeline_num_layers or None,
+        num_layers_in_last_pipeline_stage=parallel.decoder_last_pipeline_num_layers or None,
+        account_for_embedding_in_pipeline_split=parallel.account_for_embedding_in_pipeline_split,
+        account_for_loss_in_pipeline_split=parallel.account_for_loss_in_pipeline_split,
+        sequence_parallel=parallel.sequence_parallel,
+        # Batched transfers do not work on gloo, and on a GPU each of them stops the host.
+        batch_p2p_comm=False,
+        overlap_p2p_comm=parallel.vpp > 1,
+        # Gradients are plain sums until the update divides them by the global batch's tokens.
+        calculate_per_token_loss=True,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=config.precision.bf16,
+        fp16=config.precision.fp16,
+        deterministic_mode=config.kernels.deterministic_mode,
+        perform_initialization=False,
+        # With this, megatron-core names no device, and our layers can be built on the meta device.
+        use_cpu_initialization=not config.kernels.te,
+        **(_te_settings(config) if config.kernels.te else {}),
+    )
+
+
+def _te_settings(config: Config) -> dict[str, Any]:
+    """What our own layers read from our config, megatron-core's TE layers read from theirs."""
+    model, memory = config.model, config.memory
+    # megatron-core's GELU is the tanh form exactly when it is fused with the bias.
+    fused = model.swiglu or (model.gelu_form == "tanh" and not model.disable_bias_linear)
+    gelu = F.gelu if fused or model.gelu_form == "exact" else partial(F.gelu, approximate="tanh")
+    settings = {"activation_func": F.silu if model.swiglu else gelu, "bias_activation_fusion": fused}
+    settings |= {"bias_dropout_fusion": True, "apply_rope_fusion": model.rope}
+    if memory.recompute_granularity != "none":
+        settings["recompute_granularity"] = memory.recompute_granularity
+    if memory.recompute_granularity == "full":
+        settings |= {"recompute_method": memory.recompute_method, "recompute_num_layers": memory.recompute_num_layers}
+    return settings
+
+
+def build_chunks(config: Config, device: torch.device) -> list["GPT"]:
+    """This rank's chunks. Their weights have shapes but no storage yet, except under Transformer Engine."""
+    core = core_config(config)
+    stages = range(config.parallel.vpp) if config.parallel.vpp > 1 else [None]
+    with torch.device(device if config.kernels.te else "meta"):
+        chunks = [GPT(config, core, stage, device) for stage in stages]
+    return [chunk.to(core.params_dtype) for chunk in chunks]
+
+
+def compiles(config: Config, device: torch.device) -> bool:
+    wanted = config.kernels.compile
+    return not config.kernels.te and (devices.is_gpu(device) if wanted is None else wanted)
+
+
+class GPT(GPTModel):
+    def __init__(self, run: Config, core: TransformerConfig, stage: int | None, device: torch.device) -> None:
+        model, on_gpu = run.model, devices.is_gpu(device)
+        if run.kernels.te:
+            spec = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=model.qk_layernorm)
+        else:
+            spec = TransformerBlockSubmodules([layer_spec(run, on_gpu)] * get_num_layers_to_build(core, stage), Norm)
+        super().__init__(
+            core,
+            spec,
+            run.padded_vocab,
+            model.max_position_embeddings,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+            share_embeddings_and_output_weights=model.tied,
+            position_embedding_type=model.position_embedding_type,
+            rotary_percent=model.rotary_percent,
+            rotary_base=model.rotary_base,
+            rope_scaling=model.use_rope_scaling,
+            rope_scaling_factor=model.rope_scaling_factor,
+            vp_stage=stage,
+        )
+        self.run, self.on_gpu = run, on_gpu
+        self.uses_embedding_as_head = model.tied and self.pre_process and self.post_process
+        if self.post_process:
+            self.output_layer = Head(
+                model.hidden_size,
+                run.padded_vocab,
+                run.vocab,
+                on_gpu,
+                config=core,
+                init_method=core.init_method,
+                skip_weight_param_allocation=self.uses_embedding_as_head,
+            )
+        self.tables: Rope = None
+        if model.rope:
+            cos, sin = self.rotary_pos_emb.get_cos_sin(model.seq_length)
+            self.tables = cos[:, None].to(device), sin[:, None].to(device)
+        if compiles(run, device):
+            for layer in self.decoder.layers:
+                layer.forward = torch.compile(layer.forward, dynamic=False)
+            if self.post_process:
+                self.output_layer.compile_kernels()
+
+    def setup_embeddings_and_output_layer(self) -> None:
+        """Nothing to send between the stages: both copies of a tied embedding are drawn from one name."""
+
+    def units(self) -> list[nn.Module]:
+        """The parts that are called one after another, and whose weights can be gathered one after another."""
+        first = [self.embedding] if self.pre_process else []
+        last = [self.decoder.final_layernorm, self.output_layer] if self.post_process else []
+        return [*first, *self.decoder.layers, *last]
+
+    def forward(self, batch: Microbatch, scale: float = 1.0) -> Tensor:
+        """Hidden states for the next stage or, on the last, the summed loss as `Head` defines it."""
+        hidden, labels, mask = (self._te_body if self.run.kernels.te else self._body)(batch)
+        if not self.post_process:
+            return hidden
+        tied = self.embedding.word_embeddings.weight if self.uses_embedding_as_head else None
+        return self.output_layer(hidden, tied, labels, mask, scale)
+
+    def _body(self, batch: Any) -> tuple[Tensor, Tensor, Tensor]:
+        hidden = self.decoder.input_tensor
+        if self.pre_process:
+            hidden = self.embedding(batch.tokens.view(1, -1), batch.positions.view(1, -1))
+        elif not self.decoder.layers:
+            hidden = hidden.clone()
+        rope = self.tables
+        if rope and self.run.data.reset_position_ids:
+            rope = rope[0][batch.positions], rope[1][batch.positions]
+        mask = None if batch.documents is None else document_mask(batch.documents, sparse=self.on_gpu)
+        for layers, recompute in self._groups():
+            if recompute:
+                hidden = checkpoint(_through, layers, hidden, rope, mask, use_reentrant=False)
+            else:
+                hidden = _through(layers, hidden, rope, mask)
+        return self.decoder.final_layernorm(hidden) if self.post_process else hidden, batch.labels, batch.loss_mask
+
+    def _groups(self) -> list[tuple[list[nn.Module], bool]]:
+        """The layers in groups, and whether each group keeps only its input."""
+        memory, layers = self.run.memory, list(self.decoder.layers)
+        size = memory.recompute_num_layers
+        if memory.recompute_granularity != "full" or not self.training:
+            return [(layers, False)]
+        if memory.recompute_method == "block":
+            return [([layer], index < size) for index, layer in enumerate(layers)]
+        return [(layers[start : start + size], True) for start in range(0, len(layers), size)]
+
+    def _te_body(self, batch: Any) -> tuple[Tensor, Any, Any]:
+        """megatron-core's own decoder, which wants [tokens, samples, hidden]."""
+        model, hidden = self.run.model, None
+        if self.pre_process:
+            hidden = self.embedding(batch.tokens, batch.positions)
+        else:
+            received = self.decoder.input_tensor
+            self.decoder.set_input_tensor(received.view(-1, self.run.batch.micro_batch_size, model.hidden_size))
+        rope = self.rotary_pos_emb(model.seq_length) if model.rope else None
+        hidden = self.decoder(hidden, None, rotary_pos_emb=rope).reshape(-1, 1, model.hidden_size)
+        return (hidden, batch.labels.T, batch.loss_mask.T) if self.post_process else (hidden, None, None)
+
+
+def _through(layers: list[nn.Module], hidden: Tensor, rope: Rope, mask: Mask) -> Tensor:
+    for layer in layers:
+        hidden = layer(hidden, rope, mask)
+    return hidden

@@ -1,0 +1,106 @@
+"""The output layer and the loss in one, over chunks of tokens, so that the logits never exist whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import ColumnParallelLinear, mappings
+from torch import Tensor
+
+from megatron_ext.config.sizes import loss_chunk_tokens
+
+# Stands for minus infinity in the vocabulary's padding. A rank may hold nothing else, and inf - inf is NaN.
+_MASKED = -1e30
+
+
+def _real(logits: Tensor, real_columns: int) -> Tensor:
+    logits = logits.float()
+    if real_columns < logits.shape[1]:
+        logits = logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= real_columns, _MASKED)
+    return logits
+
+
+def _statistics(logits: Tensor, targets: Tensor, real_columns: int) -> Tensor:
+    """For each token: the log of this rank's share of the softmax's sum, and the target's logit if it is here."""
+    here = (targets >= 0) & (targets < logits.shape[1])
+    picked = logits.gather(1, (targets * here)[:, None])[:, 0].float()
+    return torch.stack([_real(logits, real_columns).logsumexp(1), picked * here])
+
+
+def _gradient(logits: Tensor, targets: Tensor, real_columns: int, log_sum: Tensor, weights: Tensor) -> Tensor:
+    softmax = _real(logits, real_columns).sub_(log_sum[:, None]).exp_()
+    if torch.compiler.is_compiling():
+        # A comparison fuses into one kernel with the rest; uncompiled, it would cost two more passes.
+        softmax = softmax - (torch.arange(logits.shape[1], device=logits.device) == targets[:, None]).float()
+    else:
+        here = (targets >= 0) & (targets < logits.shape[1])
+        softmax.scatter_add_(1, (targets * here)[:, None], -here[:, None].float())
+    return softmax.mul_(weights[:, None]).to(logits.dtype)
+
+
+class Head(ColumnParallelLinear):
+    def __init__(self, hidden_size: int, padded_vocab: int, vocab: int, on_gpu: bool, **arguments: Any) -> None:
+        super().__init__(hidden_size, padded_vocab, bias=False, **arguments)
+        self.first_column = self.tp_group.rank() * self.output_size_per_partition
+        self.real_columns = vocab - self.first_column
+        self.chunk = lambda tokens: loss_chunk_tokens(tokens, self.output_size_per_partition, on_gpu)
+        self.statistics: Callable[..., Tensor] = _statistics
+        self.gradient: Callable[..., Tensor] = _gradient
+
+    def compile_kernels(self) -> None:
+        self.statistics = torch.compile(_statistics, dynamic=False)
+        self.gradient = torch.compile(_gradient, dynamic=False)
+
+    def forward(self, hidden: Tensor, tied: Tensor | None, labels: Tensor, mask: Tensor, scale: float) -> Tensor:
+        """The summed loss of the unmasked tokens. Its gradient is `scale` times the true one.
+
+        The scale is applied before the gradient is rounded to 16 bits, where fp16 would lose it.
+        """
+        if self.sequence_parallel:
+            hidden = mappings.gather_from_sequence_parallel_region(hidden, group=self.tp_group)
+        else:
+            hidden = mappings.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group)
+        weight = self.weight if tied is None else tied
+        inputs = (hidden.flatten(0, 1), weight, labels.flatten() - self.first_column, mask.flatten())
+        if torch.is_grad_enabled():
+            return _Loss.apply(*inputs, self, scale)
+        return self.run(*inputs, None)[0]
+
+    def run(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, mask: Tensor, scale: float | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The loss and, with a scale, its gradients: taking them now saves computing the logits a second time."""
+        grads = [] if scale is None else [torch.empty_like(hidden), torch.empty_like(weight)]
+        losses, chunk = [], self.chunk(len(hidden))
+        for start in range(0, len(hidden), chunk):
+            rows = slice(start, start + chunk)
+            logits = hidden[rows] @ weight.T
+            log_sum, picked = self._across_ranks(self.statistics(logits, targets[rows], self.real_columns))
+            losses.append(log_sum - picked)
+            if scale is not None:
+                logits = self.gradient(logits, targets[rows], self.real_columns, log_sum, mask[rows] * scale)
+                torch.mm(logits, weight, out=grads[0][rows])
+                grads[1].addmm_(logits.T, hidden[rows], beta=min(start, 1))
+            del logits
+        return (torch.cat(losses) * mask).sum(), grads
+
+    def _across_ranks(self, statistics: Tensor) -> tuple[Tensor, Tensor]:
+        if self.tp_group.size() == 1:
+            return statistics[0], statistics[1]
+        gathered = statistics.new_empty(2 * self.tp_group.size(), statistics.shape[1])
+        dist.all_gather_into_tensor(gathered, statistics, group=self.tp_group)
+        return gathered[0::2].logsumexp(0), gathered[1::2].sum(0)
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, mask: Tensor, head: Head, scale: float) -> Tensor:
+        loss, ctx.grads = head.run(hidden, weight, targets, mask, scale)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Handed over, not kept: autograd then adopts the weight's gradient without copying it.
+        grads, ctx.grads = ctx.grads, None
+        return grads[0].mul_(grad), grads[1].mul_(grad), None, None, None, None

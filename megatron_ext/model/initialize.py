@@ -1,0 +1,34 @@
+"""The first weights: a function of the seed, the checkpoint name and the place in the whole tensor."""
+
+import math
+
+import numpy as np
+import torch
+
+from megatron_ext.config.schema import Model
+from megatron_ext.pieces import LAYERS, Piece
+from megatron_ext.seeds import derive_seed
+
+# A matrix is drawn in tiles with a stream each, so that a rank draws little more than it keeps. Changing the tile
+# changes every seed's model.
+_TILE_ROWS, _TILE_COLUMNS = 128, 512
+
+
+def initialize(piece: Piece, model: Model) -> None:
+    layered = piece.key.startswith(LAYERS)
+    if piece.data.dim() - layered == 1:
+        piece.data.fill_(piece.key.endswith("weight") and not model.apply_layernorm_1p)
+        return
+    std = model.init_method_std
+    if piece.key.endswith(("linear_proj.weight", "linear_fc2.weight")):
+        std /= math.sqrt(2 * model.num_layers)
+    *layer, top, left = piece.offset
+    bottom, right = top + piece.data.shape[-2], left + piece.data.shape[-1]
+    for row in range(top - top % _TILE_ROWS, bottom, _TILE_ROWS):
+        for column in range(left - left % _TILE_COLUMNS, right, _TILE_COLUMNS):
+            shape = (1,) * layered + (min(_TILE_ROWS, bottom - row), min(_TILE_COLUMNS, piece.global_shape[-1] - column))
+            # NumPy's legacy generator is the one whose numbers are frozen across releases and processors.
+            stream = np.random.RandomState(np.random.PCG64(derive_seed(model.seed, piece.key, *layer, row, column)))
+            tile = torch.from_numpy((stream.standard_normal(shape) * std).astype(np.float32))
+            own, other = piece.overlap((*layer, row, column), shape) or ()
+            piece.data[own] = tile[other]

@@ -1,0 +1,27 @@
+"""A microbatch on the device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_ext.data.loader import Rows
+from megatron_ext.runtime.device import upload
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """The fields of `Rows`, each [samples, tokens]. All are None on a pipeline stage that needs no data."""
+
+    tokens: Tensor | None = None
+    labels: Tensor | None = None
+    positions: Tensor | None = None
+    loss_mask: Tensor | None = None
+    documents: Tensor | None = None
+
+
+def microbatches(rows: Rows | None, count: int, device: torch.device) -> list[Microbatch]:
+    if rows is None:
+        return [Microbatch()] * count
+    fields = {k: upload(torch.from_numpy(v), device).chunk(count) for k, v in vars(rows).items() if v is not None}
+    return [Microbatch(**{name: parts[index] for name, parts in fields.items()}) for index in range(count)]

@@ -1,0 +1,1 @@
+"""Data parallelism and the weight update, for every ZeRO stage."""

@@ -1,0 +1,89 @@
+"""AdamW over flat shards, in PyTorch's fused kernel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from megatron_ext.config.schema import Optimizer
+from megatron_ext.optim.shard import Shard
+from megatron_ext.runtime.device import DTYPES
+
+# Elements widened to fp32 at once, where moments or gradients are stored in bf16.
+_WIDENED = 2**24
+
+
+@dataclass
+class _Group:
+    """Shards with one learning rate and one decay."""
+
+    indices: list[int] = field(default_factory=list)
+    masters: list[Tensor] = field(default_factory=list)
+    first: list[Tensor] = field(default_factory=list)
+    second: list[Tensor] = field(default_factory=list)
+
+
+class AdamW:
+    def __init__(self, shards: list[Shard], config: Optimizer) -> None:
+        self._config, self._shards = config, shards
+        self.moments = {
+            name: [torch.zeros_like(shard.master, dtype=DTYPES[dtype]) for shard in shards]
+            for name, dtype in (("exp_avg", config.exp_avg_dtype), ("exp_avg_sq", config.exp_avg_sq_dtype))
+        }
+        self._groups: dict[tuple[bool, bool], _Group] = {}
+        for index, (shard, first, second) in enumerate(zip(shards, *self.moments.values(), strict=True)):
+            group = self._groups.setdefault((shard.placement.is_vocabulary, shard.placement.is_matrix), _Group())
+            group.indices.append(index)
+            group.masters.append(shard.master)
+            group.first.append(first)
+            group.second.append(second)
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from (shard.master for shard in self._shards)
+        for moments in self.moments.values():
+            yield from moments
+
+    def step(self, gradients: list[Tensor], factor: float, number: int, lr: float, vocabulary_lr: float) -> None:
+        """Update number `number`, from 1. The kernel multiplies each gradient by `factor` as it reads it."""
+        for (is_vocabulary, is_matrix), group in self._groups.items():
+            device = group.masters[0].device
+            step, divisor = torch.full((), float(number), device=device), torch.full((), 1 / factor, device=device)
+            lists = [group.masters, [gradients[index] for index in group.indices], group.first, group.second]
+            for masters, grads, first, second in _in_fp32(lists):
+                torch._fused_adamw_(
+                    masters,
+                    grads,
+                    first,
+                    second,
+                    [],
+                    [step] * len(masters),
+                    lr=vocabulary_lr if is_vocabulary else lr,
+                    beta1=self._config.adam_beta1,
+                    beta2=self._config.adam_beta2,
+                    weight_decay=self._config.weight_decay if is_matrix else 0.0,
+                    eps=self._config.adam_eps,
+                    amsgrad=False,
+                    maximize=False,
+                    grad_scale=divisor,
+                )
+
+
+def _in_fp32(lists: list[list[Tensor]]) -> Iterator[list[list[Tensor]]]:
+    """Masters, gradients and moments in fp32. Narrower ones are widened a batch at a time, and stored back after."""
+    if all(tensors[0].dtype == torch.float32 for tensors in lists):
+        yield lists
+        return
+    parts = [[part for tensor in tensors for part in tensor.split(_WIDENED)] for tensors in lists]
+    start = elements = 0
+    for stop, master in enumerate(parts[0], 1):
+        elements += len(master)
+        if elements >= _WIDENED or stop == len(parts[0]):
+            stored = [tensors[start:stop] for tensors in parts]
+            sizes = [len(tensor) for tensor in stored[0]]
+            wide = [t if t[0].dtype == torch.float32 else list(torch.cat(t).float().split(sizes)) for t in stored]
+            yield wide
+            for narrow, updated in zip(stored[2:], wide[2:], strict=True):
+                if narrow is not updated:
+                    torch._foreach_copy_(narrow, updated)
+            start, elements = stop, 0

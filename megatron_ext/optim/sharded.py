@@ -1,0 +1,124 @@
+"""ZeRO stages 2 and 3, and offload, on PyTorch's FSDP2."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from megatron_ext.config.schema import Config
+from megatron_ext.model.gpt import GPT
+from megatron_ext.model.placement import placements
+from megatron_ext.optim.shard import DataParallel, Shard
+from megatron_ext.runtime import device as devices
+from megatron_ext.runtime.world import World
+
+
+def _mesh(config: Config, world: World) -> DeviceMesh:
+    if config.shard_size == config.dp:
+        return DeviceMesh.from_group(world.dp, world.device.type)
+    # Ranks count through TP first, then DP, then PP.
+    parallel = config.parallel
+    grid = torch.arange(world.size, device=devices.HOST).view(parallel.pp, -1, config.shard_size, parallel.tp)
+    groups = [
+        dist.new_subgroups_by_enumeration(grid.movedim(axis, -1).reshape(-1, grid.shape[axis]).tolist())[0]
+        for axis in (1, 2)
+    ]
+    own = grid[world.pp.rank(), :, :, world.tp.rank()]
+    return DeviceMesh.from_group(groups, world.device.type, own, mesh_dim_names=("replicate", "shard"))
+
+
+class Sharded(DataParallel):
+    """Stage 2 gathers the weights once and keeps them until the update. Stage 3 drops each layer's after each use."""
+
+    def __init__(self, chunks: list[GPT], config: Config, world: World) -> None:
+        dtype, offload = devices.DTYPES[config.precision.name], config.memory.cpu_offload
+        # The embedding returns a view, which is only unsafe to change in place, and nothing does.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+        self._drops = config.memory.zero_stage == 3
+        self._options: dict[str, Any] = {
+            "mesh": _mesh(config, world),
+            "reshard_after_forward": self._drops,
+            "mp_policy": MixedPrecisionPolicy(
+                dtype, dtype if config.precision.grad_reduce_in_bf16 else torch.float32, cast_forward_inputs=False
+            ),
+            "offload_policy": CPUOffloadPolicy(devices.is_gpu(world.device)) if offload else OffloadPolicy(),
+        }
+        self.modules, self.shards = list(chunks), []
+        self._units: list[Any] = []
+        self._parameters: list[Any] = []
+        self._owners: list[Any] = []
+        self._gathered: dict[int, Tensor] = {}
+        shard_rank = world.dp.rank() % config.shard_size
+        for chunk in chunks:
+            places = placements(chunk)
+            self._shard(chunk.float())
+            # Only now do the weights get storage, and only for this rank's rows.
+            chunk.to_empty(device=devices.HOST if offload else world.device)
+            for name, parameter in chunk.named_parameters():
+                self._parameters.append(parameter)
+                master = parameter.detach().to_local().view(-1)
+                rows = places[name].local_shape[0]
+                start = shard_rank * -(-rows // config.shard_size) * (parameter.numel() // rows)
+                if len(master):
+                    self.shards.append(Shard(places[name], range(start, start + len(master)), master))
+                    self._owners.append(parameter)
+
+    def _shard(self, chunk: GPT) -> None:
+        ends = [] if chunk.uses_embedding_as_head else [getattr(chunk, end, None) for end in ("embedding", "output_layer")]
+        units: list[Any] = [unit for unit in chunk.units() if unit in ends or unit in chunk.decoder.layers]
+        for unit in units:
+            fully_shard(unit, **self._options)
+        # The chunk itself keeps the final norm, and an embedding that both of its ends use.
+        root: Any = fully_shard(chunk, **self._options | {"reshard_after_forward": False})
+        for index, unit in enumerate(units):
+            # An embedding's backward pass needs no weights, and the head has taken its gradient already.
+            unit.set_unshard_in_backward(unit not in ends)
+            unit.set_modules_to_forward_prefetch(units[index + 1 : index + 2])
+            # Named, because FSDP's own guess follows the order of forward passes, which a pipeline interleaves.
+            unit.set_modules_to_backward_prefetch([units[max(0, index - 1)]])
+        root.set_modules_to_backward_prefetch(units[-1:] or [root])
+        for unit in [*units, root]:
+            unit.set_reshard_after_backward(self._drops, recurse=False)
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            self._units.append(unit)
+
+    def zero_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def gradients(self) -> list[Tensor]:
+        return [parameter.grad.to_local().view(-1) for parameter in self._owners]
+
+    def publish(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def tensors(self) -> Iterator[Tensor]:
+        for parameter in self._parameters:
+            yield from (tensor.to_local() for tensor in (parameter, parameter.grad) if tensor is not None)
+        for whole in self._gathered.values():
+            yield from (tensor for tensor in (whole, whole.grad) if tensor is not None)
+
+    @contextmanager
+    def watch(self, look: Callable[[], None]) -> Iterator[None]:
+        """A unit's whole weights show only while it runs. It holds the most when its last gradient arrives."""
+        handles = []
+
+        def meet(unit: nn.Module, inputs: Any) -> None:
+            whole = [p for p in unit.parameters() if type(p) is nn.Parameter and id(p) not in self._gathered]
+            self._gathered |= {id(parameter): parameter for parameter in whole}
+            handles.extend(parameter.register_post_accumulate_grad_hook(lambda _: look()) for parameter in whole[:2])
+
+        handles += [unit.register_forward_pre_hook(meet) for unit in self._units]
+        try:
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()

@@ -1,0 +1,37 @@
+"""All of a run's state that is not a tensor. A checkpoint keeps it as JSON."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_ext.data.sampler import Position
+
+
+@dataclass(frozen=True)
+class LossScale:
+    value: float
+    good_steps: int = 0
+    overflows: int = 0
+
+
+@dataclass
+class Progress:
+    position: Position
+    iteration: int = 0
+    consumed_samples: int = 0
+    consumed_tokens: int = 0
+    # Adam's count, which leaves out skipped iterations.
+    updates: int = 0
+    skipped: int = 0
+    loss_scale: LossScale | None = None
+    # For the guard: the skips since the last update, the latest gradient norms, and the rollbacks so far.
+    skipped_in_a_row: int = 0
+    recent_norms: list[float] = field(default_factory=list)
+    rollbacks: int = 0
+    # Over all starts of the run: seconds in iterations that were kept, and seconds in all.
+    useful_seconds: float = 0.0
+    wall_seconds: float = 0.0
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Progress":
+        scale = LossScale(**fields["loss_scale"]) if fields["loss_scale"] else None
+        return Progress(**fields | {"position": Position(**fields["position"]), "loss_scale": scale})

@@ -1,0 +1,102 @@
+"""The one place that knows whether this is a GPU or a CPU."""
+
+import logging
+import os
+import resource
+import warnings
+
+import torch
+
+from megatron_ext.config.schema import Config
+from megatron_ext.errors import InputError
+from megatron_ext.runtime.ranks import Ranks
+
+HOST = torch.device("cpu")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def uses_gpus(config: Config) -> bool:
+    """Counting devices asks the driver's management library and leaves CUDA unstarted, so a fork stays safe."""
+    return config.parallel.distributed_backend != "gloo" and torch.cuda.device_count() > 0
+
+
+def import_megatron(on_gpu: bool) -> None:
+    """Import megatron-core, adapted to the device and without its warnings about TE and apex."""
+    if not on_gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        from megatron_ext.runtime import cpu_shim
+
+        cpu_shim.install()
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import megatron.core.models.gpt
+        import megatron.core.optimizer  # noqa: F401
+    # Advice about CUDA settings, and calls that newer torch has renamed: nothing that a user can act on.
+    warnings.filterwarnings("ignore", module=r"megatron\.core\..*")
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\..*")
+
+
+def configure(config: Config) -> None:
+    """Settings that CUDA reads as it starts, which importing megatron-core may make it do."""
+    if config.parallel.tp > 1 and config.memory.zero_stage < 2:
+        # One queue starts a TP transfer before the product that hides it. FSDP needs its streams to run apart.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    if config.kernels.deterministic_mode:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("NCCL_ALGO", "Ring")
+        os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+        torch.use_deterministic_algorithms(True)
+
+
+def select(config: Config, ranks: Ranks) -> torch.device:
+    if not uses_gpus(config):
+        if config.kernels.te:
+            raise InputError("--transformer-impl transformer_engine needs a GPU; use --transformer-impl local")
+        if "OMP_NUM_THREADS" not in os.environ:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            torch.set_num_threads(max(1, cores // ranks.local_size))
+        return HOST
+    gpus = torch.cuda.device_count()
+    # srun may bind one GPU to each task.
+    bound = gpus == 1 and ranks.launcher == "srun" and int(os.environ.get("SLURM_GPUS_ON_NODE", 1)) >= ranks.local_size
+    if ranks.local_rank >= gpus and not bound:
+        raise InputError(
+            f"{ranks.host} has {gpus} GPUs for {max(ranks.local_size, ranks.local_rank + 1)} ranks; "
+            "start one rank for each GPU, or rehearse on CPUs with --distributed-backend gloo"
+        )
+    device = torch.device("cuda", 0 if bound else ranks.local_rank)
+    torch.cuda.set_device(device)
+    return device
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def backend(device: torch.device) -> str:
+    return "nccl" if is_gpu(device) else "gloo"
+
+
+def name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if is_gpu(device) else "CPU"
+
+
+def generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if is_gpu(device) else torch.default_generator
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy from pinned memory, so that the host does not wait for the GPU."""
+    return tensor.pin_memory().to(device, non_blocking=True) if is_gpu(device) else tensor.to(device)
+
+
+def synchronize(device: torch.device) -> None:
+    if is_gpu(device):
+        torch.cuda.synchronize(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    if is_gpu(device):
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if os.uname().sysname == "Darwin" else 1024)

@@ -1,0 +1,77 @@
+"""`--nproc`: starts ranks on this machine, passes signals on to them, and leaves none behind."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from typing import Any
+
+from megatron_ext.runtime.ranks import Ranks
+
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+# After a rank is killed, the others get this long to report where it was.
+_GRACE_SECONDS = 8
+_PR_SET_PDEATHSIG = 1
+
+
+def launch(count: int, work: Callable[[Ranks], int], fork: bool) -> int:
+    """Forked ranks share the parent's imports and start at once. GPU ranks must start afresh."""
+    context: Any = multiprocessing.get_context("fork" if fork else "spawn")
+    with socket.create_server(("127.0.0.1", 0), backlog=4 * count) as server:
+        address = server.getsockname()
+        ranks = [
+            context.Process(target=_rank, args=(work, Ranks(rank, count, rank, count, "nproc", *address), server))
+            for rank in range(count)
+        ]
+        for process in ranks:
+            process.start()
+
+    def pass_on(number: int, frame: Any) -> None:
+        for process in ranks:
+            if process.exitcode is None:
+                os.kill(process.pid, number)
+
+    before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+    try:
+        return _supervise(ranks)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        for process in ranks:
+            process.kill()
+            process.join()
+
+
+def _supervise(ranks: list[Any]) -> int:
+    deadline = None
+    while running := [process for process in ranks if process.exitcode is None]:
+        # A rank's children inherit its sentinel, so the wait alone may miss its end.
+        wait([process.sentinel for process in running], 0.2)
+        codes = [process.exitcode for process in ranks]
+        killed = next((rank for rank, code in enumerate(codes) if code and code < 0), None)
+        if killed is not None and deadline is None:
+            deadline = time.monotonic() + _GRACE_SECONDS
+            name = signal.Signals(-codes[killed]).name
+            hint = "; if the machine ran out of memory, see docs/memory.md" if name == "SIGKILL" else ""
+            print(f"error: rank {killed} was killed by {name}{hint}", file=sys.stderr, flush=True)
+        if any(code and code > 0 for code in codes) or (deadline and time.monotonic() > deadline):
+            break
+    codes = [process.exitcode for process in ranks if process.exitcode]
+    return next((code for code in codes if code > 0), 1) if codes else 0
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _rank(work: Callable[[Ranks], int], ranks: Ranks, server: socket.socket) -> None:
+    die_with_parent()
+    listen_fd = server.detach() if ranks.rank == 0 else None
+    server.close()
+    sys.exit(work(Ranks(**vars(ranks) | {"listen_fd": listen_fd})))

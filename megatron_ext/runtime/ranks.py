@@ -1,0 +1,66 @@
+"""Which rank this process is, from what its launcher left in the environment. No torch import."""
+
+import os
+import re
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from megatron_ext.errors import InputError
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    # "none", "nproc", "torchrun" or "srun".
+    launcher: str = "none"
+    address: str = "127.0.0.1"
+    port: int = 0
+    # Under --nproc, rank 0 serves the store on a socket that its parent has bound.
+    listen_fd: int | None = None
+
+    @property
+    def host(self) -> str:
+        return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def from_environment(env: Mapping[str, str] = os.environ) -> Ranks:
+    try:
+        if "RANK" in env and "WORLD_SIZE" in env:
+            local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+            if int(env["WORLD_SIZE"]) > 1:
+                address, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+                return Ranks(int(env["RANK"]), int(env["WORLD_SIZE"]), *local, "torchrun", address, port)
+        # A batch script has SLURM_PROCID too; only a step that srun started has its own count of tasks.
+        elif int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+            return _from_slurm(env)
+    except (KeyError, ValueError) as error:
+        raise InputError(
+            f"the launcher's environment is incomplete or malformed ({error}); start with --nproc, torchrun or srun"
+        ) from None
+    return Ranks()
+
+
+def _from_slurm(env: Mapping[str, str]) -> Ranks:
+    # "2(x3),1" is two tasks on each of three nodes, then one.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
+    tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    # Below the ports that Linux hands out by itself. Jobs that share a node have different ids.
+    port = 20_000 + (int(env["SLURM_JOB_ID"]) * 7 + int(env.get("SLURM_STEP_ID", 0))) % 12_000
+    return Ranks(
+        rank=int(env["SLURM_PROCID"]),
+        size=int(env["SLURM_STEP_NUM_TASKS"]),
+        local_rank=int(env["SLURM_LOCALID"]),
+        local_size=tasks[int(env["SLURM_NODEID"])],
+        launcher="srun",
+        address=env.get("MASTER_ADDR") or first_host(env["SLURM_STEP_NODELIST"]),
+        port=int(env.get("MASTER_PORT", port)),
+    )
+
+
+def first_host(nodelist: str) -> str:
+    """`gpu[03-05,9],x1` starts with `gpu03`. Inside a container there is no `scontrol` to ask."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodelist).split(",")[0]

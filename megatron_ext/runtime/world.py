@@ -1,0 +1,112 @@
+"""This rank's place among the others: its device and its process groups."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from megatron_ext.config.schema import Config
+from megatron_ext.errors import RunError
+from megatron_ext.runtime import device as devices
+from megatron_ext.runtime import patches
+from megatron_ext.runtime.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class World:
+    ranks: Ranks
+    device: torch.device
+    tp: dist.ProcessGroup
+    pp: dist.ProcessGroup
+    dp: dist.ProcessGroup
+    # The first and last stage, which both hold a tied embedding. None elsewhere.
+    embedding: dist.ProcessGroup | None
+    # All ranks, over gloo, for Python objects: it costs no GPU memory and never waits for the GPU.
+    host: dist.ProcessGroup
+
+    @property
+    def rank(self) -> int:
+        return self.ranks.rank
+
+    @property
+    def size(self) -> int:
+        return self.ranks.size
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the rank that prints and logs."""
+        return self.rank == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host)
+        return values
+
+    def broadcast(self, value: Any) -> Any:
+        """The leader's value."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0, group=self.host)
+        return values[0]
+
+
+def group_timeout(config: Config) -> timedelta:
+    """Later than the watchdog's, which can say who is at fault."""
+    return timedelta(minutes=config.parallel.distributed_timeout_minutes + 1)
+
+
+def connect(config: Config, ranks: Ranks) -> dist.Store:
+    if ranks.size == 1:
+        return dist.HashStore()
+    timeout = group_timeout(config)
+    try:
+        if ranks.launcher == "torchrun":
+            store, _, _ = next(dist.rendezvous("env://", ranks.rank, ranks.size, timeout=timeout))
+            # torchrun keeps its store across restarts of the workers.
+            return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        serves = ranks.rank == 0
+        listen_fd = ranks.listen_fd if serves else None
+        return dist.TCPStore(ranks.address, ranks.port, ranks.size, serves, timeout, master_listen_fd=listen_fd)
+    except dist.DistError as error:
+        raise RunError(
+            f"rank {ranks.rank} on {ranks.host} could not meet the others at {ranks.address}:{ranks.port}: "
+            f"{str(error).splitlines()[0]}; set MASTER_ADDR and MASTER_PORT to an address that all nodes reach"
+        ) from None
+
+
+@contextmanager
+def join(config: Config, ranks: Ranks, device: torch.device, store: dist.Store, backend: str = "") -> Iterator[World]:
+    timeout, parallel = group_timeout(config), config.parallel
+    if ranks.launcher in ("none", "nproc") and os.path.exists("/sys/class/net/lo"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group(
+        backend or devices.backend(device), store=store, rank=ranks.rank, world_size=ranks.size, timeout=timeout
+    )
+    with patches.only_needed_groups():
+        parallel_state.initialize_model_parallel(
+            parallel.tp,
+            parallel.pp,
+            parallel.vpp if parallel.vpp > 1 else None,
+            distributed_timeout_minutes=timeout.total_seconds() / 60,
+            create_gloo_process_groups=False,
+        )
+    yield World(
+        ranks,
+        device,
+        tp=parallel_state.get_tensor_model_parallel_group(),
+        pp=parallel_state.get_pipeline_model_parallel_group(),
+        dp=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        embedding=parallel_state.get_embedding_group(check_initialized=False) if parallel.pp > 1 else None,
+        host=dist.new_group(backend=backend or "gloo", timeout=timeout),
+    )
+    # Not on the error path, where the other ranks may never get here.
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()

@@ -1,0 +1,39 @@
+"""One rank's life: join the others, run, and leave; or end the job with the first cause."""
+
+import re
+import traceback
+
+import torch.distributed as dist
+
+from megatron_ext.errors import RunError
+from megatron_ext.faults.watchdog import Watchdog
+from megatron_ext.job import Job
+from megatron_ext.metrics.reporter import Reporter
+from megatron_ext.runtime import device as devices
+from megatron_ext.runtime.ranks import Ranks
+from megatron_ext.runtime.world import connect, join
+from megatron_ext.training.loop import Run
+
+_BROKEN_TRANSFER = re.compile(r"gloo|NCCL|Connection (closed|reset)")
+
+
+def run_rank(job: Job, ranks: Ranks) -> int:
+    config = job.config
+    store = connect(config, ranks)
+    watchdog = Watchdog(store, ranks, 60 * config.parallel.distributed_timeout_minutes)
+    reporter = Reporter(config, leads=ranks.rank == 0)
+    try:
+        with join(config, ranks, devices.select(config, ranks), store) as world:
+            status = Run(job, world, reporter, watchdog.tick).run()
+            # Twice: no watchdog may stop while a rank still works, and the store may not go while one still runs.
+            world.gather(None)
+            watchdog.stop()
+            world.gather(None)
+    except RunError as error:
+        watchdog.fail(error.render(), error.status)
+    except Exception as error:
+        if isinstance(error, dist.DistError) or _BROKEN_TRANSFER.search(str(error)):
+            watchdog.lost_contact(error)
+        watchdog.fail(f"error: rank {ranks.rank} on {ranks.host} failed:\n{traceback.format_exc().rstrip()}", 1)
+    reporter.close()
+    return status

@@ -1,0 +1,62 @@
+"""What is printed before the first iteration."""
+
+from collections import defaultdict
+
+from megatron_ext import text
+from megatron_ext.config import sizes
+from megatron_ext.config.schema import Config
+from megatron_ext.job import Job
+from megatron_ext.model.gpt import compiles
+from megatron_ext.runtime import device as devices
+from megatron_ext.training.trainer import Trainer
+
+_MOST_ROWS = 16
+
+
+def summary(job: Job, trainer: Trainer) -> str:
+    """A collective: every rank tells what it holds."""
+    config, model, device = job.config, job.config.model, trainer.world.device
+    lines = {
+        "model": (
+            f"{sizes.parameters(model, config.vocab):,} parameters: {text.plural(model.num_layers, 'layer')}, hidden "
+            f"{model.hidden_size}, {model.num_attention_heads} heads, vocabulary {config.vocab:,}"
+        ),
+        "device": f"{config.world_size} × {devices.name(device)}, {devices.backend(device)}, {config.precision.name}",
+        "kernels": _kernels(config, compiles(config, device)),
+        "layout": sizes.describe_layout(config),
+        "batch": (
+            f"{config.batch.global_batch_size} samples = {config.batch.micro_batch_size} per microbatch × "
+            f"{text.plural(config.microbatches, 'microbatch')} × DP {config.dp}; "
+            f"{config.batch.global_batch_size * model.seq_length:,} tokens"
+            + (f"; ramped up from {config.batch.rampup_batch_size[0]}" if config.batch.rampup_batch_size else "")
+        ),
+    }
+    notes = list(job.notes)
+    if not devices.is_gpu(device):
+        if config.parallel.distributed_backend == "nccl":
+            notes.append("--distributed-backend nccl: there is no GPU here, so this run uses CPUs and gloo")
+        if config.memory.cpu_offload:
+            notes.append("--cpu-offload saves nothing without a GPU: the same code runs, in the same memory")
+    return "\n".join([text.table([*lines.items()], ""), _holdings(trainer), *(f"note: {note}" for note in notes)])
+
+
+def _kernels(config: Config, compiled: bool) -> str:
+    layers = f"SDPA attention, native norms, {'compiled' if compiled else 'eager'} blocks"
+    return f"{'Transformer Engine layers' if config.kernels.te else layers}, chunked loss, fused AdamW"
+
+
+def _holdings(trainer: Trainer) -> str:
+    config, stages = trainer.config, defaultdict(list)
+    trainer.measure_state()
+    for rank, (stage, held) in enumerate(trainer.world.gather((trainer.world.pp.rank(), trainer.state_bytes))):
+        stages[stage].append((rank, held))
+    layers = sizes.stage_layers(config.model.num_layers, config.parallel) or []
+    rows = []
+    for stage, members in stages.items():
+        parts = [text.ranges([layer + 1 for chunk in layers[stage] for layer in chunk]) or "none"]
+        parts = ["embedding"] * (stage == 0) + parts + ["loss"] * (stage == len(layers) - 1)
+        ranks, held = zip(*members, strict=True)
+        rows.append([text.ranges(ranks), ", ".join(parts), text.size(max(held))])
+    if len(rows) > _MOST_ROWS:
+        rows[_MOST_ROWS // 2 : -_MOST_ROWS // 2] = [["...", "", ""]]
+    return text.table([["ranks", "layers", "state per rank"], *rows])

@@ -1,0 +1,155 @@
+"""This rank's model and optimizer, and the three things done with them: gradients, an update, an evaluation."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+from torch import Tensor, nn
+
+from megatron_ext.config.schema import Config
+from megatron_ext.data.loader import Rows
+from megatron_ext.model.gpt import build_chunks
+from megatron_ext.model.initialize import initialize
+from megatron_ext.model.inputs import Microbatch, microbatches
+from megatron_ext.optim.adamw import AdamW
+from megatron_ext.optim.gradients import Replicas
+from megatron_ext.optim.replicated import Replicated
+from megatron_ext.optim.shard import DataParallel, storage_bytes
+from megatron_ext.optim.sharded import Sharded
+from megatron_ext.runtime import device as devices
+from megatron_ext.runtime.world import World
+from megatron_ext.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Measures:
+    """What all ranks know, and know alike, once the gradients are in."""
+
+    loss: float
+    grad_norm: float
+    # Turns the summed, scaled gradients into those of the mean loss.
+    unscale: float
+    # Whether any rank raised each of the flags that were passed in.
+    flags: tuple[bool, ...]
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+
+class Trainer:
+    def __init__(self, config: Config, world: World, heartbeat: Callable[[], None] = lambda: None) -> None:
+        self.config, self.world, self._heartbeat = config, world, heartbeat
+        self._seed_dropout(0)
+        self.chunks = build_chunks(config, world.device)
+        kind = Sharded if config.memory.zero_stage > 1 else Replicated
+        self.weights: DataParallel = kind(self.chunks, config, world)
+        self.optimizer = AdamW(self.weights.shards, config.optimizer)
+        self.replicas = Replicas(self.weights.shards, config, world)
+        ends = world.pp.rank() in (0, config.parallel.pp - 1)
+        self.reads_data = ends or config.data.reset_attention_mask or (config.data.reset_position_ids and config.model.rope)
+        self.state_bytes = 0
+        self._gradients: list[Tensor] = []
+        self._first_step = True
+
+    def clear(self) -> None:
+        """Zero the state. The vocabulary's padding is no part of any piece, and stays zero from here on."""
+        for tensor in self.optimizer.tensors():
+            tensor.zero_()
+
+    def initialize(self) -> None:
+        for shard in self.weights.shards:
+            self._heartbeat()
+            for piece in shard.pieces():
+                initialize(piece, self.config.model)
+
+    def measure_state(self) -> None:
+        held = storage_bytes(chain(self.weights.tensors(), self.optimizer.tensors()), self.world.device)
+        self.state_bytes = max(self.state_bytes, held)
+
+    def compute_gradients(
+        self, rows: Rows | None, samples: int, iteration: int, loss_scale: float = 1.0, flags: tuple[bool, ...] = ()
+    ) -> Measures:
+        self._seed_dropout(iteration)
+        self._gradients = []
+        self.weights.zero_gradients()
+        # Dividing by all tokens now keeps fp16 in range. The masked ones are accounted for once they are counted.
+        scale = loss_scale / (samples * self.config.model.seq_length)
+        with self.weights.watch(self.measure_state) if self._first_step else nullcontext():
+            totals = self._run_pipeline(rows, samples, scale)
+        self._gradients = self.weights.gradients()
+        self.replicas.sum_gradients(self._gradients)
+        if self._first_step:
+            self._first_step = False
+            self.measure_state()
+        raised = devices.upload(torch.tensor(flags, dtype=torch.float64, device=devices.HOST), self.world.device)
+        square = self.replicas.squared_norm(self._gradients)
+        loss, tokens, square_sum, *counts = self._sum_everywhere(torch.cat([totals, square[None], raised]))
+        unscale = 1 / (scale * max(tokens, 1))
+        return Measures(loss / max(tokens, 1), math.sqrt(square_sum) * unscale, unscale, tuple(map(bool, counts)))
+
+    def update(self, measures: Measures, number: int, lr: float, vocabulary_lr: float) -> None:
+        limit = self.config.optimizer.clip_grad
+        clip = min(1.0, limit / (measures.grad_norm + 1e-6)) if limit else 1.0
+        self.optimizer.step(self._gradients, measures.unscale * clip, number, lr, vocabulary_lr)
+        self.weights.publish()
+
+    def evaluate(self, batches: Iterator[Rows | None]) -> float:
+        """The mean loss over the unmasked tokens of all `batches`."""
+        for chunk in self.chunks:
+            chunk.eval()
+        with torch.no_grad():
+            totals = [self._run_pipeline(rows, self.config.batch.global_batch_size, None) for rows in batches]
+        for chunk in self.chunks:
+            chunk.train()
+        loss, tokens = self._sum_everywhere(torch.stack(totals).sum(0))
+        return loss / max(tokens, 1)
+
+    def weight_norm(self) -> float:
+        square = self.replicas.squared_norm([shard.master for shard in self.weights.shards])
+        return math.sqrt(self._sum_everywhere(square[None])[0])
+
+    def _sum_everywhere(self, values: Tensor) -> list[float]:
+        """The one point of a step at which the host waits for the device."""
+        if self.world.size > 1:
+            dist.all_reduce(values)
+        return values.tolist()
+
+    def _seed_dropout(self, iteration: int) -> None:
+        """TP ranks share a stream, unless sequence parallelism gives each its own tokens."""
+        world = self.world
+        tp_rank = world.tp.rank() if self.config.parallel.sequence_parallel else 0
+        parts = (self.config.model.seed, "dropout", iteration, world.dp.rank(), world.pp.rank(), tp_rank)
+        model_parallel_cuda_manual_seed(derive_seed(*parts))
+
+    def _run_pipeline(self, rows: Rows | None, samples: int, scale: float | None) -> Tensor:
+        """All microbatches forward and, with a scale, backward. Returns this rank's share of (loss sum, tokens)."""
+        config, modules = self.config, self.weights.modules
+        count = samples // (config.dp * config.batch.micro_batch_size)
+        batches = microbatches(rows, count, self.world.device)
+
+        def forward(queue: Iterator[Microbatch], module: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            self._heartbeat()
+            return module(next(queue), scale), lambda loss: (loss, 0, loss.detach())
+
+        losses = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[iter(batches) for _ in modules],
+            model=modules,
+            num_microbatches=count,
+            seq_length=config.batch.micro_batch_size * config.model.seq_length,
+            micro_batch_size=1,
+            forward_only=scale is None,
+        )
+        totals = torch.zeros(2, dtype=torch.float64, device=self.world.device)
+        if losses and rows is not None:
+            totals[0].add_(torch.stack(losses).double().sum())
+            totals[1].add_(int((rows.loss_mask > 0).sum()))
+        return totals * (self.world.tp.rank() == 0)

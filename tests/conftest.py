@@ -1,0 +1,26 @@
+"""torch and megatron-core are imported once, here. Each run is then a fork of this process, and starts at once."""
+
+import os
+
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+# One thread, because a thread pool does not survive a fork.
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+
+import pytest
+from hypothesis import settings
+
+from megatron_ext.runtime import device
+
+device.import_megatron(on_gpu=False)
+
+import megatron_ext.training.rank  # noqa: E402, F401
+from tests import harness  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Python's documentation topics: as JSON Lines, a tokenizer trained on them, and their tokens."""
+    return harness.make_corpus(tmp_path_factory.mktemp("corpus"))

@@ -1,0 +1,90 @@
+"""One process against models that share no code with ours."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from megatron_ext.hf.config import to_hugging_face
+from megatron_ext.hf.names import links
+from megatron_ext.model.attention import rotate
+from megatron_ext.optim.adamw import AdamW
+from tests.harness import GPT, LLAMA, UNTIED, assemble, batches, on_ranks, pieces_of, step
+
+MODELS = {
+    "gpt2": GPT,
+    "gpt2-untied-exact": GPT | UNTIED | {"gelu_form": "exact", "norm_epsilon": 1e-3, "max_position_embeddings": 20},
+    "llama": LLAMA | UNTIED,
+    "llama-3.1": LLAMA | {"use_rope_scaling": True, "rope_scaling_factor": 32, "rotary_base": 500_000, "kv_channels": 16},
+    "llama-biased": LLAMA | {"disable_bias_linear": False},
+    "qwen2": LLAMA | {"add_qkv_bias": True},
+    "qwen3": LLAMA | {"qk_layernorm": True},
+    # Enough logits that the loss takes them in several chunks.
+    "chunked-loss": GPT | {"vocab_size": 20_000, "seq_length": 100, "global_batch_size": 3, "num_layers": 1},
+}
+
+
+def as_theirs(config, ours):
+    theirs = {}
+    for link in links(config.model, config.vocab):
+        theirs[link.name] = torch.empty(link.shape)
+        for piece in link.pieces(theirs[link.name]):
+            piece.data.copy_(ours[link.key][piece.overlap((0,) * piece.data.dim(), link.global_shape)[1]])
+    return theirs
+
+
+def record(job, trainer):
+    for shard in trainer.weights.shards:
+        if not shard.placement.is_matrix:  # biases of zero and gains of one would hide a mix-up
+            shard.master.add_(torch.randn_like(shard.master) * 0.1)
+    data, start = batches(job, trainer, 10), assemble(pieces_of(trainer))
+    first = trainer.compute_gradients(data[0], job.config.batch.global_batch_size, 1)
+    gradients = assemble(pieces_of(trainer, [g * first.unscale for g in trainer._gradients]))
+    measures = [step(trainer, rows, number) for number, rows in enumerate(data, 1)]
+    return job.config, data, start, gradients, measures, assemble(pieces_of(trainer))
+
+
+def compare(flags, before=None):
+    ((config, data, start, gradients, measures, end),) = on_ranks(flags, record, before)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**to_hugging_face(config.model, config.vocab)))
+    weights, start, gradients = dict(model.named_parameters()), as_theirs(config, start), as_theirs(config, gradients)
+    assert weights.keys() == start.keys()
+    model.load_state_dict(start, strict=False)
+    groups = [{"params": [w for w in weights.values() if w.dim() == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
+    optimizer = torch.optim.AdamW(groups, lr=flags["lr"], foreach=False)
+    for number, (rows, ours) in enumerate(zip(data, measures, strict=True)):
+        optimizer.zero_grad()
+        logits = model(torch.from_numpy(rows.tokens)).logits
+        loss = F.cross_entropy(logits.flatten(0, 1), torch.from_numpy(rows.labels).flatten())
+        loss.backward()
+        for name, weight in weights.items() if number == 0 else ():
+            torch.testing.assert_close(gradients[name], weight.grad, rtol=1e-4, atol=1e-6, msg=name)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), flags["clip_grad"])
+        optimizer.step()
+        assert ours.loss == pytest.approx(loss.item(), rel=1e-5)
+        assert ours.grad_norm == pytest.approx(norm.item(), rel=1e-4)
+    for name, ours in as_theirs(config, end).items():
+        # A key's bias has no true gradient, and Adam turns the rounding noise into steps.
+        if not name.endswith(("c_attn.bias", "k_proj.bias")):
+            assert (ours - weights[name]).norm() < 1e-3 * (ours - start[name]).norm(), name
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_loss_gradients_and_adamw_equal_transformers(name):
+    compare(MODELS[name])
+
+
+def test_a_wrong_update_would_be_noticed():
+    def miscount():
+        real = AdamW.step
+        AdamW.step = lambda self, gradients, factor, number, *rates: real(self, gradients, factor, number + 1, *rates)
+
+    with pytest.raises(AssertionError):
+        compare(GPT, miscount)
+
+
+def test_partial_rope_equals_complex_rotation():
+    x, angles = torch.randn(2, 5, 3, 10), torch.randn(5, 1, 3)
+    turned = torch.complex(x[..., :3], x[..., 3:6]) * torch.polar(torch.ones_like(angles), angles)
+    expected = torch.cat([turned.real, turned.imag, x[..., 6:]], -1)
+    torch.testing.assert_close(rotate(x, (angles.cos(), angles.sin())), expected)

@@ -1,0 +1,257 @@
+"""Runs the real commands, each in a process of its own."""
+
+import functools
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from pydoc_data.topics import topics
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+import data_tools.__main__
+import megatron_ext.__main__
+from megatron_ext.config.parse import to_argv
+from megatron_ext.data.loader import load
+from megatron_ext.data.sampler import Position, Sampler
+from megatron_ext.job import prepare
+from megatron_ext.metrics import records
+from megatron_ext.runtime import device
+from megatron_ext.runtime.launcher import launch
+from megatron_ext.runtime.world import connect, join
+from megatron_ext.training.trainer import Trainer
+
+ROOT = Path(__file__).parent.parent
+
+# No size is a power of two, the vocabulary needs padding, and the limit is low enough that clipping always acts.
+GPT = {
+    "num_layers": 4,
+    "hidden_size": 48,
+    "num_attention_heads": 12,
+    "seq_length": 12,
+    "vocab_size": 202,
+    "make_vocab_size_divisible_by": 8,
+    "attention_dropout": 0,
+    "hidden_dropout": 0,
+    "init_method_std": 0.1,
+    "mock_data": True,
+    "micro_batch_size": 3,
+    "global_batch_size": 12,
+    "train_iters": 10,
+    "lr": 2e-3,
+    "weight_decay": 0.1,
+    "clip_grad": 0.3,
+    "eval_iters": 1,
+}
+LLAMA = GPT | {
+    "kv_channels": 6,
+    "ffn_hidden_size": 92,
+    "group_query_attention": True,
+    "num_query_groups": 4,
+    "position_embedding_type": "rope",
+    "normalization": "RMSNorm",
+    "swiglu": True,
+    "disable_bias_linear": True,
+}
+UNTIED = {"untie_embeddings_and_output_weights": True}
+DROPOUT = {"attention_dropout": 0.1, "hidden_dropout": 0.1}
+OVERLAPS = {"overlap_grad_reduce": True, "overlap_param_gather": True, "ddp_bucket_size": 5000}
+
+
+def layout(tp=1, pp=1, vpp=1, dp=1, sp=False, zero=0, **more):
+    return {
+        "nproc": tp * pp * dp,
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": pp,
+        "num_virtual_stages_per_pipeline_rank": vpp,
+        "sequence_parallel": sp,
+        "zero_stage": zero,
+        **more,
+    }
+
+
+def argv_of(flags):
+    """A value of None takes a flag out."""
+    return to_argv({name: value for name, value in flags.items() if value is not None})
+
+
+class Process:
+    """`function` in a fork with a process group of its own. `before` runs there first, to break something."""
+
+    def __init__(self, function, before=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self.folder = Path(self._folder.name)
+        (self.folder / "output").touch()
+        self._process = multiprocessing.get_context("fork").Process(target=self._child, args=(function, before))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def _child(self, function, before):
+        os.setsid()
+        log = os.open(self.folder / "output", os.O_WRONLY | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        sys.stdout, sys.stderr = (open(fd, "w", buffering=1, closefd=False) for fd in (1, 2))  # noqa: SIM115
+        if before:
+            before()
+        sys.exit(function())
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text(errors="replace")
+
+    def members(self):
+        """The live processes of its group."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if os.getpgid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def until(self, condition, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() > deadline or (self._process.exitcode is not None and not condition()):
+                self.kill()
+                pytest.fail(f"the awaited moment never came:\n{self.output}")
+            time.sleep(0.002)
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.join()
+        while self.members():
+            time.sleep(0.01)
+
+    def wait(self, status=0, seconds=400):
+        self.until(lambda: self._process.exitcode is not None or time.sleep(0.02), seconds)
+        assert self._process.exitcode == status, self.output
+        if status == 2:
+            assert "Traceback" not in self.output
+        return self
+
+
+def command(*argv, status=0, before=None):
+    return Process(lambda: megatron_ext.__main__.main(list(map(str, argv))), before).wait(status).output
+
+
+def data_command(*argv, status=0, before=None):
+    return Process(lambda: data_tools.__main__.main(list(map(str, argv))), before).wait(status).output
+
+
+class Training(Process):
+    def __init__(self, flags, before=None):
+        self._metrics = flags.get("metrics_file")
+        super().__init__(
+            lambda: megatron_ext.__main__.main(["train", *argv_of(flags | {"metrics_file": self.metrics})]), before
+        )
+
+    @property
+    def metrics(self):
+        return Path(self._metrics or self.folder / "metrics.jsonl")
+
+    @property
+    def records(self):
+        return list(records.read(self.metrics)) if self.metrics.exists() else []
+
+    def values(self, field):
+        return [record[field] for record in records.curve(self.records, field)]
+
+    def events(self, name):
+        return [record for record in self.records if record.get("event") == name]
+
+    def reach(self, iteration):
+        self.until(lambda: any("loss" in r and r["iteration"] >= iteration for r in self.records))
+        return self
+
+
+def train(flags, status=0, before=None):
+    return Training(flags, before).wait(status)
+
+
+def one_process(flags):
+    """The run to compare with. Each is made once."""
+    return _one_process(json.dumps(flags, sort_keys=True, default=str))
+
+
+@functools.cache
+def _one_process(flags):
+    return train(json.loads(flags))
+
+
+def assert_same_run(run, reference, loss=1e-5, norm=1e-4):
+    assert len(reference.values("loss")) >= 3
+    for field, tolerance in (("loss", loss), ("grad_norm", norm), ("valid_loss", loss), ("test_loss", loss), ("lr", 0)):
+        assert run.values(field) == pytest.approx(reference.values(field), rel=tolerance, abs=0), field
+
+
+def on_ranks(flags, function, before=None):
+    """`function(job, trainer)` on each rank, with fresh weights. Returns its results, by rank."""
+    job = prepare(argv_of(flags))
+    with tempfile.TemporaryDirectory() as folder:
+
+        def work(ranks):
+            with join(job.config, ranks, device.HOST, connect(job.config, ranks)) as world:
+                trainer = Trainer(job.config, world)
+                trainer.clear()
+                trainer.initialize()
+                trainer.weights.publish()
+                Path(folder, str(ranks.rank)).write_bytes(pickle.dumps(function(job, trainer)))
+                world.gather(None)
+            return 0
+
+        Process(lambda: launch(job.config.world_size, work, fork=True), before).wait()
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(job.config.world_size)]
+
+
+def batches(job, trainer, count):
+    config = job.config
+    sampler = Sampler(job.datasets["train"], Position(config.model.seed, config.model.seq_length))
+    sizes = [config.batch.global_batch_size] * count
+    return [rows for _, rows in load(sampler, sizes, config.data, trainer.world.dp.rank(), config.dp)]
+
+
+def step(trainer, rows, number=1):
+    measures = trainer.compute_gradients(rows, trainer.config.batch.global_batch_size, number)
+    trainer.update(measures, number, trainer.config.schedule.lr, trainer.config.schedule.lr)
+    return measures
+
+
+def pieces_of(trainer, tensors=None):
+    shards = trainer.weights.shards
+    pairs = zip(shards, tensors or [shard.master for shard in shards], strict=True)
+    return [piece for shard, tensor in pairs for piece in shard.pieces(tensor.clone())]
+
+
+def assemble(pieces):
+    """Whole tensors, by checkpoint name. Where pieces overlap they are replicas, and must be equal bit for bit."""
+    whole = {}
+    for piece in pieces:
+        tensor = whole.setdefault(piece.key, torch.full(piece.global_shape, torch.nan))
+        place = tensor[piece.overlap((0,) * tensor.dim(), tensor.shape)[1]]
+        known = ~place.isnan()
+        assert torch.equal(place[known], piece.data[known]), f"replicas of {piece.key} differ"
+        place.copy_(piece.data)
+    assert not any(tensor.isnan().any() for tensor in whole.values())
+    return whole
+
+
+def make_corpus(folder):
+    documents = [paragraph for _, topic in sorted(topics.items()) for paragraph in topic.split("\n\n\n")]
+    text, model = folder / "text.jsonl", folder / "tok.model"
+    text.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents))
+    data_command("train-tokenizer", "--input", text, "--vocab-size", 600, "--output", model)
+    data_command("preprocess", "--input", text, "--tokenizer-model", model, "--append-eod", "--output-prefix", folder / "p")
+    prefix = str(folder / "p_text_document")
+    flags = {"mock_data": None, "vocab_size": None, "data_path": prefix, "tokenizer_model": model, "split": "8,1,1"}
+    return SimpleNamespace(documents=documents, text=text, tokenizer=model, prefix=prefix, flags=flags)
