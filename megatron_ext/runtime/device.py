@@ -4,6 +4,7 @@ import logging
 import os
 import resource
 import warnings
+from contextlib import suppress
 
 import torch
 
@@ -68,6 +69,15 @@ def select(config: Config, ranks: Ranks) -> torch.device:
     device = torch.device("cuda", 0 if bound else ranks.local_rank)
     torch.cuda.set_device(device)
     return device
+
+
+def prepare_transfers(device: torch.device) -> None:
+    """Call it before the process groups start their threads."""
+    if not is_gpu(device) and hasattr(os, "SCHED_BATCH"):
+        # gloo's socket thread spins on a lock whose holder it has just displaced. Under this policy it displaces
+        # nobody, and a small transfer between ranks that share cores takes a sixth of the time.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def is_gpu(device: torch.device) -> bool:

@@ -87,6 +87,7 @@ def join(config: Config, ranks: Ranks, device: torch.device, store: dist.Store, 
     timeout, parallel = group_timeout(config), config.parallel
     if ranks.launcher in ("none", "nproc") and os.path.exists("/sys/class/net/lo"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    devices.prepare_transfers(device)
     dist.init_process_group(
         backend or devices.backend(device), store=store, rank=ranks.rank, world_size=ranks.size, timeout=timeout
     )

@@ -17,14 +17,14 @@ from megatron_ext.training.trainer import Trainer
 
 
 class Run:
-    def __init__(self, job: Job, world: World, reporter: Reporter, heartbeat: Callable[[], None]) -> None:
+    def __init__(self, job: Job, world: World, reporter: Reporter, heartbeat: Callable[[], None] = lambda: None) -> None:
         self.job, self.config, self.world, self.reporter = job, job.config, world, reporter
         self.trainer = Trainer(job.config, world, heartbeat)
         self.rates = LearningRate(job.config.schedule, job.config.batch)
         self.progress = Progress(Position(job.config.model.seed, job.config.model.seq_length))
         self.state_bytes = 0
 
-    def run(self) -> int:
+    def start(self) -> None:
         config, progress = self.config, self.progress
         self.trainer.clear()
         self.trainer.initialize()
@@ -33,8 +33,13 @@ class Run:
         self.reporter.say(summary(self.job, self.trainer))
         last, _ = config.batch.end()
         self.reporter.write({"iteration": 1, "event": "start", "last_iteration": last})
-        for draw, rows in self._batches("train", progress.position, self._sizes(last)):
-            self._iterate(draw, rows)
+        self.last, self.batches = last, self._batches("train", progress.position, self._sizes(last))
+
+    def run(self) -> int:
+        self.start()
+        config, progress, last = self.config, self.progress, self.last
+        while progress.iteration < last:
+            self.iterate()
             if progress.iteration % config.logging.eval_interval == 0 or progress.iteration == last:
                 self._evaluate("valid")
         self._evaluate("test")
@@ -50,7 +55,8 @@ class Run:
         sampler = Sampler(self.job.datasets[split], position)
         return load(sampler, batch_sizes, self.config.data, self.world.dp.rank(), self.config.dp, self.trainer.reads_data)
 
-    def _iterate(self, draw: Draw, rows: Rows | None) -> None:
+    def iterate(self) -> None:
+        draw, rows = next(self.batches)
         config, progress, started = self.config, self.progress, time.perf_counter()
         rates = self.rates.after(progress.iteration, progress.consumed_samples)
         scale = progress.loss_scale.value if progress.loss_scale else 1.0

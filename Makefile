@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint format docs bench gpu-check
+
+# Without an NVIDIA GPU, torch's CPU build is installed first: the default build is gigabytes of CUDA.
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	nvidia-smi -L >/dev/null 2>&1 || $(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install -q $(CPU_TORCH)
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+CPU_TORCH ?= torch==2.13.0
+
+demo: $(READY)
+	PYTHON=$(BIN)/python examples/demo.sh
+
+test: $(READY)
+	$(BIN)/pytest -n 2 --dist worksteal -q $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix --quiet --exit-zero .
+	$(BIN)/ruff format .
+
+docs: $(READY)
+	$(BIN)/python -m megatron_ext.config.reference > docs/flags.md
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# Uses the Python that it finds, installs nothing, and needs no network.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)

@@ -1,0 +1,140 @@
+"""One training step of ours and of each peer: forward, backward, clipping and AdamW, and the loss read back."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.plain import PlainGPT, adamw, loss_of
+from benchmarks.turns import Step
+from megatron_ext.config import sizes
+from megatron_ext.config.schema import Config
+from megatron_ext.hf.config import to_hugging_face
+from megatron_ext.job import Job
+from megatron_ext.runtime import device as devices
+
+
+def ours(job: Job, world: Any) -> Iterator[Step]:
+    """The product's own iteration, with its loader, guards and records."""
+    from megatron_ext.metrics.reporter import Reporter
+    from megatron_ext.training.loop import Run
+
+    run = Run(job, world, Reporter(job.config, leads=False))
+    run.start()
+    yield run.iterate
+
+
+def matmul(job: Job, world: Any) -> Iterator[Step]:
+    """As many FLOPs as a step of the model, in large square products: the device's ceiling."""
+    config, on_gpu = job.config, devices.is_gpu(world.device)
+    flops = sizes.flops_per_token(config) * config.batch.global_batch_size * config.model.seq_length
+    count = max(1, round(flops / (2 * (8192 if on_gpu else 2048) ** 3)))
+    side = 8192 if on_gpu else 2048
+    options: Any = {"device": world.device, "dtype": devices.DTYPES[config.precision.name]}
+    left, right = torch.randn(round(flops / count / (2 * side**2)), side, **options), torch.randn(side, side, **options)
+    out = torch.empty_like(left)
+    yield lambda: [torch.matmul(left, right, out=out) for _ in range(count)]
+
+
+def samples(config: Config, device: torch.device) -> Tensor:
+    shape = (config.microbatches, config.batch.micro_batch_size, config.model.seq_length + 1)
+    return torch.randint(config.vocab, shape, device=device)
+
+
+def pytorch_step(
+    config: Config,
+    device: torch.device,
+    model: nn.Module,
+    loss: Callable[[Tensor, Tensor], Tensor],
+    no_sync: Callable[[], AbstractContextManager] = nullcontext,
+) -> Step:
+    optimizer, data = adamw(list(model.parameters()), config), samples(config, device)
+
+    def step() -> float:
+        for index, rows in enumerate(data, 1):
+            with no_sync() if index < len(data) else nullcontext():
+                with torch.autocast(device.type, torch.bfloat16, enabled=config.precision.bf16):
+                    value = loss(rows[:, :-1].contiguous(), rows[:, 1:].contiguous()) / len(data)
+                value.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), config.optimizer.clip_grad, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return value.item()
+
+    return step
+
+
+def transformers(job: Job, world: Any) -> Iterator[Step]:
+    from transformers import AutoConfig, AutoModelForCausalLM, logging
+
+    config = job.config
+    logging.set_verbosity_error()
+    fields = to_hugging_face(config.model, config.padded_vocab) | {"use_cache": False}
+    if fields.get("activation_function") == "gelu_new":
+        fields["activation_function"] = "gelu_pytorch_tanh"  # the same function, in one kernel
+    with world.device:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields), attn_implementation="sdpa")
+
+    def loss(tokens: Tensor, labels: Tensor) -> Tensor:
+        return loss_of(model(tokens).logits, labels)
+
+    yield pytorch_step(config, world.device, model, torch.compile(loss) if config.kernels.compile else loss)
+
+
+def plain(job: Job, world: Any) -> Iterator[Step]:
+    model = PlainGPT(job.config).to(world.device)
+
+    def loss(tokens: Tensor, labels: Tensor) -> Tensor:
+        return loss_of(model(tokens), labels)
+
+    yield pytorch_step(job.config, world.device, model, torch.compile(loss) if job.config.kernels.compile else loss)
+
+
+def stock(job: Job, world: Any) -> Iterator[Step]:
+    """megatron-core as it comes without Transformer Engine: its local spec, loss and optimizer, fusions on."""
+    import torch.nn.functional as F
+    from megatron.core import distributed, optimizer, pipeline_parallel, tensor_parallel
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+
+    from megatron_ext.model.gpt import core_config
+
+    config, model, device = job.config, job.config.model, world.device
+    if not devices.is_gpu(device):
+        torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign,assignment]
+    tensor_parallel.model_parallel_cuda_manual_seed(1)
+    core = core_config(config)
+    core.perform_initialization, core.calculate_per_token_loss = True, False
+    core.activation_func = F.silu if model.swiglu else F.gelu
+    core.bias_activation_fusion = model.swiglu or not model.disable_bias_linear
+    core.bias_dropout_fusion = core.cross_entropy_loss_fusion = True
+    core.finalize_model_grads_func = distributed.finalize_model_grads
+    spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization=model.normalization)
+    options = {"share_embeddings_and_output_weights": model.tied, "position_embedding_type": model.position_embedding_type}
+    gpt = GPTModel(core, spec, config.padded_vocab, model.seq_length, **options).to(device, core.params_dtype)
+    wrapped = distributed.DistributedDataParallel(core, distributed.DistributedDataParallelConfig(True), gpt)
+    settings = optimizer.OptimizerConfig(lr=config.schedule.lr, bf16=core.bf16, params_dtype=core.params_dtype)
+    adam, data = optimizer.get_megatron_optimizer(settings, [wrapped], use_gloo_process_groups=False), samples(config, device)
+    positions = torch.arange(model.seq_length, device=device).expand(data.shape[1], -1)
+    future = torch.ones(1, 1, model.seq_length, model.seq_length, dtype=torch.bool, device=device).triu(1)
+
+    def forward(queue: Iterator[Tensor], module: nn.Module) -> tuple[Tensor, Callable]:
+        rows = next(queue)
+        return module(rows[:, :-1], positions, future, labels=rows[:, 1:]), lambda x: (x.mean(), x.mean().detach())
+
+    def step() -> float:
+        wrapped.zero_grad_buffer()
+        adam.zero_grad()
+        losses = pipeline_parallel.get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(data),
+            model=wrapped,
+            num_microbatches=len(data),
+            seq_length=model.seq_length,
+            micro_batch_size=data.shape[1],
+        )
+        adam.step()
+        return losses[-1].item()
+
+    yield step

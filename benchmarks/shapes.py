@@ -1,0 +1,45 @@
+"""The models that are measured, as flags."""
+
+from typing import Any
+
+Flags = dict[str, Any]
+
+COMMON: Flags = {
+    "attention_dropout": 0,
+    "hidden_dropout": 0,
+    "mock_data": True,
+    "train_iters": 10**6,
+    "lr": 3e-4,
+    "eval_iters": 0,
+}
+LLAMA: Flags = {
+    "position_embedding_type": "rope",
+    "normalization": "RMSNorm",
+    "swiglu": True,
+    "disable_bias_linear": True,
+    "group_query_attention": True,
+}
+
+
+def shape(layers: int, hidden: int, heads: int, tokens: int, vocab: int, micro: int, batch: int = 0) -> Flags:
+    return COMMON | {
+        "num_layers": layers,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "seq_length": tokens,
+        # NullTokenizer adds one token, for the end of a document.
+        "vocab_size": vocab - 1,
+        "micro_batch_size": micro,
+        "global_batch_size": batch or micro,
+    }
+
+
+CPU = {
+    "gpt2": shape(6, 384, 6, 256, 8192, 8) | {"disable_bias_linear": True},
+    "llama": shape(6, 384, 6, 256, 8192, 8) | LLAMA | {"num_query_groups": 2},
+    "gpt2-50k": shape(6, 384, 6, 256, 50_257, 8),
+}
+GPU = {
+    "gpt2-124m": shape(12, 768, 12, 1024, 50_257, 32, 512) | {"bf16": True},
+    "llama-1.3b": shape(24, 2048, 16, 2048, 32_000, 4, 64) | LLAMA | {"num_query_groups": 16, "bf16": True},
+}

@@ -1,0 +1,116 @@
+"""The harness: each contender lives in processes of its own, and they take their steps in turns.
+
+Whatever else the machine does then falls on all alike, and a ratio is taken within each round.
+"""
+
+import multiprocessing
+import os
+import socket
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from benchmarks.shapes import Flags
+from megatron_ext.config.parse import to_argv
+from megatron_ext.job import Job, prepare
+from megatron_ext.runtime import device as devices
+from megatron_ext.runtime.launcher import die_with_parent
+from megatron_ext.runtime.ranks import Ranks
+
+Step = Callable[[], Any]
+WARM_UP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Contender:
+    # A generator that sets up, yields the step, and so keeps its context managers open.
+    build: Callable[[Job, Any], Any]
+    flags: Flags
+    # Independent copies that run at once, each on a core or a GPU of its own.
+    copies: int = 1
+
+
+def _serve(contender: Contender, ranks: Ranks, slot: int, server: socket.socket, pipe: Any) -> None:
+    die_with_parent()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    job = prepare(to_argv(contender.flags))
+    devices.configure(job.config)
+    devices.import_megatron(on_gpu := devices.uses_gpus(job.config))
+    from megatron_ext.runtime.world import connect, join
+
+    if not on_gpu:
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[slot % len(cores)]])
+    ranks = replace(ranks, listen_fd=server.detach())
+    device = devices.select(job.config, replace(ranks, local_rank=slot))
+    with join(job.config, ranks, device, connect(job.config, ranks)) as world:
+        setup = contender.build(job, world)
+        step = next(setup)
+        while probe := pipe.recv():
+            pipe.send(probe(step, device))
+
+
+def timed(step: Step, device: torch.device) -> float:
+    devices.synchronize(device)
+    started = time.perf_counter()
+    step()
+    devices.synchronize(device)
+    return time.perf_counter() - started
+
+
+class Running:
+    def __init__(self, contender: Contender) -> None:
+        context: Any = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "fork")
+        size = contender.flags.get("nproc", 1)
+        self.tokens = contender.copies * contender.flags["global_batch_size"] * contender.flags["seq_length"]
+        self._pipes, self._processes = [], []
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            for slot in range(size * contender.copies):
+                ranks = Ranks(slot % size, size, slot % size, size, "nproc", *server.getsockname())
+                ours, theirs = context.Pipe()
+                self._pipes.append(ours)
+                self._processes.append(context.Process(target=_serve, args=(contender, ranks, slot, server, theirs)))
+                self._processes[-1].start()
+                theirs.close()
+
+    def ask(self, probe: Callable[[Step, torch.device], float]) -> float:
+        """The largest of the ranks' answers."""
+        for pipe in self._pipes:
+            pipe.send(probe)
+        return max(pipe.recv() for pipe in self._pipes)
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+def race(
+    contenders: dict[str, Contender], rounds: int, probe: Callable[[Step, torch.device], float] | None = None
+) -> tuple[dict[str, list[float]], dict[str, float]]:
+    """Each contender's tokens/s in each round, and its answer to `probe`."""
+    running: dict[str, Running] = {}
+    try:
+        for name, contender in contenders.items():
+            running[name] = Running(contender)
+            for _ in range(WARM_UP_STEPS):
+                running[name].ask(timed)
+        speeds: dict[str, list[float]] = {name: [] for name in running}
+        for number in range(rounds):
+            for name in list(running)[:: -1 if number % 2 else 1]:
+                speeds[name].append(running[name].tokens / running[name].ask(timed))
+        return speeds, {name: one.ask(probe) for name, one in running.items() if probe}
+    finally:
+        for one in running.values():
+            one.close()
+
+
+def ratio(ours: list[float], theirs: list[float]) -> str:
+    """The median of the rounds' ratios, and their quartiles."""
+    low, median, high = statistics.quantiles([a / b for a, b in zip(ours, theirs, strict=True)], n=4, method="inclusive")
+    return f"{median:.2f} ({low:.2f}-{high:.2f})"
