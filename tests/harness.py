@@ -149,16 +149,9 @@ def data_command(*argv, status=0, before=None):
     return Process(lambda: data_tools.__main__.main(list(map(str, argv))), before).wait(status).output
 
 
-class Training(Process):
-    def __init__(self, flags, before=None):
-        self._metrics = flags.get("metrics_file")
-        super().__init__(
-            lambda: megatron_ext.__main__.main(["train", *argv_of(flags | {"metrics_file": self.metrics})]), before
-        )
-
-    @property
-    def metrics(self):
-        return Path(self._metrics or self.folder / "metrics.jsonl")
+class Recorded:
+    def __init__(self, metrics):
+        self.metrics = Path(metrics)
 
     @property
     def records(self):
@@ -169,6 +162,14 @@ class Training(Process):
 
     def events(self, name):
         return [record for record in self.records if record.get("event") == name]
+
+
+class Training(Process, Recorded):
+    def __init__(self, flags, before=None):
+        self._scratch = tempfile.TemporaryDirectory()
+        Recorded.__init__(self, flags.get("metrics_file") or Path(self._scratch.name, "metrics.jsonl"))
+        argv = ["train", *argv_of(flags | {"metrics_file": self.metrics})]
+        Process.__init__(self, lambda: megatron_ext.__main__.main(argv), before)
 
     def reach(self, iteration):
         self.until(lambda: any("loss" in r and r["iteration"] >= iteration for r in self.records))

@@ -3,17 +3,20 @@
 import re
 import traceback
 
+import torch
 import torch.distributed as dist
 
 from megatron_ext.errors import RunError
 from megatron_ext.faults.watchdog import Watchdog
 from megatron_ext.job import Job
 from megatron_ext.metrics.reporter import Reporter
+from megatron_ext.planner.advice import advice
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.ranks import Ranks
 from megatron_ext.runtime.world import connect, join
 from megatron_ext.training.loop import Run
 
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|bad_alloc|ALLOC_FAILED")
 _BROKEN_TRANSFER = re.compile(r"gloo|NCCL|Connection (closed|reset)")
 
 
@@ -32,6 +35,9 @@ def run_rank(job: Job, ranks: Ranks) -> int:
     except RunError as error:
         watchdog.fail(error.render(), error.status)
     except Exception as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+            where = f"rank {ranks.rank} on {ranks.host}"
+            watchdog.fail(f"error: {where} ran out of memory. {advice(config, devices.uses_gpus(config))}", 1)
         if isinstance(error, dist.DistError) or _BROKEN_TRANSFER.search(str(error)):
             watchdog.lost_contact(error)
         watchdog.fail(f"error: rank {ranks.rank} on {ranks.host} failed:\n{traceback.format_exc().rstrip()}", 1)

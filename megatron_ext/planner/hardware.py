@@ -1,0 +1,93 @@
+"""The GPUs that are known, and how a YAML file describes any other."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from megatron_ext.errors import InputError
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class GPU:
+    """All from the data sheet, except `matmul_share`. Bandwidths are in GB/s, for one GPU, in one direction."""
+
+    name: str
+    memory_gib: float
+    # Dense bf16.
+    tflops: float
+    memory_bandwidth: float
+    # To the other GPUs of its node, and to other nodes.
+    link_bandwidth: float
+    network_bandwidth: float
+    host_bandwidth: float = 25
+    # The share of `tflops` that a large product sustains during training, once the card is hot.
+    matmul_share: float = 0.75
+
+    @property
+    def peak_flops(self) -> float:
+        return self.tflops * 1e12
+
+
+KNOWN = {
+    gpu.name: gpu
+    for gpu in (
+        GPU("h100-80gb", 79.6, 989, 3350, 450, 50, 50, matmul_share=0.66),
+        # The variant with HBM2e, capped at 500 W.
+        GPU("h100-96gb", 95, 989, 2400, 450, 50, 50, matmul_share=0.52),
+        GPU("h200-141gb", 140, 989, 4800, 450, 50, 50, matmul_share=0.66),
+        GPU("a100-80gb", 80, 312, 2039, 300, 25),
+        GPU("a100-40gb", 40, 312, 1555, 300, 25),
+        GPU("rtx4090-24gb", 24, 165, 1008, 12, 3, matmul_share=0.9),
+    )
+}
+_SHORT_NAMES = {"h100": "h100-80gb", "h200": "h200-141gb", "a100": "a100-80gb", "rtx4090": "rtx4090-24gb"}
+_SHORT_NAMES["24gb"] = "rtx4090-24gb"
+
+
+def recognize(device_name: str) -> GPU | None:
+    """From the name that CUDA reports. PCIe and NVL cards of the same name have other peaks, and are not known."""
+    name = device_name.lower()
+    if "a100" in name:
+        return KNOWN["a100-40gb" if "40gb" in name else "a100-80gb"]
+    if any(variant in name for variant in ("pcie", "nvl", "laptop")):
+        return None
+    return next((KNOWN[full] for short, full in _SHORT_NAMES.items() if short.removeprefix("rtx") in name.split()), None)
+
+
+def find(name_or_file: str) -> GPU:
+    name = _SHORT_NAMES.get(name_or_file.lower(), name_or_file.lower())
+    if name in KNOWN:
+        return KNOWN[name]
+    if not Path(name_or_file).is_file():
+        raise InputError(f"--gpu {name_or_file} is neither a YAML file nor one of {', '.join(KNOWN)}")
+    return _read(Path(name_or_file))
+
+
+def _read(path: Path) -> GPU:
+    try:
+        content = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"--gpu {path} is not valid YAML: {' '.join(str(error).split())}") from None
+    fields = {field.name: field for field in dataclasses.fields(GPU)[1:]}
+    if not isinstance(content, dict):
+        raise InputError(f"--gpu {path} must have a line such as `tflops: 312` for each of {', '.join(fields)}")
+    given = {key.replace("-", "_"): value for key, value in content.items()}
+    name, version = str(given.pop("name", path.stem)), given.pop("version", str(VERSION))
+    problems = [f"unknown key {key!r}; the keys are {', '.join(fields)}" for key in given if key not in fields]
+    problems += [f"{k} is missing" for k, f in fields.items() if f.default is dataclasses.MISSING and k not in given]
+    problems += [f"version {version} is for a later release; upgrade megatron-ext"] * (version != str(VERSION))
+    for key in given.keys() & fields.keys():
+        try:
+            given[key] = float(given[key])
+        except (TypeError, ValueError):
+            given[key] = math.nan
+        if not 0 < given[key] <= (1 if key == "matmul_share" else 1e9):
+            problems.append(f"{key} must be a plain number above 0" + ", and at most 1" * (key == "matmul_share"))
+    if problems:
+        raise InputError(*(f"--gpu {path}: {problem}" for problem in problems))
+    return GPU(name, **given)

@@ -1,0 +1,190 @@
+"""The memory that a rank needs, by kind, counted from what the trainer allocates."""
+
+from dataclasses import dataclass
+
+from megatron_ext.config import sizes
+from megatron_ext.config.schema import Config
+
+_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights: int
+    gradients: int
+    # Master weights and Adam's moments.
+    optimizer: int
+    # What is kept for the backward pass, at its most.
+    activations: int
+    # Logits, the gradients flowing through one layer, and transfers under way.
+    workspace: int
+    # Offloaded, and so no part of the total.
+    host: int = 0
+
+    @property
+    def state(self) -> int:
+        """What a run reports as `state_bytes`."""
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def total(self) -> int:
+        return self.state + self.activations + self.workspace
+
+    def by_kind(self) -> dict[str, int]:
+        return {kind: size for kind, size in vars(self).items() if kind != "host"}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One pipeline rank's share of the model."""
+
+    rank: int
+    # The layers in each of its chunks.
+    chunks: list[int]
+    first: bool
+    last: bool
+    # Parameters of one TP rank: in a layer, in the embedding, in the output layer, and in all.
+    layer: int
+    embedding: int
+    head: int
+    parameters: int
+
+
+def stages(config: Config) -> list[Stage]:
+    """The ranks that can be the fullest or the slowest: the first two and the last."""
+    model, pp, tp = config.model, config.parallel.pp, config.parallel.tp
+    layers, found = sizes.stage_layers(model.num_layers, config.parallel) or [], []
+    layer, vocabulary = sizes.layer_parameters(model, tp), config.padded_vocab // tp * model.hidden_size
+    for rank in sorted({0, min(1, pp - 1), pp - 1}):
+        first, last, chunks = rank == 0, rank == pp - 1, [len(chunk) for chunk in layers[rank]]
+        embedding = first * (vocabulary + sizes.position_parameters(model))
+        head = vocabulary if last and not (first and model.tied) else 0
+        total = sum(chunks) * layer + embedding + head + last * sizes.norm_parameters(model, model.hidden_size)
+        found.append(Stage(rank, chunks, first, last, layer, embedding, head, total))
+    return found
+
+
+def fullest(config: Config, on_gpu: bool = True) -> Memory:
+    return max((estimate(config, stage, on_gpu) for stage in stages(config)), key=lambda memory: memory.total)
+
+
+def estimate(config: Config, stage: Stage, on_gpu: bool = True) -> Memory:
+    width, optimizer = _BYTES[config.precision.name], config.optimizer
+    moments = _BYTES[optimizer.exp_avg_dtype] + _BYTES[optimizer.exp_avg_sq_dtype]
+    count, shard = stage.parameters, stage.parameters // config.shard_size
+    used = (_activations(config, stage, on_gpu), _workspace(config, stage, on_gpu))
+    if config.memory.zero_stage < 2:
+        gradients = count * (2 if config.precision.grad_reduce_in_bf16 else 4)
+        # In fp32 the weights are their own masters.
+        return Memory(count * width, gradients, shard * (moments + 4 * (width < 4)), *used)
+    offloaded = config.memory.cpu_offload and on_gpu
+    weights, gradients = _fullest_moment(config, stage, sharded_gradient_bytes=0 if offloaded else 4)
+    kept = shard * (4 + moments)
+    return Memory(weights, gradients, 0, *used, kept + 4 * shard) if offloaded else Memory(weights, gradients, kept, *used)
+
+
+def _fullest_moment(config: Config, stage: Stage, sharded_gradient_bytes: int) -> tuple[int, int]:
+    """Whole weights, and all gradients, when ZeRO 2 or 3 holds the most: as a unit's backward pass ends."""
+    width, layers = _BYTES[config.precision.name], sum(stage.chunks)
+    # An embedding that is also the output layer stays whole, with its gradient, through the backward pass.
+    shared = stage.embedding if stage.first and stage.last and config.model.tied else 0
+    layer = stage.layer * (layers > 0)
+    # Each moment: whole weights, whole gradients, and the parameters whose gradients the first microbatch has reduced.
+    moments = [
+        (0, stage.head, 0),
+        (shared + layer, layer + shared - bool(shared) * sizes.position_parameters(config.model), stage.head + (layers - 1) * layer),
+        (shared, stage.embedding, stage.head + layers * layer),
+        (0, 0, stage.parameters),
+    ]
+    found = []
+    for weights, gradients, reduced in moments:
+        reduced = stage.parameters if config.microbatches > 1 else reduced
+        weights = stage.parameters if config.memory.zero_stage == 2 else weights
+        found.append((weights * width, gradients * width + reduced * sharded_gradient_bytes // config.shard_size))
+    return max(found, key=sum)
+
+
+def _compiled(config: Config, on_gpu: bool) -> bool:
+    return on_gpu if config.kernels.compile is None else config.kernels.compile
+
+
+def _residual_bytes(config: Config) -> float:
+    """One token of the residual stream, on one rank."""
+    split = config.parallel.tp if config.parallel.sequence_parallel else 1
+    return _BYTES[config.precision.name] * config.model.hidden_size / split
+
+
+def _norm_bytes(config: Config, on_gpu: bool) -> float:
+    """What a norm keeps, as a multiple of its input. A CPU's eager RMSNorm is several steps, each in fp32."""
+    stepwise = config.model.normalization == "RMSNorm" and not on_gpu and not _compiled(config, on_gpu)
+    return 8 / _BYTES[config.precision.name] if stepwise else 1
+
+
+def layer_bytes(config: Config, on_gpu: bool) -> float:
+    """What one layer keeps of one token for its backward pass."""
+    model, width, tp = config.model, _BYTES[config.precision.name], config.parallel.tp
+    compiled, selective = _compiled(config, on_gpu), config.memory.recompute_granularity == "selective"
+    queries, keys = model.num_attention_heads * model.kv_channels, max(model.num_query_groups, tp) * model.kv_channels
+    # Each of the two norms keeps its input, and the product after it keeps the norm's output.
+    residual = 2 * _norm_bytes(config, on_gpu) + 2
+    if model.hidden_dropout:
+        residual += 2 * (1 / width if on_gpu or compiled else 1)
+    # Attention keeps the fused projection, its own output, and a copy of whatever was rotated or regrouped.
+    attention = queries + 2 * keys + queries
+    attention += (queries + keys) if model.rope or model.qk_layernorm else queries * (queries != keys)
+    if model.qk_layernorm:
+        attention += queries * (queries != keys) + (_norm_bytes(config, on_gpu) - 1) * (queries + keys)
+    if model.attention_dropout and not on_gpu and not selective:
+        # Scores, dropout's mask and their product, in fp32, with their own copies of queries, keys and values.
+        attention = 4 / width * 3 * (model.num_attention_heads * model.seq_length + queries) + queries
+    # The MLP keeps its first product and the activation; eager SwiGLU also keeps the gate.
+    mlp = sizes.fc1_width(model) + (not selective) * model.ffn_hidden_size * (2 if model.swiglu and not compiled else 1)
+    return residual * _residual_bytes(config) + width * (attention + mlp) / tp
+
+
+def microbatches_in_flight(config: Config, stage: Stage) -> float:
+    """Forward passes through all of a rank's chunks that wait for their backward pass."""
+    pp, vpp, ahead = config.parallel.pp, config.parallel.vpp, config.parallel.pp - stage.rank - 1
+    chunks = ahead + 1 if vpp == 1 else 2 * ahead + (vpp - 1) * pp + 1
+    return min(chunks / vpp, config.microbatches)
+
+
+def recomputed_layers(config: Config, layers: int) -> int:
+    """Of a chunk's."""
+    memory = config.memory
+    if memory.recompute_granularity != "full":
+        return 0
+    return min(layers, memory.recompute_num_layers) if memory.recompute_method == "block" else layers
+
+
+def _activations(config: Config, stage: Stage, on_gpu: bool) -> int:
+    memory, layer, residual = config.memory, layer_bytes(config, on_gpu), _residual_bytes(config)
+    group = memory.recompute_num_layers if memory.recompute_method == "uniform" else 1
+    kept = 0.0
+    for layers in stage.chunks:
+        again = recomputed_layers(config, layers)
+        kept += (layers - again) * layer + -(-again // group) * residual
+    token = kept * microbatches_in_flight(config, stage) + stage.last * _norm_bytes(config, on_gpu) * residual
+    return round(token * config.batch.micro_batch_size * config.model.seq_length)
+
+
+def _workspace(config: Config, stage: Stage, on_gpu: bool) -> int:
+    model, width, tp = config.model, _BYTES[config.precision.name], config.parallel.tp
+    tokens, columns, memory = config.batch.micro_batch_size * model.seq_length, config.padded_vocab // tp, config.memory
+    # A layer's backward pass: its widest gradients, those of its weights, and the layers that it recomputes.
+    backward = width * (tokens * (2 * sizes.fc1_width(model) / tp + 3 * model.hidden_size) + stage.layer)
+    if memory.recompute_granularity == "full":
+        group = min(memory.recompute_num_layers, max(stage.chunks)) if memory.recompute_method == "uniform" else 1
+        backward += group * tokens * layer_bytes(config, on_gpu)
+    # The loss: a chunk of logits and their gradient, and the gradients of its input and its weight.
+    logit = 2 * width if _compiled(config, on_gpu) else width + 8
+    loss = stage.last * (logit * sizes.loss_chunk_tokens(tokens, columns, on_gpu) * columns)
+    loss += stage.last * width * model.hidden_size * (2 * tokens + columns)
+    transfers = 0.0
+    if config.parallel.pp > 1:
+        # Each waiting chunk keeps its output, and a few more are on their way.
+        transfers += (microbatches_in_flight(config, stage) * config.parallel.vpp + 4) * tokens * _residual_bytes(config)
+    if memory.zero_stage > 1:
+        # The next unit's weights arrive while the last one's gradients leave.
+        transfers += (width + 4) * max(stage.layer, stage.embedding, stage.head)
+    return round(max(backward, loss, width * stage.embedding) + transfers)

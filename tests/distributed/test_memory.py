@@ -1,0 +1,169 @@
+"""ZeRO stages, offload, bf16 moments and recomputation: the same run, in less memory."""
+
+import resource
+
+import psutil
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.activations import peak_saved_bytes
+from megatron_ext.config import sizes
+from megatron_ext.job import prepare
+from megatron_ext.optim import adamw
+from megatron_ext.optim.shard import storage_bytes
+from megatron_ext.training.trainer import Trainer
+from tests.harness import (
+    DROPOUT,
+    GPT,
+    LLAMA,
+    UNTIED,
+    argv_of,
+    assert_same_run,
+    batches,
+    layout,
+    on_ranks,
+    one_process,
+    step,
+    train,
+)
+
+FULL, SELECTIVE = {"recompute_granularity": "full"}, {"recompute_granularity": "selective"}
+BF16_MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
+LAYOUTS = {"alone": layout(dp=2), "3d": layout(tp=2, pp=2, vpp=2, dp=2, sp=True)}
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+@pytest.mark.parametrize("offload", [False, True], ids=["", "offload"])
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_stage_equals_one_process(stage, name, offload, recompute):
+    run = train(GPT | LAYOUTS[name] | {"zero_stage": stage, "cpu_offload": offload, "recompute_granularity": recompute})
+    assert_same_run(run, one_process(GPT))
+    assert ("saves nothing without a GPU" in run.output) == offload
+
+
+@pytest.mark.parametrize(
+    ("model", "parallel"),
+    [
+        (GPT, LAYOUTS["3d"] | {"zero_stage": 1} | FULL),
+        (GPT, layout(dp=2, zero=1, cpu_offload=True)),
+        (GPT, layout(zero=3)),
+        (LLAMA, layout(dp=3, zero=3, micro_batch_size=2)),
+        (LLAMA | UNTIED, layout(dp=3, zero=2, micro_batch_size=1) | SELECTIVE),
+        (LLAMA | UNTIED, layout(dp=2, zero=3, recompute_num_layers=3) | FULL),
+        (LLAMA | {"qk_layernorm": True}, layout(tp=2, pp=2, dp=2, zero=3) | SELECTIVE),
+        (GPT, layout(dp=4, zero=3, zero_shard_size=2)),
+        (GPT, layout(pp=2, dp=4, zero=2, zero_shard_size=2, micro_batch_size=1)),
+        (GPT, layout(tp=2, dp=2, zero=3, zero_shard_size=1)),
+        (GPT, layout(pp=2, vpp=3, dp=2, zero=3, account_for_embedding_in_pipeline_split=True, account_for_loss_in_pipeline_split=True)),
+    ],
+)
+def test_other_combinations_equal_one_process(model, parallel):
+    assert_same_run(train(model | parallel), one_process(model))
+
+
+@pytest.mark.parametrize("precision", [{"bf16": True}, {"fp16": True, "initial_loss_scale": 1024}], ids=str)
+def test_stage_3_in_16_bits(precision):
+    assert_same_run(train(LLAMA | precision | layout(dp=2, pp=2, zero=3)), one_process(LLAMA), loss=2e-3, norm=2e-2)
+
+
+def test_bf16_moments_stay_close_whatever_the_batching():
+    flags = GPT | BF16_MOMENTS | {"adam_beta2": 0.95}
+    reference = one_process(flags)
+    assert "too close to 1" not in reference.output
+    assert reference.values("loss") != one_process(GPT | {"adam_beta2": 0.95}).values("loss")
+    assert_same_run(reference, one_process(GPT | {"adam_beta2": 0.95}), loss=5e-4, norm=1e-2)
+    assert_same_run(train(flags | layout(dp=2, zero=3)), reference, loss=1e-4, norm=2e-3)
+    assert_same_run(train(flags, before=lambda: setattr(adamw, "_WIDENED", 1024)), reference)
+    assert any("--adam-beta2 0.999 is too close to 1" in note for note in prepare(argv_of(GPT | BF16_MOMENTS)).notes)
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [{}, layout(tp=2), layout(tp=2, pp=2, sp=True), layout(dp=2, zero=3), {"compile": True, "num_layers": 2}],
+    ids=str,
+)
+def test_recomputation_changes_nothing_with_dropout(parallel):
+    flags = GPT | DROPOUT | parallel | {"train_iters": 4, "eval_iters": 0}
+    reference = train(flags)
+    assert reference.values("loss") != one_process(flags | {"attention_dropout": 0, "compile": False}).values("loss")
+    for recompute in (SELECTIVE, FULL | {"recompute_num_layers": 3}, FULL | {"recompute_method": "block"}):
+        assert_same_run(train(flags | recompute), reference, loss=1e-6, norm=1e-6)
+
+
+DEEP = GPT | {"num_layers": 12, "hidden_size": 96, "train_iters": 1, "eval_iters": 0, "micro_batch_size": 1}
+
+
+@pytest.mark.parametrize(
+    ("stage", "options", "bytes_per_parameter"),
+    [
+        (0, {}, 16),
+        (0, {"bf16": True}, 18),
+        (1, {}, 8 + 8 / 4),
+        (1, {"bf16": True}, 6 + 12 / 4),
+        (2, {}, 4 + 16 / 4),
+        (2, {"bf16": True}, 2 + 16 / 4),
+        (3, {}, 16 / 4),
+        (3, {"bf16": True}, 16 / 4),
+        (3, {"bf16": True, **BF16_MOMENTS}, 12 / 4),
+    ],
+)
+def test_state_bytes(stage, options, bytes_per_parameter):
+    flags = DEEP | options | layout(dp=4, zero=stage)
+    config = prepare(argv_of(flags)).config
+    (held,) = train(flags).values("state_bytes")
+    # One layer's weights and gradients are whole while it works; at stage 2 the weights are counted already.
+    working = sizes.layer_parameters(config.model) * (2 if options else 4) * max(0, stage - 1)
+    assert held - working == pytest.approx(bytes_per_parameter * sizes.parameters(config.model, config.vocab), rel=0.05)
+
+
+def saved_bytes(job, trainer):
+    (rows,) = batches(job, trainer, 1)
+    return peak_saved_bytes(lambda: step(trainer, rows), [unit for chunk in trainer.chunks for unit in chunk.units()])
+
+
+def test_recomputation_cuts_saved_activations():
+    ways = ({}, SELECTIVE, FULL, FULL | {"recompute_method": "block", "recompute_num_layers": 6})
+    none, selective, full, half = (on_ranks(DEEP | way, saved_bytes)[0] for way in ways)
+    assert none / full >= 10
+    assert selective / none == pytest.approx(0.75, abs=0.03)
+    assert half / none == pytest.approx(0.53, abs=0.03)
+
+
+def test_no_rank_ever_holds_the_whole_model():
+    class KeepAll(TorchDispatchMode):
+        def __init__(self):
+            super().__init__()
+            self.made = []
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            self.made += [result] if type(result) is torch.Tensor else []
+            return result
+
+    def build(job, first):
+        with KeepAll() as mode:
+            trainer = Trainer(job.config, first.world)
+        with KeepAll() as drawing:
+            trainer.initialize()
+        device = trainer.world.device
+        return storage_bytes(mode.made, device), max(storage_bytes([t], device) for t in drawing.made)
+
+    flags = DEEP | {"vocab_size": 20_000} | layout(dp=4, zero=3)
+    config = prepare(argv_of(flags)).config
+    for built, largest in on_ranks(flags, build):
+        # A quarter each of the weights and of the two moments.
+        assert built == pytest.approx(3 * sizes.parameters(config.model, config.vocab), rel=0.02)
+        assert largest <= config.padded_vocab * config.model.hidden_size
+
+
+def test_running_out_of_memory_ends_with_advice():
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 3 * 2**30,) * 2)
+
+    flags = GPT | layout(dp=2) | {"hidden_size": 6144, "num_layers": 8}
+    output = train(flags, status=1, before=cap).output
+    assert output.count("ran out of memory") == 1
+    assert "Traceback" not in output
+    assert output.index("optimizer 2") < output.index("--zero-stage 1") < output.index("--zero-stage 3")

@@ -1,0 +1,42 @@
+"""Each test fails once megatron-core no longer needs what `runtime/patches.py` or `runtime/cpu_shim.py` does."""
+
+import inspect
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.pipeline_parallel import schedules
+
+from megatron_ext.runtime import patches
+from tests.harness import GPT, layout, on_ranks
+
+
+def test_megatron_core_still_makes_many_more_groups_than_it_needs():
+    def count(job, trainer):
+        return len(dist.distributed_c10d._world.pg_map)
+
+    patched = on_ranks(GPT | layout(dp=2), count)
+    unpatched = on_ranks(GPT | layout(dp=2), count, lambda: setattr(patches, "only_needed_groups", nullcontext))
+    assert max(patched) <= 4 < 15 < min(unpatched)
+
+
+def test_the_distributed_optimizer_still_hides_its_ranges():
+    assert [name for name in dir(DistributedOptimizer) if "range" in name and not name.startswith("_")] == []
+
+
+def test_the_column_parallel_product_still_breaks_the_graph():
+    def breaks(job, trainer):
+        layer = trainer.chunks[0].decoder.layers[0].mlp.linear_fc1
+        try:
+            torch.compile(layer, backend="aot_eager", fullgraph=True)(torch.ones(4, 1, 48, requires_grad=True))
+        except torch._dynamo.exc.TorchDynamoException:
+            return True
+        return False
+
+    assert all(on_ranks(GPT | layout(tp=2), breaks))
+
+
+def test_megatron_core_still_names_cuda():
+    assert 'device="cuda"' in inspect.getsource(schedules)
+    assert "torch.cuda.FloatTensor" in inspect.getsource(DistributedOptimizer)
