@@ -13,7 +13,9 @@ from megatron_ext.metrics import records
 def python(*argv: object, env: dict[str, str] | None = None) -> str:
     done = subprocess.run([sys.executable, *map(str, argv)], capture_output=True, text=True, env=env)
     if done.returncode:
-        raise RuntimeError(f"{argv[:3]} ended with status {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
+        raise RuntimeError(
+            f"{argv[:3]} ended with status {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-4000:]}"
+        )
     return done.stdout
 
 

@@ -111,11 +111,17 @@ def stock(job: Job, world: Any) -> Iterator[Step]:
     core.bias_dropout_fusion = core.cross_entropy_loss_fusion = True
     core.finalize_model_grads_func = distributed.finalize_model_grads
     spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization=model.normalization)
-    options = {"share_embeddings_and_output_weights": model.tied, "position_embedding_type": model.position_embedding_type}
+    options = {
+        "share_embeddings_and_output_weights": model.tied,
+        "position_embedding_type": model.position_embedding_type,
+    }
     gpt = GPTModel(core, spec, config.padded_vocab, model.seq_length, **options).to(device, core.params_dtype)
     wrapped = distributed.DistributedDataParallel(core, distributed.DistributedDataParallelConfig(True), gpt)
     settings = optimizer.OptimizerConfig(lr=config.schedule.lr, bf16=core.bf16, params_dtype=core.params_dtype)
-    adam, data = optimizer.get_megatron_optimizer(settings, [wrapped], use_gloo_process_groups=False), samples(config, device)
+    adam, data = (
+        optimizer.get_megatron_optimizer(settings, [wrapped], use_gloo_process_groups=False),
+        samples(config, device),
+    )
     positions = torch.arange(model.seq_length, device=device).expand(data.shape[1], -1)
     future = torch.ones(1, 1, model.seq_length, model.seq_length, dtype=torch.bool, device=device).triu(1)
 

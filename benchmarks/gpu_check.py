@@ -58,7 +58,9 @@ def equals_cpu(model: Flags, options: Flags) -> str:
 
 def te_equals_ours(model: Flags) -> str:
     flags = model | {"bf16": True}
-    return _compare(commands.train(flags | {"transformer_impl": "transformer_engine"}), commands.train(flags), 3e-3, 5e-2)
+    return _compare(
+        commands.train(flags | {"transformer_impl": "transformer_engine"}), commands.train(flags), 3e-3, 5e-2
+    )
 
 
 def resumes_exactly() -> str:

@@ -43,7 +43,9 @@ class PlainGPT(nn.Module):
         for name, weight in self.named_parameters():
             if weight.dim() == 2:
                 ends_branch = name.endswith(("mix.weight", "down.weight"))
-                nn.init.normal_(weight, std=model.init_method_std / math.sqrt(2 * model.num_layers if ends_branch else 1))
+                nn.init.normal_(
+                    weight, std=model.init_method_std / math.sqrt(2 * model.num_layers if ends_branch else 1)
+                )
             elif name.endswith("bias"):
                 nn.init.zeros_(weight)
 

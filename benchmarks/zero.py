@@ -38,14 +38,18 @@ def measure(flags: shapes.Flags) -> tuple[list[int], list[records.Record]]:
 
 def main() -> None:
     idle = max(measure(IDLE)[0])
-    rows: list[list[object]] = [["stage", "peak of each rank, MiB", "above idle", "over stage 0", "state_bytes", "step"]]
+    rows: list[list[object]] = [
+        ["stage", "peak of each rank, MiB", "above idle", "over stage 0", "state_bytes", "step"]
+    ]
     above: list[int] = []
     for stage in range(4):
         peaks, run = measure(MODEL | {"zero_stage": stage, "overlap_grad_reduce": True})
         above.append(max(peaks) - idle)
         seconds = statistics.median(commands.values(run, "step_time_s")[1:])
         each, state = " ".join(str(peak >> 20) for peak in peaks), commands.values(run, "state_bytes")[-1]
-        rows.append([stage, each, text.size(above[-1]), f"{above[-1] / above[0]:.2f}", text.size(state), f"{seconds:.1f} s"])
+        rows.append(
+            [stage, each, text.size(above[-1]), f"{above[-1] / above[0]:.2f}", text.size(state), f"{seconds:.1f} s"]
+        )
     print(f"An idle rank, which trains a model of no size, peaks at {text.size(idle)}.\n{text.table(rows, '')}")
 
 

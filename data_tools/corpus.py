@@ -60,7 +60,9 @@ def find_files(inputs: Sequence[str]) -> list[str]:
         for path in [word] if os.path.exists(word) else sorted(glob.glob(word, recursive=True)):
             if os.path.isdir(path):
                 inside = sorted(glob.glob(os.path.join(glob.escape(path), "**", "*"), recursive=True))
-                found += [p for p in inside if _ending(p) in _KINDS and os.path.isfile(p) and not p.endswith(_OUR_FILES)]
+                found += [
+                    p for p in inside if _ending(p) in _KINDS and os.path.isfile(p) and not p.endswith(_OUR_FILES)
+                ]
             else:
                 found.append(path)
         if not found:
@@ -91,7 +93,9 @@ def batches(path: str, reading: Reading) -> Iterator[Batch]:
                     batch, characters = [], 0
             yield Batch(path, kind, batch, os.path.getsize(path))
         except (OSError, EOFError, zlib.error, ValueError) as error:
-            raise InputError(f"{path}:{number + 1}: the file is cut short or damaged ({error}); fetch it again") from None
+            raise InputError(
+                f"{path}:{number + 1}: the file is cut short or damaged ({error}); fetch it again"
+            ) from None
 
 
 def _open(path: str, raw: io.BufferedReader, reading: Reading, stack: ExitStack) -> tuple[str, Iterator]:

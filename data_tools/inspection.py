@@ -20,7 +20,11 @@ def _tokenizer(file: TokenFile, flags: schema.Tokenizer) -> Tokenizer | None:
             raise InputError(f"{file.prefix} was made by {file.info.tokenizer}, not {tokenizer.describe()}; give that")
         return tokenizer
     try:
-        return _tokenizer(file, schema.Tokenizer(**file.info.tokenizer_flags)) if file.info and file.info.tokenizer_flags else None
+        return (
+            _tokenizer(file, schema.Tokenizer(**file.info.tokenizer_flags))
+            if file.info and file.info.tokenizer_flags
+            else None
+        )
     except (InputError, TypeError):
         return None
 

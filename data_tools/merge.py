@@ -26,7 +26,11 @@ def _open(inputs: Sequence[str], output: str) -> list[TokenFile]:
     known = [file for file in files.values() if file.info]
     for file in known[1:]:
         first, info = known[0].info, file.info
-        if first and info and (first.tokenizer_fingerprint, first.append_eod) != (info.tokenizer_fingerprint, info.append_eod):
+        if (
+            first
+            and info
+            and (first.tokenizer_fingerprint, first.append_eod) != (info.tokenizer_fingerprint, info.append_eod)
+        ):
             problems.append(
                 f"{known[0].prefix} was made by {first.tokenizer}, --append-eod {first.append_eod}; {file.prefix} by "
                 f"{info.tokenizer}, --append-eod {info.append_eod}. Preprocess them alike"

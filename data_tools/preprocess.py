@@ -141,7 +141,9 @@ class _Output:
 
     def end_shard(self) -> None:
         documents, tokens = [w.sequences for w in self.writers], [w.tokens for w in self.writers]
-        self.mark = Mark(self.mark.shards + 1, documents, tokens, list(self.empty), self.bad_lines, self.bad_list.tell())
+        self.mark = Mark(
+            self.mark.shards + 1, documents, tokens, list(self.empty), self.bad_lines, self.bad_list.tell()
+        )
         # Syncing after each of a million small files would take longer than tokenizing them.
         if time.monotonic() - self._committed > 0.5:
             self.commit()

@@ -70,7 +70,9 @@ def train(files: Sequence[str], reading: corpus.Reading, vocab_size: int, output
         if most := re.search(r"<= (\d+)", str(error)):
             raise InputError(f"--vocab-size {vocab_size} is more than this text fills; use {most[1]} or less") from None
         if least := re.search(r"\d+ vs (\d+)", str(error)):
-            raise InputError(f"--vocab-size {vocab_size} is below this text's alphabet; use {least[1]} or more") from None
+            raise InputError(
+                f"--vocab-size {vocab_size} is below this text's alphabet; use {least[1]} or more"
+            ) from None
         raise InputError(f"SentencePiece could not train on --input: {error}") from None
     output.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(output, model.getvalue())

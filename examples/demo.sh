@@ -15,3 +15,8 @@ echo "== Text, tokenizer and tokens"
 
 echo "== Training"
 "$python" pretrain_gpt.py --config examples/demo.yaml
+
+echo "== Plot, export, and a sample that transformers generates"
+"$python" -m megatron_ext plot "$out/metrics.jsonl" --output "$out/plot.png"
+"$python" -m megatron_ext export-hf "$out/checkpoints" --output "$out/hf"
+"$python" examples/generate.py "$out/hf" "def "

@@ -23,14 +23,16 @@ tokenizer-model: runs/demo/tok.model
 
 micro-batch-size: 8
 global-batch-size: 16
-train-iters: 200
+train-iters: 300
 lr: 5e-3
 min-lr: 5e-4
 lr-decay-style: cosine
 lr-warmup-iters: 20
 adam-beta2: 0.95
 
-eval-interval: 40
+save: runs/demo/checkpoints
+load: runs/demo/checkpoints
+eval-interval: 50
 eval-iters: 4
-log-interval: 20
+log-interval: 25
 metrics-file: runs/demo/metrics.jsonl

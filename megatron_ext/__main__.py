@@ -11,6 +11,11 @@ from megatron_ext.text import table
 
 VERBS = {
     "train": "Train a model; the same as pretrain_gpt.py",
+    "inspect": "Show and check a folder of checkpoints",
+    "import-hf": "Turn a Hugging Face model into a checkpoint",
+    "export-hf": "Turn a checkpoint into a Hugging Face model",
+    "plot": "Plot one or more runs' metrics files",
+    "samples": "Print the text of the batches that a run skipped",
 }
 
 
@@ -27,7 +32,9 @@ def _dispatch(argv: list[str]) -> int:
         return 0 if argv else InputError.status
     if argv[0] not in VERBS:
         close = difflib.get_close_matches(argv[0], VERBS, n=1)
-        raise InputError(f"unknown verb {argv[0]!r}; " + (f"did you mean {close[0]}?" if close else f"use {', '.join(VERBS)}"))
+        raise InputError(
+            f"unknown verb {argv[0]!r}; " + (f"did you mean {close[0]}?" if close else f"use {', '.join(VERBS)}")
+        )
     return importlib.import_module(f"megatron_ext.commands.{argv[0].replace('-', '_')}").main(argv[1:])
 
 

@@ -1,10 +1,11 @@
-"""A job: flags that have been parsed and checked, with their tokenizer and data opened. No torch import."""
+"""A job: flags that have been parsed and checked, with their checkpoint, tokenizer and data found. No torch import."""
 
 import importlib.util
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+from megatron_ext import text
+from megatron_ext.checkpoint.start import Start, changes, contradictions, find_start, inherit
 from megatron_ext.config import validate
 from megatron_ext.config.flag import spell
 from megatron_ext.config.notes import notes
@@ -14,7 +15,10 @@ from megatron_ext.config.schema import Config
 from megatron_ext.data.datasets import SPLITS, Datasets, open_datasets
 from megatron_ext.errors import InputError, collect
 from megatron_ext.files import unwritable
+from megatron_ext.progress import Progress
 from megatron_ext.tokenizer import Tokenizer, load_tokenizer
+
+_MOST_SOURCES_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Job:
     config: Config
     tokenizer: Tokenizer
     datasets: Datasets
+    start: Start
     # What the user should know before the run starts.
     notes: list[str]
 
@@ -29,36 +34,68 @@ class Job:
 def prepare(argv: Sequence[str], world_size: int = 1) -> Job:
     """Raises one `InputError` with all that is wrong."""
     parsed = parse(argv)
-    given, problems = parsed.values, parsed.problems
-    if world_size > 1 and given.get("nproc", world_size) != world_size:
-        problems.append(f"--nproc {given['nproc']} starts ranks, and a launcher has started {world_size}; remove it")
-    config = resolve(given, given.get("nproc", world_size))
+    typed, problems = parsed.values, parsed.problems
+    if world_size > 1 and typed.get("nproc", world_size) != world_size:
+        problems.append(f"--nproc {typed['nproc']} starts ranks, and a launcher has started {world_size}; remove it")
+    start = with_checkpoint(parsed)
+    config = resolve(parsed.values, typed.get("nproc", world_size))
 
     tokenizer, datasets = None, {}
     if not parsed.failed.intersection(vars(config.tokenizer)):
         with collect(problems):
             tokenizer = load_tokenizer(config.tokenizer)
             config = replace(config, vocab=max(tokenizer.size, config.tokenizer.vocab_size))
+    problems += contradictions(start, config, tokenizer)
     problems += _flag_problems(config, parsed)
     if not parsed.failed.intersection(vars(config.data)):
         with collect(problems):
-            datasets = open_datasets(config, tokenizer, SPLITS if config.logging.eval_iters else SPLITS[:1])
+            datasets = _open_data(config, tokenizer)
     problems += _environment_problems(config)
     if problems or tokenizer is None:
         raise InputError(*problems)
-    return Job(config, tokenizer, datasets, [*parsed.notes, *notes(config, given)])
+    told = [
+        *start.notes,
+        *changes(start, config),
+        *_data_changes(start, datasets),
+        *parsed.notes,
+        *notes(config, typed),
+    ]
+    return Job(config, tokenizer, datasets, start, told)
+
+
+def with_checkpoint(parsed: Parsed) -> Start:
+    """Find the checkpoint, and add to `parsed` the flags that come from it."""
+    flags = resolve(parsed.values).checkpoint
+    with collect(parsed.problems):
+        start = find_start(flags)
+        parsed.values = inherit(start, parsed.values)
+        return start
+    if flags.load or flags.pretrained_checkpoint:
+        # They might have come from the checkpoint, so their absence is no second problem.
+        parsed.failed.update(name for name in validate.MODEL_REQUIRED if name not in parsed.values)
+        parsed.failed.update(["tokenizer_type"] * ("num_layers" not in parsed.values))
+    return Start()
+
+
+def _open_data(config: Config, tokenizer: Tokenizer | None) -> Datasets:
+    if not config.checkpoint.eval_only:
+        return open_datasets(config, tokenizer, SPLITS if config.logging.eval_iters else SPLITS[:1])
+    datasets = open_datasets(config, tokenizer, SPLITS[1:])
+    if not any(datasets.values()):
+        raise InputError("--eval-only has no data; give --valid-data-path, or a second share in --split")
+    return datasets
 
 
 def _flag_problems(config: Config, parsed: Parsed) -> Iterator[str]:
     """A check is left out when a flag that it needs is missing or malformed: that has been said already."""
-    given: dict[str, Any] = parsed.values
+    given, trains = parsed.values, not config.checkpoint.eval_only
     mentioned = {*given, *parsed.failed}
-    yield from validate.missing(mentioned, [*validate.MODEL_REQUIRED, "micro_batch_size", "lr"])
+    yield from validate.missing(mentioned, [*validate.MODEL_REQUIRED, "micro_batch_size", *["lr"] * trains])
     if all(name in given for name in validate.MODEL_REQUIRED):
         yield from validate.model_problems(config.model, mentioned)
         if not parsed.failed.intersection(vars(config.parallel)):
             yield from validate.layout_problems(config)
-    if not parsed.failed.intersection(("train_iters", "train_samples", *vars(config.schedule))):
+    if trains and not parsed.failed.intersection(("train_iters", "train_samples", *vars(config.schedule))):
         yield from validate.schedule_problems(config)
     yield from validate.conflicts(config, given)
 
@@ -69,6 +106,33 @@ def _environment_problems(config: Config) -> Iterator[str]:
             "--transformer-impl transformer_engine needs Transformer Engine. On a machine with CUDA, run "
             "`pip install --no-build-isolation '.[te]'` in the checkout; or use --transformer-impl local"
         )
-    for name, is_folder in {"metrics_file": False}.items():
-        if (path := config.flags()[name]) and (reason := unwritable(path, is_folder)):
-            yield f"{spell(name)} {path}: {reason}; give another path"
+    if config.logging.tensorboard_dir and not importlib.util.find_spec("tensorboard"):
+        yield "--tensorboard-dir needs TensorBoard; run `pip install tensorboard`"
+    flags = config.flags()
+    for name in ("metrics_file", "tensorboard_dir", "wandb_save_dir", *["save"] * (not config.checkpoint.eval_only)):
+        if flags[name] and (reason := unwritable(flags[name], is_folder=name != "metrics_file")):
+            yield f"{spell(name)} {flags[name]}: {reason}; give another path"
+
+
+def _data_changes(start: Start, datasets: Datasets) -> Iterator[str]:
+    if start.manifest and start.manifest.progress and not start.weights_only:
+        known = start.manifest.progress["position"]
+        new = [s.name for s in datasets.get("train", ()) if s.identity not in known["taken"] | known["weights"]]
+        if new:
+            more = f" and {len(new) - 3} more" * (len(new) > 3)
+            yield f"new to this run, or cut by another --split, and so read from the start: {', '.join(new[:3])}{more}"
+
+
+def data_table(job: Job, progress: Progress) -> list[str]:
+    """The tokens and epochs that each source will have given by the end of the run. Nothing for mock data."""
+    sources = [source for source in job.datasets.get("train", ()) if source.file]
+    to_come = job.config.batch.end(progress.iteration, progress.consumed_samples)[1] - progress.consumed_samples
+    total, rows = sum(source.weight for source in sources), [["source", "share", "has", "will give", "epochs"]]
+    for source in sources[:_MOST_SOURCES_SHOWN]:
+        given = progress.position.taken.get(source.identity, 0) * progress.position.seq_length
+        tokens = given + to_come * source.seq_length * source.weight / total
+        counts = (f"{text.count(n)} tokens" for n in (source.tokens, tokens))
+        rows.append([source.name, f"{source.weight / total:.1%}", *counts, f"{tokens / source.tokens:.2f}"])
+    if len(sources) > _MOST_SOURCES_SHOWN:
+        rows.append([f"and {len(sources) - _MOST_SOURCES_SHOWN} more", "", "", "", ""])
+    return [text.table(rows)] if sources else []

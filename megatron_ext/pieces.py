@@ -4,10 +4,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-EMBEDDING = "embedding.word_embeddings.weight"
-OUTPUT = "output_layer.weight"
-LAYERS = "decoder.layers."
-
 
 @dataclass(frozen=True)
 class Piece:

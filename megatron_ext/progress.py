@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_ext.data.sampler import Position
+from megatron_ext.data.sampler import Draw, Position
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,12 @@ class Progress:
     # Over all starts of the run: seconds in iterations that were kept, and seconds in all.
     useful_seconds: float = 0.0
     wall_seconds: float = 0.0
+
+    def advance(self, draw: Draw) -> None:
+        self.iteration += 1
+        self.consumed_samples += len(draw.samples)
+        self.consumed_tokens += len(draw.samples) * draw.after.seq_length
+        self.position = draw.after
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Progress":

@@ -252,7 +252,9 @@ def make_corpus(folder):
     text, model = folder / "text.jsonl", folder / "tok.model"
     text.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents))
     data_command("train-tokenizer", "--input", text, "--vocab-size", 600, "--output", model)
-    data_command("preprocess", "--input", text, "--tokenizer-model", model, "--append-eod", "--output-prefix", folder / "p")
+    data_command(
+        "preprocess", "--input", text, "--tokenizer-model", model, "--append-eod", "--output-prefix", folder / "p"
+    )
     prefix = str(folder / "p_text_document")
     flags = {"mock_data": None, "vocab_size": None, "data_path": prefix, "tokenizer_model": model, "split": "8,1,1"}
     return SimpleNamespace(documents=documents, text=text, tokenizer=model, prefix=prefix, flags=flags)

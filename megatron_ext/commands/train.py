@@ -7,6 +7,7 @@ from functools import partial
 
 from megatron_ext.config.reference import help_text
 from megatron_ext.errors import InputError, exit_status
+from megatron_ext.faults.stopping import Stopping
 from megatron_ext.job import Job, prepare
 from megatron_ext.runtime.launcher import launch
 from megatron_ext.runtime.ranks import Ranks, from_environment
@@ -16,7 +17,9 @@ def main(argv: Sequence[str]) -> int:
     if not argv or {"-h", "--help"} & set(argv):
         print(f"usage: pretrain_gpt.py FLAGS\n\n{__doc__}\n\n{help_text()}")
         return 0 if argv else InputError.status
-    ranks = from_environment()
+    ranks, stopping = from_environment(), Stopping()
+    # From the first moment, so that an early signal ends in a checkpoint, not in a crash.
+    stopping.listen()
     try:
         job = prepare(argv, ranks.size)
     except InputError:
@@ -26,29 +29,30 @@ def main(argv: Sequence[str]) -> int:
         if ranks.local_rank:
             return InputError.status
         raise
-    return start(job, ranks)
+    return start(job, ranks, stopping)
 
 
-def start(job: Job, ranks: Ranks) -> int:
+def start(job: Job, ranks: Ranks, stopping: Stopping) -> int:
     # When a rank dies, torch would otherwise print a C++ stack for each connection that breaks.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     from megatron_ext.runtime import device
 
     if job.config.world_size == ranks.size:
-        return _run(job, ranks)
+        return _run(job, stopping, ranks)
     on_gpu = device.uses_gpus(job.config)
     if not on_gpu:
         # Imported once here, for all the ranks that are forked next.
         device.import_megatron(on_gpu)
         import megatron_ext.training.rank  # noqa: F401
-    return launch(job.config.world_size, partial(_run, job), fork=not on_gpu)
+    return launch(job.config.world_size, partial(_run, job, stopping), fork=not on_gpu)
 
 
-def _run(job: Job, ranks: Ranks) -> int:
+def _run(job: Job, stopping: Stopping, ranks: Ranks) -> int:
+    stopping.listen()
     from megatron_ext.runtime import device
 
     device.configure(job.config)
     device.import_megatron(device.uses_gpus(job.config))
     from megatron_ext.training.rank import run_rank
 
-    return exit_status(partial(run_rank, job, ranks))
+    return exit_status(partial(run_rank, job, ranks, stopping))

@@ -13,6 +13,7 @@ _BF16_SAFE_BETA = 0.99
 
 def notes(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
     model, memory, precision, schedule = config.model, config.memory, config.precision, config.schedule
+    checkpoint = config.checkpoint
     dynamic_scale = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
     wsd = ("lr_wsd_decay_iters", "lr_wsd_decay_samples", "lr_wsd_decay_style")
     idle: list[tuple[object, tuple[str, ...], str]] = [
@@ -38,6 +39,16 @@ def notes(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
         (memory.recompute_granularity == "full", ("recompute_activations",), "with --recompute-granularity full"),
         (not (config.data.data_path or config.data.data_args_path), ("split",), "without --data-path"),
         (config.kernels.te, ("compile",), "with Transformer Engine"),
+        (not checkpoint.save, ("save_interval", "keep_checkpoints", "async_save", "no_save_optim"), "without --save"),
+        (not (checkpoint.load or checkpoint.pretrained_checkpoint), ("ckpt_step", "no_load_optim"), "without --load"),
+        (checkpoint.eval_only, ("save",), "with --eval-only"),
+        (True, ("no_load_rng",), "here, where no generator's state is stored"),
+        (not config.faults.spike_factor, ("max_rollbacks",), "without --spike-factor"),
+        (
+            not config.logging.wandb_project,
+            ("wandb_exp_name", "wandb_entity", "wandb_save_dir"),
+            "without --wandb-project",
+        ),
     ]
     for applies, names, reason in idle:
         changed = [spell(name) for name in names if given.get(name, FLAGS[name].default) != FLAGS[name].default]

@@ -136,6 +136,8 @@ class Schedule:
     lr_wsd_decay_style: str = flag(
         "exponential", "Shape of WSD's final decay.", choices=("exponential", "linear", "cosine", "minus_sqrt")
     )
+    override_opt_param_scheduler: bool = flag(False, "On a resume, follow these flags, as always, but without a note.")
+    use_checkpoint_opt_param_scheduler: bool = flag(False, "On a resume, keep the checkpoint's schedule.")
 
 
 @dataclass(frozen=True)
@@ -244,8 +246,43 @@ class Tokenizer:
     vocab_file: str = path("", "GPT-2's vocab.json.")
     merge_file: str = path("", "GPT-2's merges.txt.")
     vocab_size: int = flag(
-        0, "NullTokenizer: ids below this, which itself ends a document. Others: a larger model vocabulary.", below=2**31
+        0,
+        "NullTokenizer: ids below this, which itself ends a document. Others: a larger model vocabulary.",
+        below=2**31,
     )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    save: str = path("", "Write checkpoints in this folder: at each interval, on a stop, and at the end.")
+    save_interval: int = flag(0, "Iterations between checkpoints.")
+    keep_checkpoints: int = flag(0, "Keep only this many of the newest checkpoints: all, unless given.")
+    async_save: bool = flag(False, "Go on training while a checkpoint is written, from a copy in host memory.")
+    no_save_optim: bool = flag(False, "Leave Adam's state out of checkpoints.")
+    load: str = path("", "Go on from this folder's latest checkpoint. If it is --save and empty, start a new run.")
+    ckpt_step: int | None = flag(None, "Load this iteration, not the latest.", least=0)
+    finetune: bool = flag(False, "Take only the weights from --load, and start at iteration 1.")
+    pretrained_checkpoint: str = path("", "Fine-tune from this folder while --load has no checkpoint.")
+    no_load_optim: bool = flag(False, "Go on with a fresh Adam state.")
+    no_load_rng: bool = flag(False, "Changes nothing: dropout follows from the seed and the iteration.")
+    exit_on_missing_checkpoint: bool = flag(False, "Refuse to start a new run, even where --load is --save.")
+    ckpt_format: str = flag("torch_dist", "The one format.", choices=("torch_dist",))
+    eval_only: bool = flag(False, "Load, evaluate, record and exit.")
+
+
+@dataclass(frozen=True)
+class Faults:
+    exit_interval: int = flag(0, "Save and stop at each multiple of this iteration.")
+    exit_duration_in_mins: float | None = flag(None, "Save and stop after this long.", least=1e-6)
+    exit_margin_in_mins: float = flag(
+        5.0, "Save and stop this long before SLURM's time limit; at most a quarter of it."
+    )
+    exit_signal_handler: bool = flag(False, "Save and stop on USR1, TERM or Ctrl-C. Always so.")
+    spike_factor: float | None = flag(
+        None, "Skip an update whose gradient norm is this many times the recent median, and allow rollbacks.", least=1
+    )
+    skip_patience: int = flag(10, "After this many skips in a row, roll back, or else end the run.")
+    max_rollbacks: int = flag(3, "Rollbacks in the whole run, under --spike-factor.", least=0)
 
 
 @dataclass(frozen=True)
@@ -256,6 +293,11 @@ class Logging:
     log_throughput: bool = flag(False, "Add TFLOP/s per rank to each line.")
     log_params_norm: bool = flag(False, "Record the norm of the weights.")
     metrics_file: str = path("", "Append one JSON record for each iteration and event.")
+    tensorboard_dir: str = path("", "Log to TensorBoard, in this folder.")
+    wandb_project: str = flag("", "Log to Weights & Biases, in this project.")
+    wandb_exp_name: str = flag("", "The W&B run's name.")
+    wandb_entity: str = flag("", "The W&B team or user.")
+    wandb_save_dir: str = path("", "Where W&B keeps its files: --save, or else the working folder, unless given.")
 
 
 @dataclass(frozen=True)
@@ -270,6 +312,8 @@ class Config:
     memory: Memory
     data: Data
     tokenizer: Tokenizer
+    checkpoint: Checkpoint
+    faults: Faults
     logging: Logging
     # Not flags: the ranks at hand, and the tokens that the model can predict.
     world_size: int = 1

@@ -1,6 +1,12 @@
 """Arithmetic on a config: which layers a stage holds, and how many parameters and FLOPs they have."""
 
+import math
+
 from megatron_ext.config.schema import Config, Model, Parallel
+
+EMBEDDING = "embedding.word_embeddings.weight"
+OUTPUT = "output_layer.weight"
+LAYERS = "decoder.layers."
 
 
 def stage_layers(num_layers: int, parallel: Parallel) -> list[list[range]] | None:
@@ -60,8 +66,31 @@ def position_parameters(model: Model) -> int:
 
 def parameters(model: Model, vocab: int) -> int:
     """The whole model's, without the vocabulary's padding."""
-    embeddings = vocab * model.hidden_size * (1 if model.tied else 2) + position_parameters(model)
-    return embeddings + model.num_layers * layer_parameters(model) + norm_parameters(model, model.hidden_size)
+    return sum(map(math.prod, tensor_shapes(model, vocab).values()))
+
+
+def tensor_shapes(model: Model, vocab: int) -> dict[str, tuple[int, ...]]:
+    """The whole model's tensors, by checkpoint name. Layers are stacked along a first axis."""
+    hidden, shapes = model.hidden_size, dict[str, tuple[int, ...]]()
+    linear = {
+        "self_attention.linear_qkv.": (qkv_width(model), hidden),
+        "self_attention.linear_proj.": (hidden, model.num_attention_heads * model.kv_channels),
+        "mlp.linear_fc1.": (fc1_width(model), hidden),
+        "mlp.linear_fc2.": (hidden, model.ffn_hidden_size),
+    }
+    for module, shape in linear.items():
+        shapes[f"{LAYERS}{module}weight"] = shape
+        if model.add_qkv_bias if "qkv" in module else not model.disable_bias_linear:
+            shapes[f"{LAYERS}{module}bias"] = shape[:1]
+    norms = {f"{LAYERS}{module}.layer_norm_": hidden for module in ("self_attention.linear_qkv", "mlp.linear_fc1")}
+    norms |= {f"{LAYERS}self_attention.{x}_layernorm.": model.kv_channels for x in "qk" if model.qk_layernorm}
+    for module, width in (norms | {"decoder.final_layernorm.": hidden}).items():
+        for part in ("weight", "bias") if model.normalization == "LayerNorm" else ("weight",):
+            shapes[module + part] = (width,)
+    shapes |= dict.fromkeys([EMBEDDING] if model.tied else [EMBEDDING, OUTPUT], (vocab, hidden))
+    if model.learned_positions:
+        shapes["embedding.position_embeddings.weight"] = (model.max_position_embeddings, hidden)
+    return {key: (model.num_layers, *shape) if key.startswith(LAYERS) else shape for key, shape in shapes.items()}
 
 
 def attention_flops(model: Model) -> int:

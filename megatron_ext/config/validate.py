@@ -199,6 +199,12 @@ def conflicts(config: Config, given: Collection[str]) -> Iterator[str]:
         ),
         "--zero-shard-size needs --zero-stage 2 or 3": memory.zero_shard_size and memory.zero_stage < 2,
         "--zero-stage 2 and 3 and --cpu-offload need --transformer-impl local": te and memory.zero_stage > 1,
+        "--override-opt_param-scheduler and --use-checkpoint-opt_param-scheduler exclude each other; give one": (
+            config.schedule.override_opt_param_scheduler and config.schedule.use_checkpoint_opt_param_scheduler
+        ),
+        "--eval-only has nothing to do with --eval-iters 0; raise it": (
+            config.checkpoint.eval_only and not config.logging.eval_iters
+        ),
         "--reset-attention-mask needs --transformer-impl local": te and data.reset_attention_mask,
         "--reset-position-ids with RoPE needs --transformer-impl local": (
             te and data.reset_position_ids and config.model.rope

@@ -1,7 +1,7 @@
 """Reads this rank's rows of each global batch, ahead of training."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -40,7 +40,7 @@ def make_rows(samples: np.ndarray, eod: int, data: Data) -> Rows:
 
 def load(
     sampler: Sampler, sizes: Iterable[int], data: Data, dp_rank: int, dp: int, reads: bool = True
-) -> Iterator[tuple[Draw, Rows | None]]:
+) -> Generator[tuple[Draw, Rows | None], None, None]:
     """One global batch for each of `sizes`. A rank that needs no tokens only keeps the position.
 
     Threads, not processes: a stop signal cannot kill them, and reading releases the interpreter's lock.

@@ -1,5 +1,6 @@
 """Which samples make up each global batch, and the position that a checkpoint keeps."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -68,11 +69,13 @@ class Sampler:
         for index, count in Counter(draw.sources.tolist()).items():
             source = self.sources[index]
             yield {
-                "path": source.file.prefix if source.file else None,
+                "path": os.path.abspath(source.file.prefix) if source.file else None,
                 "identity": source.identity,
                 "first_token": source.first_token,
                 "tokens": source.tokens,
                 "seq_length": source.seq_length,
+                "vocab": source.vocab,
+                "eod": source.eod,
                 "seed": self.seed,
                 "first_sample": int(draw.samples[draw.sources == index][0]),
                 "samples": count,

@@ -121,7 +121,9 @@ class TokenFile:
         sequence = int(self.document_starts(document, 1)[0])
         if not 0 <= sequence <= self.sequences:
             raise self._damaged()
-        offset = self.tokens if sequence == self.sequences else int(self._offsets(sequence, 1)[0]) // self.dtype.itemsize
+        offset = (
+            self.tokens if sequence == self.sequences else int(self._offsets(sequence, 1)[0]) // self.dtype.itemsize
+        )
         if not 0 <= offset <= self.tokens:
             raise self._damaged()
         return offset

@@ -103,14 +103,14 @@ def from_hugging_face(config: dict[str, Any]) -> tuple[dict[str, Any], int]:
     _refuse(
         "cannot be imported",
         {
-            f"its model_type is {kind!r}, and only {', '.join(_ARCHITECTURES)} are read": kind not in list(_ARCHITECTURES),
+            f"its model_type is {kind!r}, and only {', '.join(_ARCHITECTURES)} are read": kind
+            not in list(_ARCHITECTURES),
             "it is quantized; import the original": config.get("quantization_config"),
         },
     )
     try:
         flags = _gpt2_flags(config) if kind == "gpt2" else _llama_flags(config)
         flags["untie_embeddings_and_output_weights"] = not config.get("tie_word_embeddings", kind == "gpt2")
-        flags["seq_length"] = flags["max_position_embeddings"]
         return flags, config["vocab_size"]
     except KeyError as error:
         raise InputError(f"cannot be imported: its config.json has no {error}") from None
@@ -152,7 +152,8 @@ def _llama_flags(config: dict[str, Any]) -> dict[str, Any]:
             f"RoPE scaling {rope_type!r} with these settings": rope_type != "default" and not llama3,
             "partial_rotary_factor for this family": rope.get("partial_rotary_factor", 1) != 1,
             "sliding-window attention": config.get("use_sliding_window"),
-            "attention_bias that differs from mlp_bias": kind != "qwen2" and bool(config.get("attention_bias")) != biased,
+            "attention_bias that differs from mlp_bias": kind != "qwen2"
+            and bool(config.get("attention_bias")) != biased,
         },
     )
     groups = config.get("num_key_value_heads") or heads

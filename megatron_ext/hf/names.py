@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from megatron_ext.config.schema import Model
-from megatron_ext.config.sizes import fc1_width, qkv_width
-from megatron_ext.pieces import EMBEDDING, LAYERS, OUTPUT, Piece
+from megatron_ext.config.sizes import EMBEDDING, LAYERS, OUTPUT, tensor_shapes
+from megatron_ext.pieces import Piece
 
 # Their module, ours, and which of our rows theirs are. A bias follows its weight.
 _GPT2 = (
@@ -72,30 +72,6 @@ class Link:
             yield Piece(self.key, self.global_shape, offset, part[None] if self.layer else part)
 
 
-def _shapes(model: Model, vocab: int) -> dict[str, tuple[int, ...]]:
-    """Of all our tensors, without the layers' axis."""
-    hidden, shapes = model.hidden_size, dict[str, tuple[int, ...]]()
-    linear = {
-        "self_attention.linear_qkv.": (qkv_width(model), hidden),
-        "self_attention.linear_proj.": (hidden, model.num_attention_heads * model.kv_channels),
-        "mlp.linear_fc1.": (fc1_width(model), hidden),
-        "mlp.linear_fc2.": (hidden, model.ffn_hidden_size),
-    }
-    for module, shape in linear.items():
-        shapes[f"{LAYERS}{module}weight"] = shape
-        if model.add_qkv_bias if "qkv" in module else not model.disable_bias_linear:
-            shapes[f"{LAYERS}{module}bias"] = shape[:1]
-    norms = {f"{LAYERS}{module}.layer_norm_": hidden for module in ("self_attention.linear_qkv", "mlp.linear_fc1")}
-    norms |= {f"{LAYERS}self_attention.{x}_layernorm.": model.kv_channels for x in "qk" if model.qk_layernorm}
-    for module, width in (norms | {"decoder.final_layernorm.": hidden}).items():
-        for part in ("weight", "bias") if model.normalization == "LayerNorm" else ("weight",):
-            shapes[module + part] = (width,)
-    shapes |= dict.fromkeys([EMBEDDING] if model.tied else [EMBEDDING, OUTPUT], (vocab, hidden))
-    if model.learned_positions:
-        shapes["embedding.position_embeddings.weight"] = (model.max_position_embeddings, hidden)
-    return shapes
-
-
 def _rows(part: str, model: Model, total: int) -> list[range]:
     if part in ("", "gate", "up"):
         return [{"": range(total), "gate": range(total // 2), "up": range(total // 2, total)}[part]]
@@ -107,7 +83,7 @@ def _rows(part: str, model: Model, total: int) -> list[range]:
 
 def links(model: Model, vocab: int) -> Iterator[Link]:
     """Every tensor of the Hugging Face model that equals `model`."""
-    shapes, gpt2 = _shapes(model, vocab), not model.swiglu
+    shapes, gpt2 = tensor_shapes(model, vocab), not model.swiglu
     for name, key in _GPT2_ENDS if gpt2 else _LLAMA_ENDS:
         if key in shapes:
             yield Link(name, key, shapes[key], (), [range(shapes[key][0])])
@@ -116,5 +92,5 @@ def links(model: Model, vocab: int) -> Iterator[Link]:
         for theirs, ours, part in _GPT2 if gpt2 else _LLAMA:
             for ending in ("weight", "bias"):
                 if shape := shapes.get(key := LAYERS + ours + ending):
-                    rows, transposed = _rows(part, model, shape[0]), gpt2 and len(shape) == 2
-                    yield Link(prefix + theirs + ending, key, (model.num_layers, *shape), (layer,), rows, transposed)
+                    rows, transposed = _rows(part, model, shape[1]), gpt2 and len(shape) == 3
+                    yield Link(prefix + theirs + ending, key, shape, (layer,), rows, transposed)

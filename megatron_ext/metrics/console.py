@@ -2,13 +2,20 @@
 
 import math
 import sys
+from collections.abc import Callable
 from datetime import datetime
 
 from tqdm import tqdm
 
 from megatron_ext.config.schema import Logging
 from megatron_ext.metrics.records import Record
-from megatron_ext.text import duration, printable
+from megatron_ext.text import duration, printable, ranges
+
+_EVENTS: dict[str, Callable[[Record], str]] = {
+    "skip": lambda event: f"update skipped: {event['reason']}",
+    "rollback": lambda event: f"rolled back to iteration {event['to_iteration']}, past the batches since then",
+    "slow_rank": lambda event: f"warning: rank {ranges(event['ranks'])} on {event['host']} is slow: {event['cause']}",
+}
 
 
 class Console:
@@ -27,6 +34,8 @@ class Console:
     def write(self, record: Record) -> None:
         if record.get("event") == "start":
             self._start(record["iteration"] - 1, record["last_iteration"])
+        elif message := _EVENTS.get(record.get("event", "")):
+            self.say(f"iteration {record['iteration']}: {message(record)}")
         elif "loss" in record:
             self._advance(record)
         for field, name in (("valid_loss", "validation"), ("test_loss", "test")):

@@ -56,4 +56,6 @@ class Reporter:
             if name not in self._failed:
                 self._failed.add(name)
                 with suppress(OSError):
-                    print(printable(f"warning: logging to {name} failed, and training goes on: {error}"), file=sys.stderr)
+                    print(
+                        printable(f"warning: logging to {name} failed, and training goes on: {error}"), file=sys.stderr
+                    )

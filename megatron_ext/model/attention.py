@@ -39,7 +39,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float
     return output.transpose(1, 2)
 
 
-
 def attend_apart(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float, tp_rank: int) -> Tensor:
     """Attention whose dropout has a stream of this TP rank's own, while the main stream stays equal across ranks.
 

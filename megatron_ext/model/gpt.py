@@ -1,5 +1,7 @@
 """One chunk of the pipeline: megatron-core's `GPTModel` with our layers and head."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -147,9 +149,10 @@ class GPT(GPTModel):
         last = [self.decoder.final_layernorm, self.output_layer] if self.post_process else []
         return [*first, *self.decoder.layers, *last]
 
-    def forward(self, batch: Microbatch, scale: float = 1.0) -> Tensor:
+    def forward(self, batch: Microbatch, scale: float = 1.0, timer: Callable[..., Any] | None = None) -> Tensor:
         """Hidden states for the next stage or, on the last, the summed loss as `Head` defines it."""
-        hidden, labels, mask = (self._te_body if self.run.kernels.te else self._body)(batch)
+        with timer("layers", len(self.decoder.layers)) if timer else nullcontext():
+            hidden, labels, mask = (self._te_body if self.run.kernels.te else self._body)(batch)
         if not self.post_process:
             return hidden
         tied = self.embedding.word_embeddings.weight if self.uses_embedding_as_head else None

@@ -95,7 +95,9 @@ class Head(ColumnParallelLinear):
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, mask: Tensor, head: Head, scale: float) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, mask: Tensor, head: Head, scale: float
+    ) -> Tensor:
         loss, ctx.grads = head.run(hidden, weight, targets, mask, scale)
         return loss
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from megatron_ext.config.schema import Model
-from megatron_ext.pieces import LAYERS, Piece
+from megatron_ext.config.sizes import LAYERS
+from megatron_ext.pieces import Piece
 from megatron_ext.seeds import derive_seed
 
 # A matrix is drawn in tiles with a stream each, so that a rank draws little more than it keeps. Changing the tile
@@ -26,7 +27,10 @@ def initialize(piece: Piece, model: Model) -> None:
     bottom, right = top + piece.data.shape[-2], left + piece.data.shape[-1]
     for row in range(top - top % _TILE_ROWS, bottom, _TILE_ROWS):
         for column in range(left - left % _TILE_COLUMNS, right, _TILE_COLUMNS):
-            shape = (1,) * layered + (min(_TILE_ROWS, bottom - row), min(_TILE_COLUMNS, piece.global_shape[-1] - column))
+            shape = (1,) * layered + (
+                min(_TILE_ROWS, bottom - row),
+                min(_TILE_COLUMNS, piece.global_shape[-1] - column),
+            )
             # NumPy's legacy generator is the one whose numbers are frozen across releases and processors.
             stream = np.random.RandomState(np.random.PCG64(derive_seed(model.seed, piece.key, *layer, row, column)))
             tile = torch.from_numpy((stream.standard_normal(shape) * std).astype(np.float32))

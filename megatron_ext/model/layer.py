@@ -107,7 +107,9 @@ class Layer(TransformerLayer):
         if not self.whole_groups:
             return attention.get_query_key_value_tensors(normed)
         # The weight's rows run group by group: the group's queries, its key, its value.
-        groups = column_product(attention.linear_qkv, normed).unflatten(2, (-1, self.heads_per_group + 2, self.channels))
+        groups = column_product(attention.linear_qkv, normed).unflatten(
+            2, (-1, self.heads_per_group + 2, self.channels)
+        )
         query, key, value = (x.flatten(2, 3) for x in groups.split([self.heads_per_group, 1, 1], dim=3))
         if attention.q_layernorm is not None:
             query, key = attention.q_layernorm(query), attention.k_layernorm(key)

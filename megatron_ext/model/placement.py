@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 from torch import Tensor
 
+from megatron_ext.config.sizes import EMBEDDING, OUTPUT
 from megatron_ext.model.gpt import GPT
-from megatron_ext.pieces import EMBEDDING, OUTPUT, Piece
+from megatron_ext.pieces import Piece
 
 
 @dataclass(frozen=True)

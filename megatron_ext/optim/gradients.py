@@ -1,5 +1,7 @@
 """What is left to do with the gradients after data parallelism: the sums across TP and PP, and the norm."""
 
+from itertools import compress
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -18,12 +20,15 @@ class Replicas:
         places = [shard.placement for shard in shards]
         self._over_tp = [index for index, place in enumerate(places) if place.summed_over_tp]
         self._over_stages = [index for index, place in enumerate(places) if place.tied_across_stages]
-        first_replica = world.dp.rank() < config.shard_size
-        # Of all the ranks that hold an element, exactly one counts it in a norm.
-        self.counted = [
-            first_replica and (place.split_by_tp or world.tp.rank() == 0) and not place.tied_copy for place in places
+        # Of all the ranks that hold an element, exactly one owns it. Data-parallel replicas take the shards in turn.
+        replica, replicas = world.dp.rank() // config.shard_size, config.dp // config.shard_size
+        owned = [
+            index % replicas == replica and (place.split_by_tp or world.tp.rank() == 0) and not place.tied_copy
+            for index, place in enumerate(places)
         ]
-        self._weights = torch.tensor(self.counted, dtype=torch.float64, device=world.device)
+        # The shards that this rank counts in a norm and writes to a checkpoint.
+        self.owned = set(compress(shards, owned))
+        self._weights = torch.tensor(owned, dtype=torch.float64, device=world.device)
 
     def sum_gradients(self, gradients: list[Tensor]) -> None:
         """Ranks that share a weight cut it into the same shards, so only shards travel."""

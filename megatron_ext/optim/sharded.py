@@ -70,7 +70,9 @@ class Sharded(DataParallel):
                     self._owners.append(parameter)
 
     def _shard(self, chunk: GPT) -> None:
-        ends = [] if chunk.uses_embedding_as_head else [getattr(chunk, end, None) for end in ("embedding", "output_layer")]
+        ends = (
+            [] if chunk.uses_embedding_as_head else [getattr(chunk, end, None) for end in ("embedding", "output_layer")]
+        )
         units: list[Any] = [unit for unit in chunk.units() if unit in ends or unit in chunk.decoder.layers]
         for unit in units:
             fully_shard(unit, **self._options)

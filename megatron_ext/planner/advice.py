@@ -23,7 +23,9 @@ def _remedies(config: Config) -> Iterator[tuple[dict[str, Any], str]]:
     if config.precision.name == "fp32":
         yield {"bf16": True}, "changes the rounding"
     if not config.kernels.te:
-        yield from (({"zero_stage": stage}, "traffic on each microbatch") for stage in (2, 3) if stage > memory.zero_stage)
+        yield from (
+            ({"zero_stage": stage}, "traffic on each microbatch") for stage in (2, 3) if stage > memory.zero_stage
+        )
     yield {"recompute_granularity": "full"}, "a third more compute"
     moments = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
     yield moments, "changes the update slightly"
@@ -35,7 +37,9 @@ def _changed(config: Config, flags: dict[str, Any]) -> Config:
     if flags.get("cpu_offload"):
         flags = flags | {"zero_stage": max(2, config.memory.zero_stage) if config.memory.zero_stage else 3}
     sections = {name: getattr(config, name) for name in SECTIONS}
-    return replace(config, **{n: replace(s, **{k: v for k, v in flags.items() if hasattr(s, k)}) for n, s in sections.items()})
+    return replace(
+        config, **{n: replace(s, **{k: v for k, v in flags.items() if hasattr(s, k)}) for n, s in sections.items()}
+    )
 
 
 def advice(config: Config, on_gpu: bool) -> str:
@@ -46,7 +50,11 @@ def advice(config: Config, on_gpu: bool) -> str:
         saved = need.total - fullest(_changed(config, flags), on_gpu).total
         if saved > need.total / 50:
             rows.append([f"saves {text.size(saved)}", cost, " ".join(to_argv(flags))])
-    lines = [f"The fullest rank needs about {text.size(need.total)}: " + ", ".join(f"{k} {text.size(n)}" for k, n in kinds) + "."]
+    lines = [
+        f"The fullest rank needs about {text.size(need.total)}: "
+        + ", ".join(f"{k} {text.size(n)}" for k, n in kinds)
+        + "."
+    ]
     if rows:
         lines += ["These would help, cheapest first:", text.table(rows)]
     lines.append("With more GPUs, raise --tensor-model-parallel-size or --pipeline-model-parallel-size.")

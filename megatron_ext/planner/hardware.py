@@ -56,7 +56,9 @@ def recognize(device_name: str) -> GPU | None:
         return KNOWN["a100-40gb" if "40gb" in name else "a100-80gb"]
     if any(variant in name for variant in ("pcie", "nvl", "laptop")):
         return None
-    return next((KNOWN[full] for short, full in _SHORT_NAMES.items() if short.removeprefix("rtx") in name.split()), None)
+    return next(
+        (KNOWN[full] for short, full in _SHORT_NAMES.items() if short.removeprefix("rtx") in name.split()), None
+    )
 
 
 def find(name_or_file: str) -> GPU:

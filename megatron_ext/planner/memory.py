@@ -80,7 +80,9 @@ def estimate(config: Config, stage: Stage, on_gpu: bool = True) -> Memory:
     offloaded = config.memory.cpu_offload and on_gpu
     weights, gradients = _fullest_moment(config, stage, sharded_gradient_bytes=0 if offloaded else 4)
     kept = shard * (4 + moments)
-    return Memory(weights, gradients, 0, *used, kept + 4 * shard) if offloaded else Memory(weights, gradients, kept, *used)
+    return (
+        Memory(weights, gradients, 0, *used, kept + 4 * shard) if offloaded else Memory(weights, gradients, kept, *used)
+    )
 
 
 def _fullest_moment(config: Config, stage: Stage, sharded_gradient_bytes: int) -> tuple[int, int]:
@@ -92,7 +94,11 @@ def _fullest_moment(config: Config, stage: Stage, sharded_gradient_bytes: int) -
     # Each moment: whole weights, whole gradients, and the parameters whose gradients the first microbatch has reduced.
     moments = [
         (0, stage.head, 0),
-        (shared + layer, layer + shared - bool(shared) * sizes.position_parameters(config.model), stage.head + (layers - 1) * layer),
+        (
+            shared + layer,
+            layer + shared - bool(shared) * sizes.position_parameters(config.model),
+            stage.head + (layers - 1) * layer,
+        ),
         (shared, stage.embedding, stage.head + layers * layer),
         (0, 0, stage.parameters),
     ]
@@ -183,7 +189,9 @@ def _workspace(config: Config, stage: Stage, on_gpu: bool) -> int:
     transfers = 0.0
     if config.parallel.pp > 1:
         # Each waiting chunk keeps its output, and a few more are on their way.
-        transfers += (microbatches_in_flight(config, stage) * config.parallel.vpp + 4) * tokens * _residual_bytes(config)
+        transfers += (
+            (microbatches_in_flight(config, stage) * config.parallel.vpp + 4) * tokens * _residual_bytes(config)
+        )
     if memory.zero_stage > 1:
         # The next unit's weights arrive while the last one's gradients leave.
         transfers += (width + 4) * max(stage.layer, stage.embedding, stage.head)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -49,6 +50,12 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.host)
         return values
+
+    def gather_numbers(self, values: list[float]) -> np.ndarray:
+        """A row for each rank. Unlike `gather`, it costs one transfer and no pickling."""
+        table = torch.empty(self.size, len(values), dtype=torch.float64, device=devices.HOST)
+        dist.all_gather_into_tensor(table, table.new_tensor([values]), group=self.host)
+        return table.numpy()
 
     def broadcast(self, value: Any) -> Any:
         """The leader's value."""

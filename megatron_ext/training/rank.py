@@ -6,7 +6,8 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from megatron_ext.errors import RunError
+from megatron_ext.errors import RunError, describe_os_error
+from megatron_ext.faults.stopping import Stopping
 from megatron_ext.faults.watchdog import Watchdog
 from megatron_ext.job import Job
 from megatron_ext.metrics.reporter import Reporter
@@ -20,14 +21,14 @@ _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate me
 _BROKEN_TRANSFER = re.compile(r"gloo|NCCL|Connection (closed|reset)")
 
 
-def run_rank(job: Job, ranks: Ranks) -> int:
+def run_rank(job: Job, ranks: Ranks, stopping: Stopping) -> int:
     config = job.config
     store = connect(config, ranks)
     watchdog = Watchdog(store, ranks, 60 * config.parallel.distributed_timeout_minutes)
     reporter = Reporter(config, leads=ranks.rank == 0)
     try:
         with join(config, ranks, devices.select(config, ranks), store) as world:
-            status = Run(job, world, reporter, watchdog.tick).run()
+            status = Run(job, world, reporter, stopping, watchdog.tick).run()
             # Twice: no watchdog may stop while a rank still works, and the store may not go while one still runs.
             world.gather(None)
             watchdog.stop()
@@ -35,6 +36,8 @@ def run_rank(job: Job, ranks: Ranks) -> int:
     except RunError as error:
         watchdog.fail(error.render(), error.status)
     except Exception as error:
+        if isinstance(error, OSError) and error.filename:
+            watchdog.fail(RunError(describe_os_error(error)).render(), 1)
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
             where = f"rank {ranks.rank} on {ranks.host}"
             watchdog.fail(f"error: {where} ran out of memory. {advice(config, devices.uses_gpus(config))}", 1)

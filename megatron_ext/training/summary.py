@@ -1,19 +1,21 @@
 """What is printed before the first iteration."""
 
 from collections import defaultdict
+from pathlib import Path
 
 from megatron_ext import text
 from megatron_ext.config import sizes
 from megatron_ext.config.schema import Config
-from megatron_ext.job import Job
+from megatron_ext.job import Job, data_table
 from megatron_ext.model.gpt import compiles
+from megatron_ext.progress import Progress
 from megatron_ext.runtime import device as devices
 from megatron_ext.training.trainer import Trainer
 
 _MOST_ROWS = 16
 
 
-def summary(job: Job, trainer: Trainer) -> str:
+def summary(job: Job, trainer: Trainer, progress: Progress, origin: Path | None) -> str:
     """A collective: every rank tells what it holds."""
     config, model, device = job.config, job.config.model, trainer.world.device
     lines = {
@@ -31,13 +33,22 @@ def summary(job: Job, trainer: Trainer) -> str:
             + (f"; ramped up from {config.batch.rampup_batch_size[0]}" if config.batch.rampup_batch_size else "")
         ),
     }
+    if origin:
+        lines["start"] = f"{'the weights of' if job.start.weights_only else 'after'} {origin}"
     notes = list(job.notes)
     if not devices.is_gpu(device):
         if config.parallel.distributed_backend == "nccl":
             notes.append("--distributed-backend nccl: there is no GPU here, so this run uses CPUs and gloo")
         if config.memory.cpu_offload:
             notes.append("--cpu-offload saves nothing without a GPU: the same code runs, in the same memory")
-    return "\n".join([text.table([*lines.items()], ""), _holdings(trainer), *(f"note: {note}" for note in notes)])
+    return "\n".join(
+        [
+            text.table([*lines.items()], ""),
+            _holdings(trainer),
+            *data_table(job, progress),
+            *(f"note: {note}" for note in notes),
+        ]
+    )
 
 
 def _kernels(config: Config, compiled: bool) -> str:

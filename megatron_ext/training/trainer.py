@@ -15,13 +15,14 @@ from torch import Tensor, nn
 
 from megatron_ext.config.schema import Config
 from megatron_ext.data.loader import Rows
+from megatron_ext.faults.stragglers import Pace
 from megatron_ext.model.gpt import build_chunks
 from megatron_ext.model.initialize import initialize
 from megatron_ext.model.inputs import Microbatch, microbatches
 from megatron_ext.optim.adamw import AdamW
 from megatron_ext.optim.gradients import Replicas
 from megatron_ext.optim.replicated import Replicated
-from megatron_ext.optim.shard import DataParallel, storage_bytes
+from megatron_ext.optim.shard import DataParallel, Shard, storage_bytes
 from megatron_ext.optim.sharded import Sharded
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.world import World
@@ -46,7 +47,7 @@ class Measures:
 
 class Trainer:
     def __init__(self, config: Config, world: World, heartbeat: Callable[[], None] = lambda: None) -> None:
-        self.config, self.world, self._heartbeat = config, world, heartbeat
+        self.config, self.world, self.heartbeat = config, world, heartbeat
         self._seed_dropout(0)
         self.chunks = build_chunks(config, world.device)
         kind = Sharded if config.memory.zero_stage > 1 else Replicated
@@ -54,8 +55,12 @@ class Trainer:
         self.optimizer = AdamW(self.weights.shards, config.optimizer)
         self.replicas = Replicas(self.weights.shards, config, world)
         ends = world.pp.rank() in (0, config.parallel.pp - 1)
-        self.reads_data = ends or config.data.reset_attention_mask or (config.data.reset_position_ids and config.model.rope)
+        self.reads_data = (
+            ends or config.data.reset_attention_mask or (config.data.reset_position_ids and config.model.rope)
+        )
         self.state_bytes = 0
+        self.pace = Pace(world.device)
+        self._elements = sum(len(shard.span) for shard in self.weights.shards)
         self._gradients: list[Tensor] = []
         self._first_step = True
 
@@ -66,16 +71,28 @@ class Trainer:
 
     def initialize(self) -> None:
         for shard in self.weights.shards:
-            self._heartbeat()
+            self.heartbeat()
             for piece in shard.pieces():
                 initialize(piece, self.config.model)
+
+    def state(self, with_optimizer: bool) -> Iterator[tuple[str, Shard, Tensor]]:
+        """What a checkpoint keeps: each flat tensor, its shard, and the prefix of its checkpoint name."""
+        shards = self.weights.shards
+        yield from (("", shard, shard.master) for shard in shards)
+        for name, moments in self.optimizer.moments.items() if with_optimizer else ():
+            yield from ((f"optimizer.state.{name}.", *pair) for pair in zip(shards, moments, strict=True))
 
     def measure_state(self) -> None:
         held = storage_bytes(chain(self.weights.tensors(), self.optimizer.tensors()), self.world.device)
         self.state_bytes = max(self.state_bytes, held)
 
     def compute_gradients(
-        self, rows: Rows | None, samples: int, iteration: int, loss_scale: float = 1.0, flags: tuple[bool, ...] = ()
+        self,
+        rows: Rows | None,
+        samples: int,
+        iteration: int,
+        loss_scale: float = 1.0,
+        flags: Callable[[], tuple] = tuple,
     ) -> Measures:
         self._seed_dropout(iteration)
         self._gradients = []
@@ -89,7 +106,7 @@ class Trainer:
         if self._first_step:
             self._first_step = False
             self.measure_state()
-        raised = devices.upload(torch.tensor(flags, dtype=torch.float64, device=devices.HOST), self.world.device)
+        raised = devices.upload(torch.tensor(flags(), dtype=torch.float64, device=devices.HOST), self.world.device)
         square = self.replicas.squared_norm(self._gradients)
         loss, tokens, square_sum, *counts = self._sum_everywhere(torch.cat([totals, square[None], raised]))
         unscale = 1 / (scale * max(tokens, 1))
@@ -98,7 +115,8 @@ class Trainer:
     def update(self, measures: Measures, number: int, lr: float, vocabulary_lr: float) -> None:
         limit = self.config.optimizer.clip_grad
         clip = min(1.0, limit / (measures.grad_norm + 1e-6)) if limit else 1.0
-        self.optimizer.step(self._gradients, measures.unscale * clip, number, lr, vocabulary_lr)
+        with self.pace.measure("update", self._elements):
+            self.optimizer.step(self._gradients, measures.unscale * clip, number, lr, vocabulary_lr)
         self.weights.publish()
 
     def evaluate(self, batches: Iterator[Rows | None]) -> float:
@@ -136,8 +154,12 @@ class Trainer:
         batches = microbatches(rows, count, self.world.device)
 
         def forward(queue: Iterator[Microbatch], module: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            self._heartbeat()
-            return module(next(queue), scale), lambda loss: (loss, 0, loss.detach())
+            self.heartbeat()
+            return module(next(queue), scale, self.pace.measure if scale else None), lambda loss: (
+                loss,
+                0,
+                loss.detach(),
+            )
 
         losses = get_forward_backward_func()(
             forward_step_func=forward,

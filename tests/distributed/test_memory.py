@@ -56,7 +56,17 @@ def test_stage_equals_one_process(stage, name, offload, recompute):
         (GPT, layout(dp=4, zero=3, zero_shard_size=2)),
         (GPT, layout(pp=2, dp=4, zero=2, zero_shard_size=2, micro_batch_size=1)),
         (GPT, layout(tp=2, dp=2, zero=3, zero_shard_size=1)),
-        (GPT, layout(pp=2, vpp=3, dp=2, zero=3, account_for_embedding_in_pipeline_split=True, account_for_loss_in_pipeline_split=True)),
+        (
+            GPT,
+            layout(
+                pp=2,
+                vpp=3,
+                dp=2,
+                zero=3,
+                account_for_embedding_in_pipeline_split=True,
+                account_for_loss_in_pipeline_split=True,
+            ),
+        ),
     ],
 )
 def test_other_combinations_equal_one_process(model, parallel):

@@ -15,7 +15,8 @@ MODELS = {
     "gpt2": GPT,
     "gpt2-untied-exact": GPT | UNTIED | {"gelu_form": "exact", "norm_epsilon": 1e-3, "max_position_embeddings": 20},
     "llama": LLAMA | UNTIED,
-    "llama-3.1": LLAMA | {"use_rope_scaling": True, "rope_scaling_factor": 32, "rotary_base": 500_000, "kv_channels": 16},
+    "llama-3.1": LLAMA
+    | {"use_rope_scaling": True, "rope_scaling_factor": 32, "rotary_base": 500_000, "kv_channels": 16},
     "llama-biased": LLAMA | {"disable_bias_linear": False},
     "qwen2": LLAMA | {"add_qkv_bias": True},
     "qwen3": LLAMA | {"qk_layernorm": True},

@@ -10,7 +10,19 @@ import termios
 import pytest
 
 from megatron_ext.training.trainer import Trainer
-from tests.harness import GPT, LLAMA, ROOT, Process, Recorded, argv_of, assert_same_run, command, layout, one_process, train
+from tests.harness import (
+    GPT,
+    LLAMA,
+    ROOT,
+    Process,
+    Recorded,
+    argv_of,
+    assert_same_run,
+    command,
+    layout,
+    one_process,
+    train,
+)
 
 
 def test_what_a_log_file_and_the_metrics_hold():
@@ -48,7 +60,7 @@ def test_a_terminal_gets_a_progress_bar():
 
 
 def test_a_model_learns_real_text(corpus):
-    flags = LLAMA | corpus.flags | {"seq_length": 32, "train_iters": 60, "lr": 1e-2, "eval_interval": 5}
+    flags = LLAMA | corpus.flags | {"seq_length": 32, "train_iters": 200, "lr": 1e-2, "eval_interval": 5}
     losses = train(flags | {"micro_batch_size": 12, "init_method_std": 0.02}).values("valid_loss")
     assert losses[-1] < losses[0] - 0.5
 

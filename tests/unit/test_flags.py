@@ -94,7 +94,18 @@ def test_spellings():
 
 
 def test_ignored_and_refused_flags_are_named():
-    parsed = parse("--use-flash-attn --context-parallel-size 1 --num-experts 8 --moe-grouped-gemm --fp8-format x".split())
+    parsed = parse(
+        [
+            "--use-flash-attn",
+            "--context-parallel-size",
+            "1",
+            "--num-experts",
+            "8",
+            "--moe-grouped-gemm",
+            "--fp8-format",
+            "x",
+        ]
+    )
     assert parsed.notes == ["ignored, as they cannot change the result: --use-flash-attn --context-parallel-size"]
     (problem,) = parsed.problems
     assert "--num-experts --moe-grouped-gemm: mixture of experts" in problem
@@ -141,7 +152,11 @@ def test_yaml_errors_name_the_line(tmp_path, content, expected):
     assert expected in problems(GPT, "--config", str(tmp_path / "c.yaml"))
 
 
-@given(st.dictionaries(st.sampled_from(sorted(FLAGS)), st.sampled_from(["0", "1", "2", "7", "-1", "1e9", "", "x"]), max_size=4))
+@given(
+    st.dictionaries(
+        st.sampled_from(sorted(FLAGS)), st.sampled_from(["0", "1", "2", "7", "-1", "1e9", "", "x"]), max_size=4
+    )
+)
 def test_any_flags_give_a_job_or_a_message(change):
     change.pop("tokenizer_model", None)  # a name would be looked up on the Hub
     try:

@@ -1,0 +1,97 @@
+"""Our part of a checkpoint: one JSON file with the run's state, and a checksum of every other file."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from megatron_ext.config import schema
+from megatron_ext.errors import InputError
+from megatron_ext.tokenizer import stored_flags
+
+VERSION = 1
+FILE = "megatron_ext.json"
+TOKENIZER_FOLDER = "tokenizer"
+
+
+class Damaged(Exception):
+    """A checkpoint is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    # The resolved value of every flag, by field name.
+    flags: dict[str, Any]
+    vocab: int
+    # Its kind, size, fingerprint and description.
+    tokenizer: dict[str, Any]
+    # The fields of `Progress`. None for imported weights, which belong to no run.
+    progress: dict[str, Any] | None = None
+    has_optimizer: bool = False
+    run_id: str = ""
+    slurm_job: str = ""
+    # Each other file's size and XXH3-64.
+    files: dict[str, tuple[int, str]] = field(default_factory=dict)
+
+    def section(self, kind: Any) -> Any:
+        return kind(**{name: self.flags[name] for name in schema.names_in(kind) if name in self.flags})
+
+    def tokenizer_flags(self, folder: Path) -> schema.Tokenizer:
+        return stored_flags(self.tokenizer["kind"], self.tokenizer["size"], folder / TOKENIZER_FOLDER)
+
+    def dumps(self) -> bytes:
+        content = {"version": VERSION, **asdict(self)}
+        return json.dumps(content | {"checksum": _own_checksum(content)}, indent=1).encode() + b"\n"
+
+
+def checksum(content: bytes) -> tuple[int, str]:
+    return len(content), xxhash.xxh3_64_hexdigest(content)
+
+
+def _own_checksum(content: dict[str, Any]) -> str:
+    return checksum(json.dumps(content, sort_keys=True).encode())[1]
+
+
+def read(folder: Path) -> Manifest:
+    """Also checks all that is cheap: each file's size, and the tokenizer's content."""
+    try:
+        content = json.loads((folder / FILE).read_bytes())
+        if content.pop("checksum") != _own_checksum(content):
+            raise ValueError
+    except FileNotFoundError:
+        raise Damaged(f"{FILE} is missing") from None
+    except (ValueError, KeyError, AttributeError, TypeError, RecursionError):
+        raise Damaged(f"{FILE} fails its checksum") from None
+    if (version := content.pop("version")) > VERSION:
+        raise InputError(
+            f"{folder} has format version {version}, and this release reads {VERSION}; upgrade megatron-ext"
+        )
+    manifest = Manifest(**content)
+    for name, (size, _) in manifest.files.items():
+        if name.startswith("/") or ".." in name or not (folder / name).is_file():
+            raise Damaged(f"{name} is missing")
+        if (found := (folder / name).stat().st_size) != size:
+            raise Damaged(f"{name} has {found:,} bytes, not {size:,}")
+    verify(folder, manifest, [name for name in manifest.files if name.startswith(TOKENIZER_FOLDER)])
+    return manifest
+
+
+def verify(folder: Path, manifest: Manifest, names: Iterable[str], heartbeat: Any = lambda: None) -> None:
+    # Small enough to stay in the processor's cache between the read and the hash.
+    block = memoryview(bytearray(2**18))
+    for name in names:
+        digest = xxhash.xxh3_64()
+        with open(folder / name, "rb", buffering=0) as file:
+            while size := file.readinto(block):
+                digest.update(block[:size])
+                heartbeat()
+        if digest.hexdigest() != manifest.files[name][1]:
+            raise Damaged(f"{name} fails its checksum")
+
+
+def share_of(manifest: Manifest, rank: int, ranks: int) -> list[str]:
+    """The files that one rank verifies, dealt out from the largest down."""
+    return sorted(manifest.files, key=lambda name: (-manifest.files[name][0], name))[rank::ranks]

@@ -1,0 +1,176 @@
+"""Where a job starts from, and which of its flags the checkpoint supplies or contradicts. No torch import."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.checkpoint import manifest as manifests
+from megatron_ext.checkpoint.folder import Folder
+from megatron_ext.checkpoint.manifest import Damaged, Manifest
+from megatron_ext.config import schema
+from megatron_ext.config.flag import spell
+from megatron_ext.config.schema import FLAGS, Config
+from megatron_ext.errors import InputError
+from megatron_ext.tokenizer import Tokenizer
+
+_RATE_FLAGS = [name for name in schema.names_in(schema.Schedule) if not name.endswith("scheduler")]
+
+
+@dataclass(frozen=True)
+class Start:
+    """With no candidates, a new run."""
+
+    # Best first. Only a full check of the first tells whether the next is needed.
+    candidates: list[Path] = field(default_factory=list)
+    # Of the first candidate that passes the quick check. None for a checkpoint of stock megatron-core.
+    manifest: Manifest | None = None
+    path: Path | None = None
+    weights_only: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def same_folder(first: str | Path, second: str | Path) -> bool:
+    return bool(first and second) and os.path.realpath(first) == os.path.realpath(second)
+
+
+def find_start(flags: schema.Checkpoint, env: Mapping[str, str] = os.environ) -> Start:
+    if flags.save and not flags.eval_only and (own := _written_by_this_job(flags.save, env)):
+        return own
+    in_place = same_folder(flags.load, flags.save)
+    if flags.load and not (in_place and not Folder(flags.load).is_used()):
+        start = open_start("--load", flags.load, flags.ckpt_step, flags.finetune, foreign_ok=flags.eval_only)
+    elif flags.pretrained_checkpoint:
+        start = open_start("--pretrained-checkpoint", flags.pretrained_checkpoint, flags.ckpt_step, weights_only=True)
+    elif needs := [name for name in _NEED_CHECKPOINT if getattr(flags, name) not in (False, None)]:
+        lack = f"--load {flags.load} holds none" if flags.load else "--load is not given"
+        raise InputError(f"{spell(needs[0])} needs a checkpoint, and {lack}; give a folder that has one")
+    else:
+        start = Start(notes=[f"--load {flags.load} has no checkpoint yet, so this is a new run"] * in_place)
+    resumes = in_place and start.manifest and not start.weights_only and start.path != Path(flags.load)
+    if flags.save and not flags.eval_only and Folder(flags.save).is_used() and not resumes:
+        raise InputError(
+            f"--save {flags.save} already holds checkpoints, which this run would overwrite. To go on with them, give "
+            "the same folder to --load, without --finetune (--pretrained-checkpoint applies only while it is empty); "
+            "else give another --save"
+        )
+    return start
+
+
+_NEED_CHECKPOINT = ("exit_on_missing_checkpoint", "finetune", "eval_only")
+
+
+def _written_by_this_job(save: str, env: Mapping[str, str]) -> Start | None:
+    """A job that SLURM has requeued goes on from its own checkpoints, whatever it first started from."""
+    if env.get("SLURM_RESTART_COUNT", "0") == "0" or not Folder(save).is_used():
+        return None
+    start = open_start("--save", save)
+    return start if start.manifest and start.manifest.slurm_job == env.get("SLURM_JOB_ID") else None
+
+
+def open_start(
+    flag: str, folder: str, step: int | None = None, weights_only: bool = False, foreign_ok: bool = False
+) -> Start:
+    named, candidates = f"{flag} {folder}".strip(), Folder(folder).candidates()
+    if step is not None:
+        if step not in (steps := Folder(folder).iterations()):
+            raise InputError(f"--ckpt-step {step}: {folder} has no such checkpoint; it has {steps[::-1] or 'none'}")
+        candidates = [Folder(folder).checkpoint(step)]
+    if not candidates:
+        lack = "holds no checkpoint" if os.path.isdir(folder) else "is not a folder"
+        hint = "; a new run needs no --load, or the same folder as --save" if flag == "--load" else ""
+        raise InputError(f"{named} {lack}; check the path{hint}")
+    ours = any((path / name).exists() for path in candidates for name in (manifests.FILE, manifests.TOKENIZER_FOLDER))
+    if not ours and (candidates[0] / ".metadata").exists():
+        if not (weights_only or foreign_ok):
+            raise InputError(
+                f"{named} was not written by megatron-ext; --finetune with the model's flags takes its weights"
+            )
+        return Start(candidates[:1], None, candidates[0], weights_only=True)
+    faults = []
+    for path in candidates:
+        try:
+            manifest = manifests.read(path)
+        except Damaged as damage:
+            faults.append(f"{path.name}: {damage}")
+        else:
+            return Start(candidates, manifest, path, weights_only or manifest.progress is None)
+    raise no_whole_checkpoint(named, faults)
+
+
+def no_whole_checkpoint(named: str, faults: list[str]) -> InputError:
+    return InputError(f"{named} has no whole checkpoint ({'; '.join(faults)}); restore one from a copy")
+
+
+def inherit(start: Start, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, with the model and tokenizer flags that it leaves out taken from the checkpoint."""
+    if not start.manifest or not start.path:
+        return dict(given)
+    stored = start.manifest.flags
+    flags = {name: stored[name] for name in schema.names_in(schema.Model) if name in stored}
+    if flags["position_embedding_type"] != "learned_absolute":
+        flags["max_position_embeddings"] = max(flags["max_position_embeddings"], given.get("seq_length", 0))
+    kind = start.manifest.tokenizer["kind"]
+    names_files = {"tokenizer_model", "vocab_file", "merge_file"} & set(given)
+    if not names_files and given.get("tokenizer_type", kind) == kind:
+        flags |= vars(start.manifest.tokenizer_flags(start.path))
+    null = not names_files and given.get("tokenizer_type", kind) == "NullTokenizer"
+    flags["vocab_size"] = start.manifest.vocab - null
+    flags |= given
+    if given.get("use_checkpoint_opt_param_scheduler") and not start.weights_only:
+        flags |= {name: stored[name] for name in _RATE_FLAGS if name in stored}
+        # The decay's end stays where it was, even if the run is now longer.
+        flags["lr_decay_iters"] = stored["lr_decay_iters"] or stored["train_iters"]
+        flags["lr_decay_samples"] = stored["lr_decay_samples"] or stored["train_samples"]
+    return flags
+
+
+def _binding(model: schema.Model) -> list[str]:
+    """The flags that define this model's weights."""
+    idle = {
+        "max_position_embeddings": not model.learned_positions,
+        "gelu_form": model.swiglu,
+        "rope_scaling_factor": not (model.rope and model.use_rope_scaling),
+    } | dict.fromkeys(("rotary_base", "rotary_percent", "use_rope_scaling"), not model.rope)
+    return [name for name in vars(model) if FLAGS[name].defines_weights and not idle.get(name)]
+
+
+def contradictions(start: Start, config: Config, tokenizer: Tokenizer | None) -> Iterator[str]:
+    if not (manifest := start.manifest):
+        return
+    stored = manifest.section(schema.Model)
+    for name in _binding(stored):
+        if (here := getattr(config.model, name)) != (there := getattr(stored, name)):
+            yield f"{spell(name)} is {here} here, and {there} in {start.path}; leave the flag out, or use that value"
+    if tokenizer:
+        # NullTokenizer takes ids as they are, so it agrees with any tokenizer.
+        both_read_text = "NullTokenizer" not in (tokenizer.kind, manifest.tokenizer["kind"])
+        if both_read_text and tokenizer.fingerprint != manifest.tokenizer["fingerprint"]:
+            yield (
+                f"the tokenizer is {tokenizer.describe()} here, and {manifest.tokenizer['description']} in "
+                f"{start.path}; leave --tokenizer-model and the other tokenizer flags out"
+            )
+        elif config.vocab != manifest.vocab:
+            yield f"the vocabulary is {config.vocab} here, and {manifest.vocab} in {start.path}; leave --vocab-size out"
+    flags = config.checkpoint
+    if not (manifest.has_optimizer or start.weights_only or flags.no_load_optim or flags.eval_only):
+        yield f"{start.path} was saved with --no-save-optim; give --no-load-optim to go on without Adam's state"
+
+
+def changes(start: Start, config: Config) -> Iterator[str]:
+    """What a resumed run does differently from the one that saved, where the user might not expect it."""
+    if not start.manifest or not start.manifest.progress or start.weights_only or config.checkpoint.eval_only:
+        return
+    stored, now, position = start.manifest.flags, config.flags(), start.manifest.progress["position"]
+    decay_is_run = not (config.schedule.lr_decay_iters or config.schedule.lr_decay_samples)
+    watched = _RATE_FLAGS + ["train_iters", "train_samples"] * decay_is_run
+    changed = [f"{spell(name)} from {stored[name]} to {now[name]}" for name in watched if stored[name] != now[name]]
+    if changed and not (
+        config.schedule.override_opt_param_scheduler or config.schedule.use_checkpoint_opt_param_scheduler
+    ):
+        yield f"the learning rate follows the new {', '.join(changed)}; --use-checkpoint-opt_param-scheduler keeps the old"
+    if position["seed"] != config.model.seed:
+        yield f"the data keeps the order of --seed {position['seed']}, so that no sample repeats; dropout takes the new one"
+    if position["seq_length"] != config.model.seq_length:
+        yield "warning: another --seq-length cuts other samples, so text from the current epoch may come again"

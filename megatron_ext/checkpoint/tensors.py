@@ -1,0 +1,188 @@
+"""The tensors of a `torch_dist` checkpoint, which is PyTorch's distributed checkpoint format.
+
+megatron-core's writer forks helper processes that a stop signal kills, and its reader unpickles whatever it finds.
+These write and read the same files from one thread, with a checksum on the way, and run no code from them.
+"""
+
+import io
+import json
+import math
+import os
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+import xxhash
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from megatron_ext.errors import InputError
+from megatron_ext.files import sync_file
+from megatron_ext.pieces import Piece
+from megatron_ext.runtime.device import HOST
+
+INDEX = ".metadata"
+# A reader takes a stored box whole, however little of it it needs.
+_BOX_BYTES = 2**24
+
+_ALLOWED = {
+    "torch.distributed.checkpoint.metadata": (
+        "Metadata TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata TensorProperties MetadataIndex "
+        "StorageMeta _MEM_FORMAT_ENCODING"
+    ),
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.checkpoint.planner": "SavePlan WriteItem WriteItemType TensorWriteData BytesIOWriteData",
+    "torch.serialization": "_get_layout",
+    "torch": "Size float64 float32 float16 bfloat16 int64 int32 uint8 bool",
+    "pathlib": "PosixPath",
+    "pathlib._local": "PosixPath",
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where one box of a tensor lies."""
+
+    key: str
+    global_shape: tuple[int, ...]
+    dtype: torch.dtype
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+    file: str
+    start: int
+    length: int
+
+
+class _Hashing:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.digest, self.size = file, xxhash.xxh3_64(), 0
+        self.error: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        self.digest.update(content)
+        self.size += len(content)
+        # torch.save would turn the error into one about its zip file, or abort in a destructor.
+        try:
+            if not self.error:
+                self._file.write(content)
+        except OSError as error:
+            self.error = error
+        return len(content)
+
+    def flush(self) -> None:
+        pass
+
+
+def _boxes(piece: Piece) -> Iterator[Piece]:
+    axis = max(0, piece.data.dim() - 2)
+    rows = max(1, _BOX_BYTES * piece.data.shape[axis] // piece.data.nbytes)
+    for index, data in enumerate(piece.data.split(rows, axis)):
+        offset = list(piece.offset)
+        offset[axis] += index * rows
+        yield replace(piece, offset=tuple(offset), data=data)
+
+
+def write_pieces(
+    path: Path, pieces: Iterable[Piece], heartbeat: Callable[[], None] = lambda: None
+) -> tuple[list[Stored], tuple[int, str]]:
+    """Write and sync one file. Returns where its boxes lie, and its size and checksum."""
+    stored = []
+    with open(path, "wb") as file:
+        stream: Any = _Hashing(file)
+        for box in (box for piece in pieces for box in _boxes(piece)):
+            data, start = box.data.to(HOST).contiguous(), stream.size
+            # torch.save writes a view's whole storage. By way of NumPy, the view becomes a storage of its own.
+            alone = torch.from_numpy(data.view(-1).view(torch.uint8).numpy()).view(data.dtype).view(data.shape)
+            torch.save(alone, stream)
+            if stream.error:
+                raise stream.error
+            place = (box.offset, tuple(data.shape), path.name, start, stream.size - start)
+            stored.append(Stored(box.key, box.global_shape, data.dtype, *place))
+            heartbeat()
+        sync_file(file)
+    return stored, (stream.size, stream.digest.hexdigest())
+
+
+def index_files(stored: Iterable[Stored], iteration: int) -> dict[str, bytes]:
+    """The small files that make a folder of tensors a checkpoint for megatron-core."""
+    tensors: dict[str, Any] = {}
+    places = {}
+    for box in stored:
+        empty = dcp.TensorStorageMetadata(dcp.TensorProperties(box.dtype), torch.Size(box.global_shape), [])
+        chunks = tensors.setdefault(box.key, empty).chunks
+        places[dcp.MetadataIndex(box.key, box.offset, len(chunks))] = _StorageInfo(box.file, box.start, box.length)
+        chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape)))
+    common = io.BytesIO()
+    torch.save({"iteration": iteration, "checkpoint_version": 3.0}, common)
+    backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+    return {
+        INDEX: pickle.dumps(dcp.Metadata(tensors, planner_data={}, storage_data=places)),
+        "common.pt": common.getvalue(),
+        "metadata.json": json.dumps(backends | {"common_backend": "torch", "common_backend_version": 1}).encode(),
+    }
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _ALLOWED.get(module, "").split():
+            raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+        return super().find_class(module, name)
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.boxes: dict[str, list[Stored]] = defaultdict(list)
+        try:
+            index = _Unpickler(io.BytesIO((folder / INDEX).read_bytes())).load()
+            for key, tensor in index.state_dict_metadata.items():
+                for chunk in getattr(tensor, "chunks", ()):
+                    at = index.storage_data[dcp.MetadataIndex(key, chunk.offsets)]
+                    place = (
+                        tuple(chunk.offsets),
+                        tuple(chunk.sizes),
+                        Path(at.relative_path).name,
+                        at.offset,
+                        at.length,
+                    )
+                    self.boxes[key].append(Stored(key, tuple(tensor.size), tensor.properties.dtype, *place))
+        except Exception as error:  # a damaged pickle can raise anything
+            raise InputError(
+                f"{folder / INDEX} is not a checkpoint's index ({error}); restore it from a copy"
+            ) from None
+        self._corners = {key: np.array([(b.offset, b.shape) for b in boxes]) for key, boxes in self.boxes.items()}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: boxes[0].global_shape for key, boxes in self.boxes.items()}
+
+    def fill(self, pieces: Iterable[Piece], heartbeat: Callable[[], None] = lambda: None) -> None:
+        """Copy into each piece what the stored boxes hold of it. Each box that is needed is read once."""
+        wanted = defaultdict(list)
+        for piece in pieces:
+            low, size = self._corners[piece.key].transpose(1, 0, 2)
+            shared = np.minimum(low + size, np.add(piece.offset, piece.data.shape)) - np.maximum(low, piece.offset)
+            elements = shared.clip(0).prod(1)
+            if elements.sum() != math.prod(piece.data.shape):
+                raise InputError(f"{self.folder} lacks a part of {piece.key}; restore it from a copy")
+            for number in elements.nonzero()[0]:
+                wanted[self.boxes[piece.key][number]].append(piece)
+        for box in sorted(wanted, key=lambda box: (box.file, box.start)):
+            data = self._read(box)
+            for piece in wanted[box]:
+                own, other = piece.overlap(box.offset, box.shape) or ()
+                piece.data[own] = data[other]
+            heartbeat()
+
+    def _read(self, box: Stored) -> torch.Tensor:
+        try:
+            with open(self.folder / box.file, "rb") as file:
+                file.seek(box.start)
+                content = file.read(min(box.length, os.fstat(file.fileno()).st_size))
+            return torch.load(io.BytesIO(content), HOST, weights_only=True).reshape(box.shape)
+        except (OSError, EOFError, RuntimeError, ValueError, AttributeError, pickle.UnpicklingError):
+            raise InputError(f"{self.folder / box.file}: {box.key} cannot be read; restore it from a copy") from None

@@ -1,0 +1,32 @@
+"""The last step of every save and import: the index, the tokenizer and the manifest, and then the name."""
+
+from dataclasses import replace
+from typing import Any
+
+from megatron_ext.checkpoint import manifest as manifests
+from megatron_ext.checkpoint.folder import Folder
+from megatron_ext.checkpoint.manifest import Manifest
+from megatron_ext.checkpoint.tensors import Stored, index_files
+from megatron_ext.files import sync_file, sync_folder
+from megatron_ext.tokenizer import Tokenizer
+
+
+def tokenizer_fields(tokenizer: Tokenizer) -> dict[str, Any]:
+    fields = {"kind": tokenizer.kind, "size": tokenizer.size, "fingerprint": tokenizer.fingerprint}
+    return fields | {"description": tokenizer.describe()}
+
+
+def commit(folder: Folder, iteration: int, stored: list[Stored], manifest: Manifest, tokenizer: Tokenizer) -> None:
+    """`manifest` lists the files of tensors, which are in the partial folder and synced."""
+    partial, small = folder.partial(iteration), index_files(stored, iteration)
+    small |= {f"{manifests.TOKENIZER_FOLDER}/{name}": content for name, content in tokenizer.files().items()}
+    manifest = replace(
+        manifest, files=manifest.files | {name: manifests.checksum(data) for name, data in small.items()}
+    )
+    (partial / manifests.TOKENIZER_FOLDER).mkdir()
+    for name, content in (small | {manifests.FILE: manifest.dumps()}).items():
+        with open(partial / name, "wb") as file:
+            file.write(content)
+            sync_file(file)
+    sync_folder(partial / manifests.TOKENIZER_FOLDER)
+    folder.publish(iteration)

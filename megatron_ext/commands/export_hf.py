@@ -1,0 +1,34 @@
+"""Turn a checkpoint into a Hugging Face model: safetensors, config and tokenizer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_ext.arguments import Parser
+from megatron_ext.checkpoint import manifest as manifests
+from megatron_ext.checkpoint.start import open_start
+from megatron_ext.errors import InputError
+from megatron_ext.files import unwritable
+from megatron_ext.text import printable
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("megatron-ext export-hf", __doc__)
+    parser.add_argument("checkpoint", metavar="CHECKPOINT_DIR")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--ckpt-step", type=int, metavar="N", help="the iteration [the latest]")
+    parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="[as stored: fp32 after training]")
+    options = parser.parse_args(argv)
+    reason = unwritable(options.output, is_folder=True)
+    if reason or (options.output.exists() and any(options.output.iterdir())):
+        raise InputError(f"--output {options.output}: {reason or 'is not empty'}; give another folder")
+    path = open_start("", options.checkpoint, options.ckpt_step).candidates[0]
+    try:
+        manifest = manifests.read(path)
+        manifests.verify(path, manifest, manifest.files)
+    except manifests.Damaged as damage:
+        raise InputError(f"{path} is damaged ({damage}); choose another with --ckpt-step") from None
+    from megatron_ext.hf.exporting import export_model
+    from megatron_ext.runtime.device import DTYPES
+
+    architecture = export_model(path, manifest, options.output, DTYPES.get(options.dtype))
+    print(printable(f"exported {path} to {options.output}, as {architecture}"))

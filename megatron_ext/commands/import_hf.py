@@ -1,0 +1,20 @@
+"""Turn a Hugging Face GPT-2, Llama or Qwen model into a checkpoint that any layout can load."""
+
+import shlex
+from collections.abc import Sequence
+
+from megatron_ext.arguments import Parser
+from megatron_ext.config import sizes
+from megatron_ext.text import printable
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("megatron-ext import-hf", __doc__)
+    parser.add_argument("source", metavar="NAME_OR_DIR")
+    parser.add_argument("--save", required=True, metavar="DIR")
+    options = parser.parse_args(argv)
+    from megatron_ext.hf.importing import import_model
+
+    config, tokenizer = import_model(options.source, options.save)
+    print(f"imported {sizes.parameters(config.model, config.vocab):,} parameters, and {tokenizer.describe()}")
+    print(printable(f"train from it with: --load {shlex.quote(options.save)} --finetune"))

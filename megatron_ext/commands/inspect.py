@@ -1,0 +1,62 @@
+"""Show what a folder of checkpoints holds, and check the latest against its checksums."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_ext import text
+from megatron_ext.arguments import Parser
+from megatron_ext.checkpoint import manifest as manifests
+from megatron_ext.checkpoint.folder import Folder
+from megatron_ext.checkpoint.manifest import Damaged, Manifest
+from megatron_ext.config import schema, sizes
+from megatron_ext.config.parse import to_argv
+from megatron_ext.errors import InputError
+
+
+def _describe(manifest: Manifest) -> list[tuple[str, str]]:
+    model, progress = manifest.section(schema.Model), manifest.progress
+    stated = {name: value for name, value in vars(model).items() if value != schema.FLAGS[name].default}
+    rows = [
+        ("format", f"torch_dist, megatron-ext version {manifests.VERSION}"),
+        ("model", f"{sizes.parameters(model, manifest.vocab):,} parameters, vocabulary {manifest.vocab:,}"),
+        ("flags", shlex.join(to_argv(stated))),
+        ("tokenizer", manifest.tokenizer["description"]),
+        ("optimizer", "saved" if manifest.has_optimizer else "not saved"),
+    ]
+    if not progress:
+        return [*rows, ("progress", "none: imported weights")]
+    counts = (progress["iteration"], progress["consumed_samples"], progress["consumed_tokens"], progress["skipped"])
+    return [
+        *rows,
+        ("progress", "iteration {:,}, {:,} samples, {:,} tokens, {:,} skipped".format(*counts)),
+        ("run", manifest.run_id),
+    ]
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser("megatron-ext inspect", __doc__)
+    parser.add_argument("folder", type=Path, metavar="CHECKPOINT_DIR")
+    parser.add_argument("--quick", action="store_true", help="check only the files' sizes")
+    options = parser.parse_args(argv)
+    if not (candidates := Folder(options.folder).candidates()):
+        raise InputError(f"{options.folder} holds no checkpoint; give the folder that --save wrote")
+    rows, shown, status = [], None, 0
+    for path in candidates:
+        verified = path == candidates[0] and not options.quick
+        try:
+            manifest = manifests.read(path)
+            manifests.verify(path, manifest, manifest.files if verified else ())
+        except Damaged as damage:
+            foreign = (path / ".metadata").exists() and not (path / manifests.TOKENIZER_FOLDER).exists()
+            foreign &= not (path / manifests.FILE).exists()
+            rows.append([path.name, "", "not ours; --finetune takes its weights" if foreign else f"damaged: {damage}"])
+            status |= not foreign
+        else:
+            shown, size = shown or manifest, sum(size for size, _ in manifest.files.values())
+            rows.append([path.name, text.size(size), "checksums match" if verified else "sizes match"])
+    rows += [[path.name, "", "set aside"] for path in sorted(options.folder.glob("iter_*.*"))]
+    if shown:
+        print(text.printable(text.table(_describe(shown), "")))
+    print(text.printable(text.table(rows)))
+    return status

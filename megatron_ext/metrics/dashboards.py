@@ -1,0 +1,139 @@
+"""Weights & Biases and TensorBoard, under Megatron-LM's metric names where it has one."""
+
+import netrc
+import os
+import threading
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.config.schema import Config
+from megatron_ext.metrics.records import Record
+
+NAMES = {
+    "loss": "lm loss",
+    "valid_loss": "lm loss validation",
+    "test_loss": "lm loss test",
+    "grad_norm": "grad-norm",
+    "lr": "learning-rate",
+    "batch_size": "batch-size",
+    "loss_scale": "loss-scale",
+    "params_norm": "params-norm",
+    "step_time_s": "iteration-time",
+    "tflops_per_rank": "throughput",
+    "consumed_samples": "samples vs steps",
+    "consumed_tokens": "tokens",
+    "tokens_per_s": "tokens-per-second",
+    "mfu": "mfu",
+    "memory_bytes": "mem-max-allocated-bytes",
+    "state_bytes": "state-bytes",
+    "data_wait_s": "data-wait-time",
+    "save_wait_s": "save-wait-time",
+    "goodput": "goodput",
+    "skipped_total": "skipped-iterations",
+}
+STEP = "iteration"
+_NETWORK_SECONDS, _INIT_SECONDS, _FINISH_SECONDS = 3, 15, 60
+
+
+def _named(record: Record) -> dict[str, float]:
+    return {name: record[field] for field, name in NAMES.items() if field in record}
+
+
+def _within(seconds: float, action: Callable[[], Any]) -> bool:
+    """Whether `action` ended in time and without an error. Neither a name lookup nor W&B's exit has a timeout."""
+    done = threading.Event()
+
+    def run() -> None:
+        with suppress(Exception):
+            action()
+            done.set()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return done.is_set()
+
+
+def _why_offline(base_url: str) -> str | None:
+    """W&B never goes offline by itself: with no key it raises, and with no network it raises after 90 s."""
+    has_key = any(os.environ.get(name) for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"))
+    with suppress(OSError, netrc.NetrcParseError):
+        has_key |= urllib.parse.urlsplit(base_url).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
+    if not has_key:
+        return "there is no key (`wandb login` stores one)"
+
+    def knock() -> None:
+        with suppress(urllib.error.HTTPError):
+            urllib.request.urlopen(base_url, timeout=_NETWORK_SECONDS).close()
+
+    return None if _within(_NETWORK_SECONDS, knock) else "its server cannot be reached"
+
+
+class Wandb:
+    def __init__(self, config: Config, run_id: str, say: Callable[[str], None]) -> None:
+        os.environ.setdefault("WANDB_SILENT", "true")
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        settings = config.logging
+        folder = Path(settings.wandb_save_dir or config.checkpoint.save or ".")
+        folder.mkdir(parents=True, exist_ok=True)
+
+        def start(mode: str) -> Any:
+            return wandb.init(
+                project=settings.wandb_project,
+                entity=settings.wandb_entity or None,
+                name=settings.wandb_exp_name or None,
+                id=run_id,
+                resume="allow" if mode == "online" else None,
+                mode=mode,
+                dir=folder,
+                config=config.flags() | {"world_size": config.world_size, "data_parallel_size": config.dp},
+                # The console stays ours: W&B would wrap it, and record each redraw of the progress bar.
+                settings=wandb.Settings(init_timeout=_INIT_SECONDS, console="off"),
+            )
+
+        mode = os.environ.get("WANDB_MODE", "online")
+        reason = _why_offline(wandb.setup().settings.base_url) if mode == "online" else f"WANDB_MODE is {mode}"
+        if not reason:
+            try:
+                self._run = start("online")
+                say(f"W&B: {self._run.url}")
+            except wandb.Error as error:  # by its type only: its text could quote the key
+                reason = f"it refused the run ({type(error).__name__})"
+                wandb.teardown()
+        if reason:
+            self._run = start("disabled" if mode == "disabled" else "offline")
+            sync = f"; upload it later with `wandb sync {folder / 'wandb'}/offline-run-*-{run_id}`" * (
+                mode != "disabled"
+            )
+            say(f"W&B is offline, as {reason}{sync}")
+        # W&B's own step cannot go back, as iterations do after a restart or a rollback.
+        self._run.define_metric("*", step_metric=STEP)
+
+    def write(self, record: Record) -> None:
+        if values := _named(record):
+            self._run.log({STEP: record["iteration"]} | values)
+
+    def close(self) -> None:
+        _within(_FINISH_SECONDS, self._run.finish)
+
+
+class TensorBoard:
+    def __init__(self, folder: str, first_iteration: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Hides what an earlier start logged beyond its last checkpoint.
+        self._writer = SummaryWriter(folder, purge_step=first_iteration, max_queue=1000, flush_secs=10)
+
+    def write(self, record: Record) -> None:
+        for name, value in _named(record).items():
+            self._writer.add_scalar(name, value, record["iteration"])
+
+    def close(self) -> None:
+        self._writer.close()

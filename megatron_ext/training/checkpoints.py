@@ -1,0 +1,102 @@
+"""A run's dealings with its checkpoint folder: claiming it, starting from it, and when to save."""
+
+import uuid
+from pathlib import Path
+
+from megatron_ext.checkpoint.folder import Folder
+from megatron_ext.checkpoint.start import open_start, same_folder
+from megatron_ext.errors import InputError
+from megatron_ext.faults import requeue
+from megatron_ext.files import write_atomically
+from megatron_ext.job import Job
+from megatron_ext.metrics.reporter import Reporter
+from megatron_ext.progress import Progress
+from megatron_ext.training.restore import Restored, restore
+from megatron_ext.training.saving import Saver
+from megatron_ext.training.trainer import Trainer
+
+RUN_ID_FILE = "run_id.txt"
+
+
+class Checkpoints:
+    def __init__(self, job: Job, trainer: Trainer, reporter: Reporter) -> None:
+        self._job, self._trainer, self._reporter, self._world = job, trainer, reporter, trainer.world
+        self._flags = job.config.checkpoint
+        self._folder = Folder(self._flags.save) if self._flags.save and not self._flags.eval_only else None
+        self._saver: Saver | None = None
+        self.origin: Path | None = None
+        self.run_id = ""
+        # The iteration of the newest checkpoint that this run could go on from.
+        self.saved_iteration = 0
+
+    def begin(self) -> Progress:
+        start, folder, flags = self._job.start, self._folder, self._flags
+        in_place = bool(folder and start.path and same_folder(start.path.parent, folder.path))
+        self.run_id = self._world.broadcast(self._claim(in_place) if self._world.leads else None)
+        restored = restore(self._trainer, start, self._reporter.say, not (flags.no_load_optim or flags.eval_only))
+        self.origin, self.saved_iteration = restored.path, restored.progress.iteration
+        if folder:
+            self._saver = Saver(self._job, self._trainer, self._reporter, folder, self.run_id)
+            if in_place:
+                self._rewind(folder, restored)
+        if self._world.leads:
+            requeue.report("running", self.saved_iteration)
+        return restored.progress
+
+    def _claim(self, in_place: bool) -> str:
+        """Lock the folder. Returns the run's id, which is kept there from the start, before any checkpoint."""
+        start, folder = self._job.start, self._folder
+        continues = start.manifest and not start.weights_only and (in_place or self._flags.ckpt_step is None)
+        run_id = (continues and start.manifest and start.manifest.run_id) or uuid.uuid4().hex[:12]
+        if not folder:
+            return run_id
+        if not folder.lock():
+            self._reporter.say(f"warning: {folder.path} is on a file system without locks; run only one job in it")
+        # The flags were checked before the lock was held, and another job may have saved since.
+        if (
+            folder.is_used()
+            if not in_place
+            else self._flags.ckpt_step is None and folder.candidates() != start.candidates
+        ):
+            raise InputError(f"another job has just saved in --save {folder.path}; start again, or give another folder")
+        if (kept := folder.path / RUN_ID_FILE).exists() and not continues:
+            return kept.read_text().strip() or run_id
+        write_atomically(kept, f"{run_id}\n".encode())
+        return run_id
+
+    def _rewind(self, folder: Folder, restored: Restored) -> None:
+        """Make the checkpoint that was loaded the latest."""
+        self._world.gather(None)
+        for moved in folder.rewind(restored.progress.iteration, restored.damaged) if self._world.leads else ():
+            self._reporter.say(f"set aside as {moved}")
+        if self._saver:
+            self._saver.iteration = restored.progress.iteration
+
+    def save_if_due(self, progress: Progress) -> float:
+        """Returns all the time that saves have cost. A save waits out a run of skips: it is what a rollback needs."""
+        interval, saver = self._flags.save_interval, self._saver
+        if saver and interval and not progress.skipped_in_a_row:
+            if progress.iteration // interval > self.saved_iteration // interval:
+                saver.save(progress)
+                self.saved_iteration = progress.iteration
+        return saver.stalled_seconds if saver else 0.0
+
+    def finish(self, progress: Progress) -> None:
+        if self._saver:
+            if self._saver.iteration != progress.iteration:
+                self._saver.save(progress)
+            self._saver.wait(required=True)
+            self.saved_iteration = progress.iteration
+
+    def can_roll_back(self) -> bool:
+        if self._saver:
+            self._saver.wait()
+        return self._world.broadcast(bool(self._folder and self._folder.iterations()))
+
+    def roll_back(self) -> Progress:
+        assert self._folder
+        start = self._world.broadcast(open_start("--save", str(self._folder.path)) if self._world.leads else None)
+        restored = restore(self._trainer, start, self._reporter.say)
+        self._rewind(self._folder, restored)
+        self.saved_iteration = restored.progress.iteration
+        return restored.progress

@@ -1,0 +1,110 @@
+"""Turns what happens in the loop into records."""
+
+import time
+from functools import partial
+
+from megatron_ext.config import sizes
+from megatron_ext.faults.stragglers import Stragglers
+from megatron_ext.metrics.dashboards import TensorBoard, Wandb
+from megatron_ext.metrics.reporter import Reporter
+from megatron_ext.planner import hardware
+from megatron_ext.progress import Progress
+from megatron_ext.runtime import device as devices
+from megatron_ext.training.trainer import Measures, Trainer
+
+# Iterations between the exchanges in which each rank tells its memory and its pace.
+_SURVEY_INTERVAL = 10
+
+
+class Recorder:
+    def __init__(self, trainer: Trainer, reporter: Reporter, started: float) -> None:
+        self._trainer, self._reporter, self._config, self._world = trainer, reporter, trainer.config, trainer.world
+        self._card = hardware.recognize(devices.name(self._world.device))
+        self._flops = sizes.flops_per_token(self._config)
+        self._stragglers = Stragglers(self._config.parallel.tp)
+        self._counted_until = started
+        self._steps = self._state_bytes = self._memory_bytes = 0
+        self._save_seconds = self._reported_save_seconds = self._waited = 0.0
+        self.step_seconds = 0.0
+
+    def start(self, progress: Progress, last: int, run_id: str) -> None:
+        config, settings = self._config, self._config.logging
+        if settings.wandb_project:
+            self._reporter.add("W&B", partial(Wandb, config, run_id, self._reporter.say))
+        if settings.tensorboard_dir:
+            self._reporter.add(
+                "--tensorboard-dir", partial(TensorBoard, settings.tensorboard_dir, progress.iteration + 1)
+            )
+        if progress.iteration < last:
+            layout = sizes.describe_layout(config)
+            event = {"event": "start", "last_iteration": last, "layout": layout, "run_id": run_id}
+            self._reporter.write({"iteration": progress.iteration + 1} | event)
+
+    def saved(self, all_save_seconds: float) -> None:
+        self._save_seconds = all_save_seconds
+
+    def skip(self, progress: Progress, reason: str, samples: list[dict]) -> None:
+        self._reporter.write({"iteration": progress.iteration, "event": "skip", "reason": reason, "samples": samples})
+
+    def rollback(self, troubled_iteration: int, progress: Progress) -> None:
+        event = {"event": "rollback", "to_iteration": progress.iteration, "rollbacks": progress.rollbacks}
+        self._reporter.write({"iteration": troubled_iteration} | event)
+
+    def step(
+        self,
+        progress: Progress,
+        measures: Measures,
+        lr: float,
+        samples: int,
+        skipped: bool,
+        started: float,
+        waited: float,
+    ) -> None:
+        now = time.perf_counter()
+        self.step_seconds = now - started
+        progress.useful_seconds += 0 if skipped else self.step_seconds - waited
+        progress.wall_seconds += now - self._counted_until
+        self._counted_until, self._waited = now, self._waited + waited
+        if self._steps % _SURVEY_INTERVAL == 0:
+            self._survey(progress)
+        self._steps += 1
+        speed = samples * self._config.model.seq_length / self.step_seconds
+        flops = speed * self._flops / self._world.size
+        record = {
+            "iteration": progress.iteration,
+            "consumed_samples": progress.consumed_samples,
+            "consumed_tokens": progress.consumed_tokens,
+            "loss": measures.loss,
+            "grad_norm": measures.grad_norm,
+            "lr": lr,
+            "batch_size": samples,
+            "step_time_s": self.step_seconds,
+            "tokens_per_s": speed,
+            "tflops_per_rank": flops / 1e12,
+            "mfu": flops / self._card.peak_flops if self._card else None,
+            "state_bytes": self._state_bytes,
+            "memory_bytes": self._memory_bytes,
+            "data_wait_s": waited,
+            "save_wait_s": self._save_seconds - self._reported_save_seconds,
+            "goodput": progress.useful_seconds / progress.wall_seconds,
+            "skipped_total": progress.skipped,
+            "skipped": skipped or None,
+            "loss_scale": progress.loss_scale.value if progress.loss_scale else None,
+            "params_norm": self._trainer.weight_norm() if self._config.logging.log_params_norm else None,
+        }
+        self._reported_save_seconds = self._save_seconds
+        self._reporter.write({field: value for field, value in record.items() if value is not None})
+
+    def _survey(self, progress: Progress) -> None:
+        """Over the host's network, so that it never waits for a GPU."""
+        trainer = self._trainer
+        own = [trainer.state_bytes, devices.peak_memory(self._world.device), *trainer.pace.take(), self._waited]
+        table, self._waited = self._world.gather_numbers(own), 0.0
+        self._state_bytes, self._memory_bytes = (int(column.max()) for column in table.T[:2])
+        # The first step, which compiles, says nothing of a rank's pace.
+        for ranks, cause in (
+            self._stragglers.update(table[:, 2:], _SURVEY_INTERVAL * self.step_seconds) if self._steps else ()
+        ):
+            hosts = self._world.gather(self._world.ranks.host)
+            event = {"event": "slow_rank", "ranks": ranks, "host": hosts[ranks[0]], "cause": cause}
+            self._reporter.write({"iteration": progress.iteration} | event)

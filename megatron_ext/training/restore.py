@@ -1,0 +1,87 @@
+"""The one path by which a run gets its state: a fresh start, a resume, fine-tuning and a rollback."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from megatron_ext.checkpoint import manifest as manifests
+from megatron_ext.checkpoint.manifest import Damaged, Manifest
+from megatron_ext.checkpoint.start import Start, no_whole_checkpoint
+from megatron_ext.checkpoint.tensors import Reader
+from megatron_ext.config import sizes
+from megatron_ext.config.schema import Config
+from megatron_ext.data.sampler import Position
+from megatron_ext.errors import InputError
+from megatron_ext.optim.loss_scale import starting_scale
+from megatron_ext.progress import Progress
+from megatron_ext.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Restored:
+    progress: Progress
+    path: Path | None = None
+    damaged: set[Path] = field(default_factory=set)
+
+
+def restore(trainer: Trainer, start: Start, say: Callable[[str], None], with_optimizer: bool = True) -> Restored:
+    config = trainer.config
+    restored = Restored(Progress(Position(config.model.seed, config.model.seq_length)))
+    trainer.clear()
+    if start.candidates:
+        path, manifest, damaged = (
+            _first_whole(trainer, start, say) if start.manifest else (start.candidates[0], None, set())
+        )
+        resumes = manifest and manifest.progress and not start.weights_only
+        with_optimizer = bool(with_optimizer and resumes and manifest and manifest.has_optimizer)
+        progress = (
+            Progress.from_json(manifest.progress) if manifest and manifest.progress and resumes else restored.progress
+        )
+        progress.updates *= with_optimizer
+        _load(trainer, Reader(path), with_optimizer)
+        restored = Restored(progress, path, damaged)
+    else:
+        trainer.initialize()
+    trainer.weights.publish()
+    restored.progress.loss_scale = starting_scale(config.precision, restored.progress.loss_scale)
+    return restored
+
+
+def _first_whole(trainer: Trainer, start: Start, say: Callable[[str], None]) -> tuple[Path, Manifest | None, set[Path]]:
+    world, faults = trainer.world, dict[Path, str]()
+    for path in start.candidates:
+        try:
+            manifest, fault = manifests.read(path), None
+            manifests.verify(path, manifest, manifests.share_of(manifest, world.rank, world.size), trainer.heartbeat)
+        except Damaged as damage:
+            fault = str(damage)
+        if not (fault := next(filter(None, world.gather(fault)), None)):
+            for bad, cause in faults.items():
+                say(f"warning: {bad} is damaged ({cause}), so {path.name} is used")
+            return path, manifest, set(faults)
+        faults[path] = fault
+    raise no_whole_checkpoint(str(start.candidates[0].parent), [f"{path.name}: {why}" for path, why in faults.items()])
+
+
+def _load(trainer: Trainer, reader: Reader, with_optimizer: bool) -> None:
+    check_shapes(reader, trainer.config)
+    state = trainer.state(with_optimizer)
+    pieces = (replace(p, key=prefix + p.key) for prefix, shard, tensor in state for p in shard.pieces(tensor))
+    reader.fill(pieces, trainer.heartbeat)
+
+
+def check_shapes(reader: Reader, config: Config) -> None:
+    """A checkpoint of stock megatron-core has no flags of ours to compare, only shapes."""
+    wanted = sizes.tensor_shapes(config.model, config.vocab)
+    found = {k: v for k, v in reader.shapes().items() if k.startswith(("embedding.", "decoder.", "output_layer."))}
+    for key in (sizes.EMBEDDING, sizes.OUTPUT):
+        if key in found and found[key][0] > config.vocab:  # padding
+            found[key] = (config.vocab, *found[key][1:])
+    if wrong := [key for key in wanted | found if wanted.get(key) != found.get(key)]:
+        raise InputError(
+            *(
+                f"{key} is {list(found.get(key, ())) or 'absent'} in {reader.folder}, and "
+                f"{list(wanted.get(key, ())) or 'absent'} by the flags; give the model flags that it was trained with"
+                for key in wrong[:6]
+            )
+        )
