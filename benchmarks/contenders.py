@@ -102,6 +102,11 @@ def stock(job: Job, world: Any) -> Iterator[Step]:
 
     config, model, device = job.config, job.config.model, world.device
     if not devices.is_gpu(device):
+        from megatron.core import utils
+
+        from megatron_ext.runtime import cpu_shim
+
+        cpu_shim.redirect(optimizer.clip_grads, utils)
         torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign,assignment]
     tensor_parallel.model_parallel_cuda_manual_seed(1)
     core = core_config(config)

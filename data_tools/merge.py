@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ def _open(inputs: Sequence[str], output: str) -> list[TokenFile]:
                 files[os.path.realpath(file.idx)] = file
     if os.path.realpath(f"{output}.idx") in files:
         problems.append(f"--output-prefix {output} is one of the inputs; give another")
+    problems += _absent_parts([file.prefix for file in files.values()])
     known = [file for file in files.values() if file.info]
     for file in known[1:]:
         first, info = known[0].info, file.info
@@ -38,6 +40,16 @@ def _open(inputs: Sequence[str], output: str) -> list[TokenFile]:
     if problems:
         raise InputError(*problems[:10])
     return list(files.values())
+
+
+def _absent_parts(prefixes: list[str]) -> list[str]:
+    """slurm/preprocess.sbatch numbers its parts, so a task that failed shows as a gap."""
+    parts = [match for prefix in prefixes if (match := re.search(r"part-(\d{5})-of-(\d{5})_(.*)_document$", prefix))]
+    if len({match.group(2, 3) for match in parts}) > 1:
+        return ["--input has parts of several arrays or keys; give one, as in 'DIR/part-*-of-00064_text_document.idx'"]
+    count = int(parts[0][2]) if parts else 0
+    absent = sorted(set(range(count)) - {int(match[1]) for match in parts})
+    return [f"--input lacks part {text.ranges(absent)} of {count}; run those tasks again, with PARTS={count}"] * bool(absent)
 
 
 def _document_starts(files: list[TokenFile]) -> Iterator[np.ndarray]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -23,6 +24,8 @@ import megatron_ext.__main__
 from megatron_ext.config.parse import to_argv
 from megatron_ext.data.loader import load
 from megatron_ext.data.sampler import Position, Sampler
+from data_tools.writer import TokenWriter
+from megatron_ext.errors import InputError
 from megatron_ext.job import prepare
 from megatron_ext.metrics import records
 from megatron_ext.runtime import device
@@ -97,6 +100,7 @@ class Process:
 
     def _child(self, function, before):
         os.setsid()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
         log = os.open(self.folder / "output", os.O_WRONLY | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
@@ -193,7 +197,9 @@ def _one_process(flags):
 def assert_same_run(run, reference, loss=1e-5, norm=1e-4):
     assert len(reference.values("loss")) >= 3
     for field, tolerance in (("loss", loss), ("grad_norm", norm), ("valid_loss", loss), ("test_loss", loss), ("lr", 0)):
-        assert run.values(field) == pytest.approx(reference.values(field), rel=tolerance, abs=0), field
+        # A value that was not finite is null in the file.
+        ours, theirs = ([-1 if value is None else value for value in one.values(field)] for one in (run, reference))
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=0), field
 
 
 def on_ranks(flags, function, before=None):
@@ -245,6 +251,21 @@ def assemble(pieces):
         place.copy_(piece.data)
     assert not any(tensor.isnan().any() for tensor in whole.values())
     return whole
+
+
+def write_tokens(prefix, documents):
+    writer = TokenWriter(str(prefix), np.dtype("<i4"))
+    writer.add_tokens(np.concatenate(documents))
+    writer.add_lengths(np.array([len(document) for document in documents]))
+    writer.finish(None, len(documents))
+    return str(prefix)
+
+
+def refusal(flags, *words):
+    """What is said of flags that are wrong."""
+    with pytest.raises(InputError) as caught:
+        prepare([*argv_of(flags), *words])
+    return str(caught.value)
 
 
 def make_corpus(folder):

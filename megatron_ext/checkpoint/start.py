@@ -116,7 +116,8 @@ def inherit(start: Start, given: Mapping[str, Any]) -> dict[str, Any]:
     if not names_files and given.get("tokenizer_type", kind) == kind:
         flags |= vars(start.manifest.tokenizer_flags(start.path))
     null = not names_files and given.get("tokenizer_type", kind) == "NullTokenizer"
-    flags["vocab_size"] = start.manifest.vocab - null
+    if null or start.manifest.vocab > start.manifest.tokenizer["size"] or kind == "NullTokenizer":
+        flags["vocab_size"] = start.manifest.vocab - null
     flags |= given
     if given.get("use_checkpoint_opt_param_scheduler") and not start.weights_only:
         flags |= {name: stored[name] for name in _RATE_FLAGS if name in stored}

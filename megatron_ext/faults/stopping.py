@@ -26,6 +26,9 @@ class Stopping:
         for number in STOP_SIGNALS:
             signal.signal(number, self._hear)
 
+    def was_signalled(self) -> bool:
+        return self._signalled is not None
+
     def _hear(self, number: int, frame: Any) -> None:
         now = time.perf_counter()
         if self._signalled is None:
@@ -40,7 +43,7 @@ class Stopping:
             margin = min(60 * settings.exit_margin_in_mins, self._allowed / 4) + step_seconds
             duration = settings.exit_duration_in_mins
             return (
-                self._signalled is not None,
+                self.was_signalled(),
                 bool(duration and elapsed > 60 * duration),
                 elapsed + margin > self._allowed,
             )

@@ -23,15 +23,17 @@ from megatron_ext.text import ranges
 _BEAT_SECONDS = 0.5
 # A rank whose beat stands still this long, once the job is in trouble, is dead or frozen.
 _SILENCE_SECONDS = 5 * _BEAT_SECONDS
+_BEATS_AFTER_SIGNAL = 20
 _FRAMES = 12
 _WAITING = ("torch/distributed/", "p2p_communication.py", ".wait(", ".tolist()", "_engine_run_backward")
 
 
 class Watchdog:
-    def __init__(self, store: dist.Store, ranks: Ranks, timeout_seconds: float) -> None:
+    def __init__(self, store: dist.Store, ranks: Ranks, timeout_seconds: float, signalled: Callable[[], bool] = bool) -> None:
+        self._signalled = signalled
         self._ranks, self._timeout = ranks, timeout_seconds
         # Connections of their own: the main thread's may be blocked in a wait.
-        self._beat_store, self._store = store.clone(), store.clone()
+        self._beat_store, self._store = (store.clone(), store.clone()) if ranks.size > 1 else (store, store)
         self._main = threading.get_ident()
         self._idle_beats = 0
         self._stopped, self._ending = threading.Event(), threading.Lock()
@@ -74,6 +76,8 @@ class Watchdog:
                     self._first_rank = json.loads(self._beat_store.get("beat/0"))
                 if self._stopped.wait(_BEAT_SECONDS):
                     return
+        if not self._stopped.is_set():
+            self._end(self._first_rank_gone, 1)
 
     def _watch(self) -> None:
         # Beats are counted, not timed, so that a job that was suspended as a whole goes on.
@@ -81,6 +85,11 @@ class Watchdog:
             self._idle_beats += 1
             if self._idle_beats * _BEAT_SECONDS > self._timeout:
                 self._end(self._explain_stall, 1)
+            # srun answers a rank's death with TERM, and soon after with KILL. NCCL would not notice in time.
+            elif self._ranks.rank == 0 and self._signalled() and self._idle_beats == _BEATS_AFTER_SIGNAL:
+                silent = _unless_stuck(lambda: self._silent_ranks()[0], 4 * _SILENCE_SECONDS)
+                if silent and not self._ending.locked() and not self._store.check(["failures"]):
+                    _print(silent)
 
     def _end(self, explain: Callable[[], str], status: int) -> NoReturn:
         self._ending.acquire()

@@ -1,7 +1,6 @@
 """Lets megatron-core, which assumes CUDA, run on a CPU. Never imported on a GPU."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,14 +12,25 @@ import torch.distributed.fsdp
 _CPU = torch.device("cpu")
 
 
-def _redirected(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    @functools.wraps(factory)
-    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
-        if kwargs.get("device") == "cuda":
-            kwargs["device"] = _CPU
-        return factory(*args, **kwargs)
+class _TorchOnCpu:
+    """Stands for `torch` inside a module that makes small tensors with device="cuda".
 
-    return make
+    Replacing the functions in torch itself would hide them from `with torch.device(...)`, in the whole process.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def tensor(self, *args: Any, **options: Any) -> torch.Tensor:
+        return torch.tensor(*args, **options | {"device": _CPU})
+
+    def zeros(self, *args: Any, **options: Any) -> torch.Tensor:
+        return torch.zeros(*args, **options | {"device": _CPU})
+
+
+def redirect(*modules: Any) -> None:
+    for module in modules:
+        module.torch = _TorchOnCpu()
 
 
 @functools.cache
@@ -35,10 +45,6 @@ def install() -> None:
     cuda.manual_seed = lambda seed: torch.default_generator.manual_seed(seed)
     cuda.get_rng_state = lambda device=None: torch.get_rng_state()
 
-    # The schedules and the optimizer make small tensors with device="cuda".
-    for name in ("tensor", "zeros"):
-        setattr(torch, name, _redirected(getattr(torch, name)))
-
     # The distributed optimizer tells a weight's type from a string such as "torch.cuda.FloatTensor".
     real_type = torch.Tensor.type
 
@@ -48,11 +54,10 @@ def install() -> None:
 
     torch.Tensor.type = cuda_type  # type: ignore[method-assign,assignment]
 
-    import warnings
+    from megatron.core.optimizer import optimizer
+    from megatron.core.pipeline_parallel import schedules
+    from megatron.core.tensor_parallel import random
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        from megatron.core.tensor_parallel import random
-
+    redirect(optimizer, schedules)
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)

@@ -1,5 +1,6 @@
 """The one place that knows whether this is a GPU or a CPU."""
 
+import ctypes
 import logging
 import os
 import resource
@@ -12,6 +13,7 @@ from megatron_ext.config.schema import Config
 from megatron_ext.errors import InputError
 from megatron_ext.runtime.ranks import Ranks
 
+_M_MMAP_THRESHOLD = -3
 HOST = torch.device("cpu")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -23,14 +25,14 @@ def uses_gpus(config: Config) -> bool:
 
 def import_megatron(on_gpu: bool) -> None:
     """Import megatron-core, adapted to the device and without its warnings about TE and apex."""
-    if not on_gpu:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        from megatron_ext.runtime import cpu_shim
-
-        cpu_shim.install()
     logging.getLogger("megatron").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        if not on_gpu:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            from megatron_ext.runtime import cpu_shim
+
+            cpu_shim.install()
         import megatron.core.models.gpt
         import megatron.core.optimizer  # noqa: F401
     # Advice about CUDA settings, and calls that newer torch has renamed: nothing that a user can act on.
@@ -50,8 +52,20 @@ def configure(config: Config) -> None:
         torch.use_deterministic_algorithms(True)
 
 
+def _return_freed_memory() -> None:
+    """Have glibc hand each large block back when it is freed.
+
+    Left alone it keeps blocks of up to 32 MiB, and the buffers that ZeRO makes and drops for each layer then leave
+    holes in the heap that add up to more than ZeRO saves.
+    """
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+
+
 def select(config: Config, ranks: Ranks) -> torch.device:
     if not uses_gpus(config):
+        if config.shard_size > 1:
+            _return_freed_memory()
         if config.kernels.te:
             raise InputError("--transformer-impl transformer_engine needs a GPU; use --transformer-impl local")
         if "OMP_NUM_THREADS" not in os.environ:

@@ -56,9 +56,19 @@ def _from_slurm(env: Mapping[str, str]) -> Ranks:
         local_rank=int(env["SLURM_LOCALID"]),
         local_size=tasks[int(env["SLURM_NODEID"])],
         launcher="srun",
-        address=env.get("MASTER_ADDR") or first_host(env["SLURM_STEP_NODELIST"]),
+        address=env.get("MASTER_ADDR") or _first_node_address(env),
         port=int(env.get("MASTER_PORT", port)),
     )
+
+
+def _first_node_address(env: Mapping[str, str]) -> str:
+    name = first_host(env["SLURM_STEP_NODELIST"])
+    try:
+        socket.getaddrinfo(name, None)
+    except OSError:
+        # A node's name in SLURM need not be a host's name. A batch script runs srun on the first node.
+        return env.get("SLURM_LAUNCH_NODE_IPADDR", name)
+    return name
 
 
 def first_host(nodelist: str) -> str:

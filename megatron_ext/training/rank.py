@@ -6,7 +6,8 @@ import traceback
 import torch
 import torch.distributed as dist
 
-from megatron_ext.errors import RunError, describe_os_error
+from megatron_ext.errors import InputError, RunError, describe_os_error
+from megatron_ext.faults import requeue
 from megatron_ext.faults.stopping import Stopping
 from megatron_ext.faults.watchdog import Watchdog
 from megatron_ext.job import Job
@@ -24,7 +25,7 @@ _BROKEN_TRANSFER = re.compile(r"gloo|NCCL|Connection (closed|reset)")
 def run_rank(job: Job, ranks: Ranks, stopping: Stopping) -> int:
     config = job.config
     store = connect(config, ranks)
-    watchdog = Watchdog(store, ranks, 60 * config.parallel.distributed_timeout_minutes)
+    watchdog = Watchdog(store, ranks, 60 * config.parallel.distributed_timeout_minutes, stopping.was_signalled)
     reporter = Reporter(config, leads=ranks.rank == 0)
     try:
         with join(config, ranks, devices.select(config, ranks), store) as world:
@@ -34,6 +35,8 @@ def run_rank(job: Job, ranks: Ranks, stopping: Stopping) -> int:
             watchdog.stop()
             world.gather(None)
     except RunError as error:
+        if isinstance(error, InputError):
+            requeue.report("refused", 0)
         watchdog.fail(error.render(), error.status)
     except Exception as error:
         if isinstance(error, OSError) and error.filename:

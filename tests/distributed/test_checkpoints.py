@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from megatron_ext.job import prepare
 from megatron_ext.model.gpt import core_config
 from megatron_ext.optim.adamw import AdamW
 from megatron_ext.training import saving
+from tests.harness import refusal
 from tests.harness import (
     DROPOUT,
     GPT,
@@ -68,12 +70,6 @@ def names(path):
     return sorted(entry.name for entry in path.glob("*iter_*"))
 
 
-def refusal(flags):
-    with pytest.raises(InputError) as caught:
-        prepare(argv_of(flags))
-    return str(caught.value)
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -108,7 +104,7 @@ def test_one_run_through_four_layouts(kept, model):
             | length
             | kept
             | parallel
-            | {"exit_interval": 3, "micro_batch_size": 1 + parallel["nproc"] // 2 % 3}
+            | {"exit_interval": 3, "micro_batch_size": {8: 3, 3: 2, 4: 6}[parallel["nproc"]]}
         )
     assert_same_run(run, one_process(model | length))
     for path in kept["save"].glob("iter_*"):
@@ -286,7 +282,7 @@ def stock_model(config):
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     core = core_config(config)
     core.perform_initialization = True
-    core.activation_func = torch.nn.functional.silu if config.model.swiglu else torch.nn.GELU("tanh")
+    core.activation_func = torch.nn.functional.silu if config.model.swiglu else partial(torch.nn.functional.gelu, approximate="tanh")
     model = config.model
     options = {
         "share_embeddings_and_output_weights": model.tied,

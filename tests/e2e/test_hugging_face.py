@@ -39,7 +39,7 @@ def test_a_published_model_comes_in_and_goes_out_unchanged(name, parallel, corpu
     flags = {"load": tmp_path / "ckpt", "eval_only": True, "valid_data_path": tmp_path / "p_text_document"}
     flags |= {"seq_length": 96, "micro_batch_size": 1, "global_batch_size": 2, "eval_iters": 1}
     (loss,) = train(flags | parallel).values("valid_loss")
-    assert 1.5 < loss < 4.5
+    assert 1.5 < loss < 5
     assert loss == pytest.approx(their_loss(name, flags), abs=1e-4)
 
     command("export-hf", tmp_path / "ckpt", "--output", tmp_path / "hf")

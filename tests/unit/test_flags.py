@@ -16,13 +16,8 @@ from megatron_ext.config.schema import FLAGS, Batch
 from megatron_ext.errors import InputError
 from megatron_ext.job import prepare
 from megatron_ext.model.gpt import core_config
+from tests.harness import refusal
 from tests.harness import GPT, LLAMA, ROOT, argv_of, layout
-
-
-def problems(flags, *words):
-    with pytest.raises(InputError) as caught:
-        prepare([*argv_of(flags), *words])
-    return str(caught.value)
 
 
 def test_all_problems_come_together_without_torch():
@@ -73,7 +68,7 @@ def test_all_problems_come_together_without_torch():
     ],
 )
 def test_one_mistake_gives_one_message(change, expected):
-    message = problems(GPT | change)
+    message = refusal(GPT | change)
     assert expected in message
     assert "problems" not in message
 
@@ -149,7 +144,7 @@ def test_yaml_with_the_command_line_on_top(tmp_path, encoding):
 )
 def test_yaml_errors_name_the_line(tmp_path, content, expected):
     (tmp_path / "c.yaml").write_text(content)
-    assert expected in problems(GPT, "--config", str(tmp_path / "c.yaml"))
+    assert expected in refusal(GPT, "--config", str(tmp_path / "c.yaml"))
 
 
 @given(

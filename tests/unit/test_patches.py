@@ -40,3 +40,9 @@ def test_the_column_parallel_product_still_breaks_the_graph():
 def test_megatron_core_still_names_cuda():
     assert 'device="cuda"' in inspect.getsource(schedules)
     assert "torch.cuda.FloatTensor" in inspect.getsource(DistributedOptimizer)
+
+
+def test_the_shim_leaves_torchs_device_context_working():
+    with torch.device("meta"):
+        assert torch.tensor([]).is_meta
+        assert torch.zeros(1).is_meta

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Tests a job's layout on your own GPUs and network: a shrunk model, stopped and resumed, against one process.
+#   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 slurm/selftest.sbatch --config F.yaml
+# SRUN_OPTIONS is added to each srun, for a container.
+#SBATCH --job-name=selftest
+#SBATCH --output=%x-%j.out
+#SBATCH --time=20
+set -eu
+
+folder=$PWD/selftest-$SLURM_JOB_ID
+read -ra options <<< "${SRUN_OPTIONS:-}"
+all=(srun --kill-on-bad-exit=1 --export=ALL "${options[@]}")
+one=("${all[@]}" --nodes=1 --ntasks=1 --ntasks-per-node=1)
+program=("${PYTHON:-python3}" -m megatron_ext)
+
+"${one[@]}" "${program[@]}" verify "$@" --world-size "${SLURM_NTASKS:-$SLURM_NNODES}" --write "$folder"
+"${one[@]}" "${program[@]}" train --config "$folder/reference.yaml"
+"${all[@]}" "${program[@]}" train --config "$folder/layout.yaml" --exit-interval 3
+"${all[@]}" "${program[@]}" train --config "$folder/layout.yaml"
+"${one[@]}" "${program[@]}" verify --compare "$folder"

@@ -1,0 +1,83 @@
+"""Document boundaries, and data that changes between two starts of a run."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from megatron_ext.data import datasets
+from megatron_ext.hf.config import to_hugging_face
+from megatron_ext.model.attention import attend, document_mask
+from tests.distributed.test_reference_models import as_theirs
+from tests.harness import (
+    GPT,
+    LLAMA,
+    Process,
+    assemble,
+    assert_same_run,
+    batches,
+    layout,
+    on_ranks,
+    one_process,
+    pieces_of,
+    train,
+    write_tokens,
+)
+
+BOUNDARIES = {"reset_position_ids": True, "reset_attention_mask": True, "eod_mask_loss": True, "seq_length": 36}
+
+
+@pytest.mark.parametrize("model", [GPT, LLAMA], ids=["gpt", "llama"])
+def test_a_packed_sample_equals_its_documents_run_apart(model):
+    flags = model | BOUNDARIES
+    ((config, (rows,), weights),) = on_ranks(flags, lambda job, t: (job.config, batches(job, t, 1), assemble(pieces_of(t))))
+    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**to_hugging_face(config.model, config.vocab)))
+    theirs.load_state_dict(as_theirs(config, weights), strict=False)
+    losses = []
+    for sample in np.concatenate([rows.tokens, rows.labels[:, -1:]], axis=1):
+        for document in np.split(sample, np.flatnonzero(sample == flags["vocab_size"]) + 1):
+            if len(ids := torch.from_numpy(document)) > 1:
+                losses.append(F.cross_entropy(theirs(ids[None, :-1]).logits[0], ids[1:], reduction="none"))
+    assert len(losses) > len(rows.tokens) + 5
+    (loss := torch.cat(losses).mean()).backward()
+    reference = one_process(flags)
+    assert reference.values("loss")[0] == pytest.approx(loss.item(), rel=1e-6)
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in theirs.parameters()])
+    assert reference.values("grad_norm")[0] == pytest.approx(norm.item(), rel=1e-5)
+
+    # The second stage of three has no other reason to read the data.
+    for parallel in (layout(tp=2, pp=2, vpp=2, sp=True), layout(pp=3, dp=2, zero=3, decoder_first_pipeline_num_layers=2)):
+        assert_same_run(train(flags | parallel), reference)
+    for flag in ("reset_attention_mask", "eod_mask_loss"):
+        assert train(flags | {flag: False, "train_iters": 1}).values("loss")[0] != pytest.approx(loss.item(), rel=1e-5)
+
+
+def test_the_gpus_sparse_mask_equals_the_dense_one():
+    def compare():
+        documents = (torch.rand(2, 256) < 0.02).cumsum(1, dtype=torch.int32)
+        inputs = torch.randn(2, 256, 4, 16), torch.randn(2, 256, 2, 16), torch.randn(2, 256, 2, 16)
+        mask = document_mask(documents, sparse=True)
+        torch.testing.assert_close(attend(*inputs, mask, 0.0), attend(*inputs, document_mask(documents, False), 0.0))
+
+    Process(compare).wait()
+
+
+def test_a_resumed_run_takes_a_new_source_batch_and_length(tmp_path):
+    a, b = (write_tokens(tmp_path / name, [np.arange(n) % 200]) for name, n in (("a", 1201), ("b", 601)))
+    flags = GPT | {"mock_data": None, "split": "1,0,0", "save": tmp_path / "c", "load": tmp_path / "c"}
+    assert "1.2K tokens  576 tokens  0.48" in train(flags | {"data_path": a, "train_iters": 4}).output
+    second = train(flags | {"data_path": ("1", b, "1", a), "train_iters": 8, "global_batch_size": 24} | layout(dp=2))
+    assert f"read from the start: {b}" in second.output
+    assert second.output.count(" 0.96\n") == 2
+    position = json.loads((tmp_path / "c/iter_0000008/megatron_ext.json").read_text())["progress"]["position"]
+    assert sorted(position["taken"].values()) == [48, 96]
+
+
+def test_a_bad_id_found_during_the_run_ends_it_clearly(tmp_path):
+    path = write_tokens(tmp_path / "p", [[1] * 3000 + [999] + [1] * 40_000])
+    flags = GPT | {"mock_data": None, "split": "1,0,0", "data_path": path, "train_iters": 300, "num_layers": 1}
+    run = train(flags | layout(dp=2, micro_batch_size=6), status=2, before=lambda: setattr(datasets, "_PROBED_TOKENS", 0))
+    assert run.output.count("holds token id 999") == 1

@@ -1,0 +1,95 @@
+"""W&B with its real client, TensorBoard, and the metrics file."""
+
+import os
+import runpy
+import socket
+
+import psutil
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from megatron_ext.errors import InputError
+from megatron_ext.metrics import dashboards, records
+from megatron_ext.planner import hardware
+from tests import wandb_files
+from tests.harness import GPT, ROOT, layout, train
+
+KEY = "0123456789abcdef0123456789abcdef01234567"
+
+
+@pytest.fixture
+def no_server(tmp_path):
+    """Sets up a process whose W&B server is a local port that refuses connections."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+
+        def setup(**more):
+            for name in [name for name in os.environ if name.startswith("WANDB_") or name.lower().endswith("_proxy")]:
+                del os.environ[name]
+            address = f"http://127.0.0.1:{closed.getsockname()[1]}"
+            os.environ.update(WANDB_BASE_URL=address, NETRC=str(tmp_path / "netrc"), HOME=str(tmp_path), **more)
+
+        yield setup
+
+
+def test_one_run_across_restarts_with_every_metric_of_the_dashboard(tmp_path, no_server):
+    def setup():
+        no_server()
+        hardware.recognize = lambda name: hardware.KNOWN["h100-80gb"]  # a CPU has no peak to give an MFU
+
+    flags = GPT | {"save": tmp_path / "c", "load": tmp_path / "c", "metrics_file": tmp_path / "m.jsonl"}
+    flags |= {"wandb_project": "p", "tensorboard_dir": tmp_path / "tb", "fp16": True, "loss_scale": 64}
+    first = train(flags | layout(dp=2, exit_interval=4), before=setup)
+    assert first.output.count("W&B is offline, as there is no key") == first.output.count("wandb sync") == 1
+    run = train(flags, before=setup)
+
+    ids, config, rows = wandb_files.read(tmp_path / "c")
+    assert ids == {(tmp_path / "c/run_id.txt").read_text().strip()}
+    assert config["hidden_size"] == 48
+    assert [(row["iteration"], row["lm loss"]) for row in rows if "lm loss" in row] == list(enumerate(run.values("loss"), 1))
+    workspace = runpy.run_path(str(ROOT / "examples/dashboard.py"))["workspace"]("team", "p")
+    panels = [panel for section in workspace.sections for panel in section.panels]
+    assert {name for panel in panels for name in (panel.x, *panel.y)} <= {name for row in rows for name in row}
+    assert all(0 < value < 1 for value in run.values("goodput"))
+
+    board = EventAccumulator(str(tmp_path / "tb")).Reload()
+    assert [point.value for point in board.Scalars("grad-norm")] == pytest.approx(run.values("grad_norm"))
+
+
+def test_with_a_key_and_no_network_it_goes_offline_and_keeps_the_key_to_itself(tmp_path, no_server):
+    run = train(GPT | {"wandb_project": "p", "save": tmp_path / "c"}, before=lambda: no_server(WANDB_API_KEY=KEY))
+    assert "its server cannot be reached" in run.output
+    assert len(wandb_files.read(tmp_path / "c")[2]) >= 10
+    assert KEY not in run.output
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_training_outlives_wandbs_service_and_a_full_disk_for_metrics(tmp_path, no_server):
+    def kill_the_service_at_iteration_3():
+        no_server()
+        real = dashboards.Wandb.write
+
+        def write(self, record):
+            for child in psutil.Process().children(recursive=True) if record["iteration"] == 3 else ():
+                child.kill()
+                child.wait()
+            real(self, record)
+
+        dashboards.Wandb.write = write
+
+    flags = GPT | {"wandb_project": "p", "save": tmp_path, "metrics_file": "/dev/full"}
+    run = train(flags, before=kill_the_service_at_iteration_3)
+    assert run.output.count("logging to --metrics-file failed, and training goes on") == 1
+    assert "test loss" in run.output
+    assert "Traceback" not in run.output
+
+
+def test_the_metrics_file_after_a_kill_and_a_restart(tmp_path):
+    (path := tmp_path / "m.jsonl").write_text('{"iteration": 1, "loss": 3}\n{"iteration": 2, "loss": 2}\n{"iterat')
+    file = records.MetricsFile(str(path))
+    file.write({"iteration": 2, "loss": float("nan")})
+    file.close()
+    assert [record["loss"] for record in records.curve(list(records.read(path)))] == [3, None]
+    path.write_text("step,loss\n")
+    with pytest.raises(InputError, match=r"m\.jsonl:1: not a metrics record"):
+        list(records.read(path))

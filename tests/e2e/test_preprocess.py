@@ -1,0 +1,214 @@
+"""Corpora as people save them."""
+
+import gzip
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import data_tools.__main__
+from data_tools import corpus as corpora
+from data_tools import preprocess
+from megatron_ext.config import schema
+from megatron_ext.data.token_file import TokenFile
+from megatron_ext.errors import InputError
+from megatron_ext.tokenizer import load_tokenizer
+from tests.harness import Process, data_command
+
+TEXTS = ["first one", "caf\u00e9 \u2028 \x85 \U0001f600", "  spells </s> and <|endoftext|> ", "last"]
+LINES = "".join(json.dumps({"text": text, "n": 1}, ensure_ascii=False) + "\n" for text in TEXTS)
+
+
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
+def parquet(**columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), buffer := pyarrow.BufferOutputStream(), row_group_size=2)
+    return buffer.getvalue().to_pybytes()
+
+
+@pytest.fixture
+def run(corpus, tmp_path):
+    def run(*argv, prefix="out/p", **options):
+        tokenizer = ["--tokenizer-model", corpus.tokenizer, "--append-eod"]
+        return data_command("preprocess", *tokenizer, "--output-prefix", tmp_path / prefix, *argv, **options)
+
+    return run
+
+
+def texts_in(corpus, prefix):
+    file, tokenizer = TokenFile(str(prefix)), load_tokenizer(schema.Tokenizer(tokenizer_model=str(corpus.tokenizer)))
+    ids, ends = file.read([(0, file.tokens)]).tolist(), [file.document_offset(n) for n in range(file.documents + 1)]
+    assert [place + 1 for place, id in enumerate(ids) if id == tokenizer.eod] == ends[1:]
+    return [tokenizer.decode(ids[start:end]) for start, end in zip(ends, ends[1:], strict=False)]  # noqa: RUF007
+
+
+def content_of(prefix):
+    return [Path(f"{prefix}_text_document.{ending}").read_bytes() for ending in ("bin", "idx", "meta.json")]
+
+
+SAVED_AS = {
+    "clean.jsonl": LINES.encode(),
+    "named.json": LINES.encode(),
+    "no-ending": LINES.encode(),
+    "mark.jsonl": LINES.encode("utf-8-sig"),
+    "crlf-blank.jsonl": ("\r\n" + LINES.replace("\n", "\r\n \r\n")).encode(),
+    "no-last-newline.jsonl": LINES.rstrip().encode(),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "utf16be.jsonl": ("\ufeff" + LINES).encode("utf-16-be"),
+    "empty-texts.jsonl": ('{"text": ""}\n{"text": null}\n' + LINES).encode(),
+    "two-members.json.gz": gzip.compress(LINES.encode()[:30]) + gzip.compress(LINES.encode()[30:]),
+    "two-frames.jsonl.zst": zstd(LINES.encode()[:30]) + zstd(LINES.encode()[30:]),
+    "lines.txt": "\r\n\r\n".join(TEXTS).encode("utf-8-sig"),
+    "lines.txt.gz": gzip.compress("\n".join(TEXTS).encode("utf-16")),
+    "table.parquet": parquet(text=[None, *TEXTS], n=range(5)),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_every_form_gives_the_same_documents(run, corpus, tmp_path, name):
+    (tmp_path / name).write_bytes(SAVED_AS[name])
+    output = run("--input", tmp_path / name)
+    assert texts_in(corpus, tmp_path / "out/p_text_document") == TEXTS
+    assert ("skipped 2 empty" in output) == (name == "empty-texts.jsonl")
+    assert len(list((tmp_path / "out").iterdir())) == 3
+
+
+@pytest.mark.parametrize(("unit", "expected"), [("paragraph", ["a\nb\n", "c\n"]), ("file", ["a\nb\n\n\nc\n"])])
+def test_units_of_plain_text(run, corpus, tmp_path, unit, expected):
+    (tmp_path / "t.txt").write_bytes(b"a\r\nb\r\n\r\n\r\nc")
+    run("--input", tmp_path / "t.txt", "--text-unit", unit)
+    assert texts_in(corpus, tmp_path / "out/p_text_document") == expected
+
+
+def test_several_keys_and_inspect(run, corpus, tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"q": "why", "a": "because"}\n{"q": "how", "a": ""}\n')
+    run("--input", tmp_path / "t.jsonl", "--json-keys", "q", "a")
+    assert [texts_in(corpus, tmp_path / f"out/p_{key}_document") for key in "qa"] == [["why", "how"], ["because"]]
+    shown = data_command("inspect", tmp_path / "out/p_q_document")
+    assert "documents   2" in shown
+    assert "'how'" in shown
+
+
+BAD_LINES = {
+    b'{"text": "cut': "not valid JSON",
+    b'{"text": "\xe9"}': "not valid UTF-8",
+    b'{"body": "x", "id": 1}': "no key 'text'; choose --json-keys from ['body', 'id']",
+    b'{"text": 5}': "'text' holds a value of type int",
+    b'{"text": "\\ud800"}': "'text' holds half of a surrogate pair",
+    b'"bare"': "not a JSON object",
+    b'{"text": "' + b"x" * 10**6 + b'"}': "the document is over the limit of 1,000,000 characters",
+}
+
+
+@pytest.mark.parametrize("line", BAD_LINES, ids=BAD_LINES.values())
+def test_a_bad_line_stops_or_is_listed(run, corpus, tmp_path, line):
+    (tmp_path / "t.jsonl").write_bytes(b'{"text": "a"}\n\n' + line + b'\n{"text": "b"}\n')
+    argv, expected = ["--input", tmp_path / "t.jsonl", "--max-document-mb", 1], f"t.jsonl:3: {BAD_LINES[line]}"
+    assert expected in run(*argv, status=2)
+    assert list((tmp_path / "out").iterdir()) == []
+    assert expected in run(*argv, "--skip-bad-lines")
+    assert expected in (tmp_path / "out/p.skipped.txt").read_text()
+    assert texts_in(corpus, tmp_path / "out/p_text_document") == ["a", "b"]
+
+
+BAD_FILES = {
+    "array.json": (b'[\n{"text": "a"}]', "a JSON array"),
+    "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "cut short or damaged"),
+    "cut.jsonl.zst": (zstd(LINES.encode())[:-4], "cut short or damaged"),
+    "cut.parquet": (parquet(text=TEXTS)[:-9], "cut short or damaged"),
+    "other.parquet": (parquet(body=TEXTS), "choose --json-keys from ['body']"),
+    "unmarked.jsonl": (LINES.encode("utf-16-le"), "UTF-16 without its byte-order mark"),
+    "table.csv": (b"text\na\n", ".csv is not read"),
+    "empty.jsonl": (b"", "holds no text"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_file_is_refused_by_name(run, tmp_path, name):
+    (tmp_path / name).write_bytes(BAD_FILES[name][0])
+    assert BAD_FILES[name][1] in run("--input", tmp_path / name, "--skip-bad-lines", status=2)
+
+
+def test_ids_beyond_16_bits(tmp_path):
+    (tmp_path / "t.txt").write_text("1 69999\n")
+    argv = ["preprocess", "--input", tmp_path / "t.txt", "--output-prefix", tmp_path / "p", "--append-eod", "--vocab-size"]
+    assert "t.txt:1: NullTokenizer reads ids from 0 to 100" in data_command(*argv, 100, status=2)
+    data_command(*argv, 70_000)
+    assert TokenFile(str(tmp_path / "p_text_document")).read([(0, 3)]).tolist() == [1, 69_999, 70_000]
+
+
+@pytest.fixture
+def shards(corpus, tmp_path):
+    (folder := tmp_path / "in [x]").mkdir()
+    lines = corpus.text.read_text().splitlines(keepends=True)
+    for number in range(5):
+        (folder / f"{number}.jsonl").write_text("".join(lines[number::2]))
+    (folder / "README.md").write_text("not a shard")
+    return folder
+
+
+def test_workers_globs_and_merged_parts_give_the_same_bytes(run, shards, tmp_path):
+    run("--input", shards, "--workers", 1)
+    run("--input", tmp_path / "in*" / "*.jsonl", "--workers", 3, prefix="three/p")
+    for part in range(7):
+        run("--input", shards, "--part", f"{part}/7", prefix=f"parts/{part}")
+    data_command("merge", "--input", tmp_path / "parts", "--output-prefix", tmp_path / "merged_text_document")
+    assert content_of(tmp_path / "out/p") == content_of(tmp_path / "three/p") == content_of(tmp_path / "merged")
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_an_interrupted_run_goes_on_from_its_last_shard(run, corpus, shards, tmp_path, how):
+    def stall_in_the_fourth_shard():
+        real = preprocess._Output.add
+
+        def add(self, encoded):
+            real(self, encoded)
+            if self.mark.shards == 3:
+                self.commit()
+                (tmp_path / "stalled").touch()
+                time.sleep(100)
+
+        preprocess._Output.add = add
+
+    argv = ["preprocess", "--tokenizer-model", corpus.tokenizer, "--append-eod", "--input", shards]
+    argv = list(map(str, [*argv, "--output-prefix", tmp_path / "out/p"]))
+    first = Process(lambda: data_tools.__main__.main(argv), stall_in_the_fourth_shard)
+    first.until((tmp_path / "stalled").exists)
+    assert "another preprocess is writing" in run("--input", shards, status=2)
+    os.kill(first.pid, how)
+    first.wait(130 if how == signal.SIGINT else -how)
+    assert not [path for path in (tmp_path / "out").iterdir() if path.suffix in (".bin", ".idx")]
+    assert "going on after 3 of 5 files" in run("--input", shards)
+    run("--input", shards, prefix="whole/p")
+    assert content_of(tmp_path / "out/p") == content_of(tmp_path / "whole/p")
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from(sorted(SAVED_AS)),
+    st.lists(st.tuples(st.integers(0, 2000), st.binary(max_size=3), st.integers(0, 3)), max_size=3),
+    st.sampled_from(corpora.TEXT_UNITS),
+)
+def test_a_fuzzed_file_gives_text_or_a_clear_error(tmp_path_factory, name, edits, unit):
+    content = bytearray(SAVED_AS[name])
+    for place, inserted, removed in edits:
+        content[place % len(content) : place % len(content) + removed] = inserted
+    (path := tmp_path_factory.mktemp("fuzz") / name).write_bytes(content)
+    reading = corpora.Reading(text_unit=unit, limit=70)
+    try:
+        for batch in corpora.batches(str(path), reading):
+            for _, item in batch.items:
+                assert all(text.encode().decode() == text for text in corpora.parse(batch.kind, item, reading))
+    except InputError as error:
+        assert str(error).startswith(str(path))
+    except corpora.BadLine as error:
+        assert len(str(error)) > 10

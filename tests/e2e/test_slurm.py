@@ -1,0 +1,121 @@
+"""The sbatch scripts, against real SLURM daemons."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from megatron_ext.runtime.ranks import first_host, from_environment
+from tests import cluster as clusters
+from tests import wandb_files
+from tests.harness import GPT, ROOT, Recorded, argv_of, assert_same_run, data_command, layout, one_process
+
+FOUR_RANKS = ["--nodes", 2, "--ntasks-per-node", 2]
+TP_AND_PP = layout(tp=2, pp=2, vpp=2, zero=1, nproc=None)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if reason := clusters.why_not():
+        (pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip)(reason)
+    cluster = clusters.Cluster()
+    try:
+        cluster.start()
+        yield cluster
+    finally:
+        cluster.stop()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (path := tmp_path / "a b 'c' \"d\" $(touch ran) $HOME").mkdir()
+    yield path
+    assert not list(tmp_path.rglob("ran"))
+
+
+def reach(job, run, iteration):
+    job.until(lambda: max(run.values("iteration"), default=0) >= iteration)
+
+
+def test_one_submission_survives_a_preemption_and_a_crash(cluster, folder):
+    model = GPT | {"train_iters": 60, "lr": 3e-4}
+    flags = model | TP_AND_PP | {"save": folder / "ckpt", "save_interval": 5, "async_save": True}
+    flags |= {"metrics_file": folder / "m.jsonl", "wandb_project": "test", "wandb_exp_name": folder.name}
+    job, run = cluster.submit("train.sbatch", FOUR_RANKS, argv_of(flags), folder), Recorded(folder / "m.jsonl")
+    reach(job, run, 3)
+    cluster.run("scancel", "--signal", "USR1", job.number)
+    job.until(lambda: len(run.events("start")) == 2)
+    reach(job, run, run.events("start")[1]["iteration"] + 12)
+    job.rank(3).kill()
+
+    assert job.end() == ("COMPLETED", 2), job.log
+    assert "on a signal" in job.log
+    assert "rank 3 on n2 is dead or frozen" in job.log
+    assert_same_run(run, one_process(model))
+    ids, config, rows = wandb_files.read(folder / "ckpt")
+    assert (len(ids), config["wandb_exp_name"]) == (1, folder.name)
+    assert list({row["iteration"]: row["lm loss"] for row in rows if "lm loss" in row}.values()) == run.values("loss")
+    assert not list(folder.glob(".slurm*"))
+
+
+def test_a_wrong_flag_is_not_requeued(cluster, folder):
+    job = cluster.submit("train.sbatch", FOUR_RANKS, argv_of(GPT | {"tensor_model_parallel_size": 3}), folder)
+    assert job.end() == ("FAILED", 0)
+    assert job.log.count("needs a multiple of 3 ranks") == 1
+
+
+def test_scancel_saves_and_is_not_requeued(cluster, folder):
+    flags = GPT | {"train_iters": 10**6, "save": folder / "ckpt", "metrics_file": folder / "m.jsonl"}
+    job = cluster.submit("train.sbatch", ["--ntasks", 1], argv_of(flags), folder)
+    reach(job, Recorded(folder / "m.jsonl"), 2)
+    cluster.run("scancel", job.number)
+    assert job.end() == ("CANCELLED", 0), job.log
+    assert list(folder.glob("ckpt/iter_*"))
+
+
+def test_a_frozen_rank_is_named_and_a_job_without_progress_gives_up(cluster, folder):
+    flags = GPT | {"train_iters": 10**6, "distributed_timeout_minutes": 0.15, "metrics_file": folder / "m.jsonl"}
+    job = cluster.submit("train.sbatch", ["--nodes", 2, "--ntasks", 2], argv_of(flags), folder, MAX_TRIES="1")
+    reach(job, Recorded(folder / "m.jsonl"), 2)
+    job.rank(1).send_signal(signal.SIGSTOP)
+    assert job.end() == ("FAILED", 0), job.log
+    assert "rank 1 on n2 is dead or frozen" in job.log
+    assert "trainer.py" in job.log
+    assert "giving up" in job.log
+
+
+def test_preprocessing_as_an_array(cluster, folder, corpus):
+    lines = corpus.text.read_text().splitlines(keepends=True)
+    for number in range(3):
+        (folder / f"{number}.jsonl").write_text("".join(lines[number * len(lines) // 3 : (number + 1) * len(lines) // 3]))
+    argv = [folder / "parts", "--input", folder, "--tokenizer-model", corpus.tokenizer, "--append-eod"]
+    assert cluster.submit("preprocess.sbatch", ["--array", "0-1"], argv, folder).end()[0] == "COMPLETED"
+    data_command("merge", "--input", folder / "parts", "--output-prefix", folder / "all")
+    assert (folder / "all.bin").read_bytes() == Path(corpus.prefix + ".bin").read_bytes()
+    next((folder / "parts").glob("part-00001*.idx")).unlink()
+    assert "part 1 of 2" in data_command("merge", "--input", folder / "parts", "--output-prefix", folder / "all", status=2)
+
+
+def test_the_selftest(cluster, folder):
+    job = cluster.submit("selftest.sbatch", ["--nodes", 2, "--ntasks", 2], argv_of(GPT | layout(pp=2, nproc=None)), folder)
+    assert job.end() == ("COMPLETED", 0), job.log
+    assert "equals one process" in job.log
+
+
+def test_the_scripts_pass_shellcheck():
+    scripts = [*ROOT.glob("slurm/*"), *ROOT.glob("examples/*.sh"), ROOT / ".ci/run"]
+    done = subprocess.run([Path(sys.executable).with_name("shellcheck"), *scripts], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_ranks_from_slurms_variables():
+    env = {"SLURM_STEP_NUM_TASKS": "7", "SLURM_PROCID": "6", "SLURM_LOCALID": "0", "SLURM_NODEID": "3"}
+    env |= {"SLURM_STEP_TASKS_PER_NODE": "2(x3),1", "SLURM_STEP_NODELIST": "localhost,n[1-3]", "SLURM_JOB_ID": "41"}
+    ranks = from_environment(env)
+    assert (ranks.rank, ranks.size, ranks.local_size, ranks.address) == (6, 7, 1, "localhost")
+    assert ranks.port != from_environment(env | {"SLURM_JOB_ID": "42"}).port
+    assert from_environment({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}).size == 1
+    assert first_host("rack[2-3]-gpu[07,09-11],x1") == "rack2-gpu07"

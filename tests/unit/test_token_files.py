@@ -1,0 +1,118 @@
+"""Token files: the same as megatron-core's, and checked before a run starts."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
+from megatron.core.datasets.utils import Split
+
+from data_tools import inspection
+from megatron_ext.config import schema
+from megatron_ext.data.token_file import TokenFile
+from megatron_ext.errors import InputError
+from megatron_ext.job import prepare
+from megatron_ext.tokenizer import load_tokenizer
+from tests import harness
+from tests.harness import GPT, argv_of, data_command, write_tokens
+
+FLAGS = GPT | {"mock_data": None, "eval_iters": 0, "split": "1,0,0"}
+
+
+def refusal(flags):
+    return harness.refusal(FLAGS | flags)
+
+
+def built_by_megatron(prefix, documents, dtype):
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype)
+    for sentences in documents:
+        builder.add_document(torch.tensor([id for ids in sentences for id in ids]), [len(ids) for ids in sentences])
+    builder.finalize(f"{prefix}.idx")
+    return str(prefix)
+
+
+def test_our_files_are_megatron_cores_byte_for_byte_and_feed_its_dataset(corpus, tmp_path):
+    tokenizer = load_tokenizer(schema.Tokenizer(tokenizer_model=str(corpus.tokenizer)))
+    documents = [[*ids, tokenizer.eod] for ids in tokenizer.encode([text for text in corpus.documents if text])]
+    theirs = built_by_megatron(tmp_path / "theirs", [[ids] for ids in documents], np.uint16)
+    for ending in (".bin", ".idx"):
+        assert Path(corpus.prefix + ending).read_bytes() == Path(theirs + ending).read_bytes()
+
+    config = GPTDatasetConfig(
+        random_seed=1,
+        sequence_length=16,
+        blend=([corpus.prefix], None),
+        split="1,0,0",
+        path_to_cache=str(tmp_path),
+        tokenizer=SimpleNamespace(eod=tokenizer.eod, vocab_size=600, unique_identifiers={}),
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+    )
+    longest = np.array([np.argmax([len(ids) for ids in documents])], np.int32)
+    dataset = GPTDataset(IndexedDataset(corpus.prefix), corpus.prefix, longest, None, Split.train, config)
+    ours = write_tokens(tmp_path / "one", [documents[longest[0]]])
+    (source,) = prepare(argv_of(FLAGS | {"data_path": ours, "vocab_size": 600, "seq_length": 16})).datasets["train"]
+    samples = source.read(np.arange(source.samples_per_epoch), seed=1)
+    assert sorted(dataset[i]["tokens"].tolist() for i in range(len(dataset))) == sorted(samples[:, :-1].tolist())
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.int64])
+def test_megatron_cores_files_are_read_and_merged_with_their_documents(tmp_path, dtype):
+    first = built_by_megatron(tmp_path / "a", [[[1, 2], [3]], [[4, 5, 6, 7]]], dtype)
+    second = built_by_megatron(tmp_path / "b", [[[8], [9], [65_000]]], np.uint16)
+    data_command("merge", "--input", first, second, "--output-prefix", tmp_path / "out/m")
+    ours, theirs = TokenFile(str(tmp_path / "out/m")), IndexedDataset(str(tmp_path / "out/m"))
+    assert [ours.document_offset(number) for number in range(4)] == [0, 3, 7, 10]
+    assert [ids.tolist() for ids in theirs[:]] == [[1, 2], [3], [4, 5, 6, 7], [8], [9], [65_000]]
+    assert theirs.document_indices.tolist() == [0, 2, 3, 6]
+    assert "is one of the inputs" in data_command("merge", "--input", tmp_path, "--output-prefix", first, status=2)
+
+
+def test_faults_are_caught_at_the_start(tmp_path, corpus):
+    path = write_tokens(tmp_path / "p", [[5] * 30, [203] * 30])
+    assert "holds token id 203, beyond the vocabulary of 203" in refusal({"data_path": path})
+    wide = {"data_path": path, "vocab_size": 300}
+    assert "leaves 0 tokens of" in refusal(wide | {"split": "99990,8,2", "eval_iters": 1})
+    assert "nothing to train on" in refusal(wide | {"split": "0,1,0"})
+    assert "up to three shares" in refusal(wide | {"split": "a,b"})
+    assert "a weight before every path" in refusal(wide | {"data_path": ("0.5", path, path)})
+    assert "did you mean" in refusal({"data_path": corpus.prefix.removesuffix("_text_document")})
+    other = {"data_path": corpus.prefix, "vocab_size": None, "tokenizer_model": "openai-community/gpt2"}
+    assert "was made by SentencePieceTokenizer with 600 tokens" in refusal(other)
+    os.truncate(path + ".bin", 100)
+    assert "p.bin is cut short" in refusal(wide)
+    Path(path + ".idx").write_bytes(b"TNTIDX\0\0" * 9)
+    assert "p.idx is not a Megatron token index" in refusal(wide)
+
+
+def test_a_blend_from_a_file(tmp_path):
+    a, b = (write_tokens(tmp_path / name, [[1] * 50]) for name in ("a", "b c"))
+    (tmp_path / "blend.txt").write_text(f"\ufeff# weights\r\n0.75 {a}\r\n\r\n.25 '{b}'")
+    sources = prepare(argv_of(FLAGS | {"data_args_path": tmp_path / "blend.txt"})).datasets["train"]
+    assert [(source.name, source.weight) for source in sources] == [(a, 3), (b, 1)]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.integers(0, 141), st.sampled_from([0, 1, 2, 8, 127, 128, 255])), max_size=4), st.integers(100, 400))
+def test_a_fuzzed_index_gives_data_or_a_clear_error(tmp_path_factory, changes, length):
+    path = write_tokens(tmp_path_factory.mktemp("fuzz") / "p", [[7] * 20] * 5)
+    content = bytearray(Path(path + ".idx").read_bytes())
+    for place, value in changes:
+        content[place] = value
+    Path(path + ".idx").write_bytes(content[:length])
+    with suppress(InputError):
+        inspection.show(path, schema.Tokenizer(), 3)
+    try:
+        job = prepare(argv_of(FLAGS | {"data_path": path, "split": "3,1,1", "eval_iters": 1}))
+    except InputError as error:
+        assert path in str(error)
+    else:
+        assert all((source.read(np.arange(20), 1) == 7).all() for (source,) in job.datasets.values())
