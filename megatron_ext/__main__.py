@@ -11,6 +11,9 @@ from megatron_ext.text import table
 
 VERBS = {
     "train": "Train a model; the same as pretrain_gpt.py",
+    "check": "Would this job start, and fit?",
+    "plan": "List a model's layouts on some GPUs, best first",
+    "verify": "Does this layout equal one process?",
     "inspect": "Show and check a folder of checkpoints",
     "import-hf": "Turn a Hugging Face model into a checkpoint",
     "export-hf": "Turn a checkpoint into a Hugging Face model",

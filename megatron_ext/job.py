@@ -1,11 +1,11 @@
 """A job: flags that have been parsed and checked, with their checkpoint, tokenizer and data found. No torch import."""
 
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from megatron_ext import text
-from megatron_ext.checkpoint.start import Start, changes, contradictions, find_start, inherit
+from megatron_ext.checkpoint.start import Start, changes, contradictions, with_checkpoint
 from megatron_ext.config import validate
 from megatron_ext.config.flag import spell
 from megatron_ext.config.notes import notes
@@ -15,6 +15,8 @@ from megatron_ext.config.schema import Config
 from megatron_ext.data.datasets import SPLITS, Datasets, open_datasets
 from megatron_ext.errors import InputError, collect
 from megatron_ext.files import unwritable
+from megatron_ext.planner import hardware, report
+from megatron_ext.planning import choose
 from megatron_ext.progress import Progress
 from megatron_ext.tokenizer import Tokenizer, load_tokenizer
 
@@ -31,8 +33,14 @@ class Job:
     notes: list[str]
 
 
-def prepare(argv: Sequence[str], world_size: int = 1) -> Job:
-    """Raises one `InputError` with all that is wrong."""
+def prepare(
+    argv: Sequence[str],
+    world_size: int = 1,
+    ranks_per_node: int = 0,
+    gpu: hardware.GPU | None = None,
+    more_checks: Callable[[Config], Iterable[str]] = lambda config: (),
+) -> Job:
+    """Raises one `InputError` with all that is wrong. `more_checks` runs once the model and the layout are sound."""
     parsed = parse(argv)
     typed, problems = parsed.values, parsed.problems
     if world_size > 1 and typed.get("nproc", world_size) != world_size:
@@ -45,8 +53,14 @@ def prepare(argv: Sequence[str], world_size: int = 1) -> Job:
         with collect(problems):
             tokenizer = load_tokenizer(config.tokenizer)
             config = replace(config, vocab=max(tokenizer.size, config.tokenizer.vocab_size))
+    if config.parallel.auto_parallel:
+        with collect(problems):
+            config = _auto_parallel(config, parsed, ranks_per_node or config.world_size, gpu)
     problems += contradictions(start, config, tokenizer)
     problems += _flag_problems(config, parsed)
+    if _is_sized(config, "micro_batch_size") and not any(validate.layout_problems(config)):
+        with collect(problems):
+            problems += more_checks(config)
     if not parsed.failed.intersection(vars(config.data)):
         with collect(problems):
             datasets = _open_data(config, tokenizer)
@@ -63,18 +77,23 @@ def prepare(argv: Sequence[str], world_size: int = 1) -> Job:
     return Job(config, tokenizer, datasets, start, told)
 
 
-def with_checkpoint(parsed: Parsed) -> Start:
-    """Find the checkpoint, and add to `parsed` the flags that come from it."""
-    flags = resolve(parsed.values).checkpoint
-    with collect(parsed.problems):
-        start = find_start(flags)
-        parsed.values = inherit(start, parsed.values)
-        return start
-    if flags.load or flags.pretrained_checkpoint:
-        # They might have come from the checkpoint, so their absence is no second problem.
-        parsed.failed.update(name for name in validate.MODEL_REQUIRED if name not in parsed.values)
-        parsed.failed.update(["tokenizer_type"] * ("num_layers" not in parsed.values))
-    return Start()
+def _is_sized(config: Config, *more: str) -> bool:
+    flags = config.flags()
+    return bool(config.vocab) and all(flags[name] for name in (*validate.MODEL_REQUIRED, "kv_channels", *more))
+
+
+def _auto_parallel(config: Config, parsed: Parsed, ranks_per_node: int, gpu: hardware.GPU | None) -> Config:
+    """The choice joins `parsed`, and is then checked like any other flags."""
+    parsed.failed.add("micro_batch_size")
+    if "global_batch_size" not in parsed.values:
+        raise InputError("--auto-parallel needs --global-batch-size, which keeps the run the same on any layout")
+    if not _is_sized(config):
+        return config
+    gpu = None if config.parallel.distributed_backend == "gloo" else gpu or hardware.detect()
+    plan = choose(parsed.values, config.vocab, config.world_size, hardware.machine_of(gpu, ranks_per_node))
+    parsed.values = parsed.values | plan.flags
+    parsed.notes.append(f"--auto-parallel chose {report.flags_of(plan)}")
+    return plan.config
 
 
 def _open_data(config: Config, tokenizer: Tokenizer | None) -> Datasets:

@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import time
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import IO
@@ -64,7 +65,7 @@ class Folder:
             iterations = [int(tracked), *(iteration for iteration in iterations if iteration < int(tracked))]
         return [self.checkpoint(iteration) for iteration in iterations]
 
-    def lock(self, flag: str = "--save") -> bool:
+    def lock(self) -> bool:
         """Become the folder's only writer, and clear what a crash left. False if the file system has no locks."""
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = open(self.path / ".lock", "a+")  # noqa: SIM115
@@ -74,7 +75,7 @@ class Folder:
                 self._lock.seek(0)
                 holder = self._lock.read(200).strip()
                 raise InputError(
-                    f"{flag} {self.path} is in use by another job ({holder}); stop it, or give another folder"
+                    f"--save {self.path} is in use by another job ({holder}); stop it, or give another folder"
                 )
             time.sleep(0.1)
         self._lock.truncate(0)
@@ -83,6 +84,12 @@ class Folder:
         for path in [*self.path.glob(".iter_*.partial"), *self.path.glob(".iter_*.removed")]:
             shutil.rmtree(path, ignore_errors=True)
         return bool(locked)
+
+    def holder(self) -> str | None:
+        """Who holds the lock, if another process does."""
+        with suppress(OSError), open(self.path / ".lock", "r+") as file:
+            return file.read(200).strip() or "unknown" if try_lock(file) is False else None
+        return None
 
     def unlock(self) -> None:
         if self._lock:

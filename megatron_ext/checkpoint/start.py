@@ -12,7 +12,10 @@ from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
 from megatron_ext.config.schema import FLAGS, Config
-from megatron_ext.errors import InputError
+from megatron_ext.config.parse import Parsed
+from megatron_ext.config.resolve import resolve
+from megatron_ext.config.validate import MODEL_REQUIRED
+from megatron_ext.errors import InputError, collect
 from megatron_ext.tokenizer import Tokenizer
 
 _RATE_FLAGS = [name for name in schema.names_in(schema.Schedule) if not name.endswith("scheduler")]
@@ -33,6 +36,20 @@ class Start:
 
 def same_folder(first: str | Path, second: str | Path) -> bool:
     return bool(first and second) and os.path.realpath(first) == os.path.realpath(second)
+
+
+def with_checkpoint(parsed: Parsed) -> Start:
+    """Find the checkpoint, and add to `parsed` the flags that come from it."""
+    flags = resolve(parsed.values).checkpoint
+    with collect(parsed.problems):
+        start = find_start(flags)
+        parsed.values = inherit(start, parsed.values)
+        return start
+    if flags.load or flags.pretrained_checkpoint:
+        # They might have come from the checkpoint, so their absence is no second problem.
+        parsed.failed.update(name for name in MODEL_REQUIRED if name not in parsed.values)
+        parsed.failed.update(["tokenizer_type"] * ("num_layers" not in parsed.values))
+    return Start()
 
 
 def find_start(flags: schema.Checkpoint, env: Mapping[str, str] = os.environ) -> Start:

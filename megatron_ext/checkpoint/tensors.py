@@ -21,6 +21,8 @@ import xxhash
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from megatron_ext.config import sizes
+from megatron_ext.config.schema import Config
 from megatron_ext.errors import InputError
 from megatron_ext.files import sync_file
 from megatron_ext.pieces import Piece
@@ -157,8 +159,21 @@ class Reader:
             ) from None
         self._corners = {key: np.array([(b.offset, b.shape) for b in boxes]) for key, boxes in self.boxes.items()}
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {key: boxes[0].global_shape for key, boxes in self.boxes.items()}
+    def check_shapes(self, config: Config) -> None:
+        """A checkpoint of stock megatron-core has no flags of ours to compare, only shapes."""
+        wanted = sizes.tensor_shapes(config.model, config.vocab)
+        found = {k: v[0].global_shape for k, v in self.boxes.items() if k.startswith(("embedding.", "decoder.", "output_layer."))}
+        for key in (sizes.EMBEDDING, sizes.OUTPUT):
+            if key in found and found[key][0] > config.vocab:  # padding
+                found[key] = (config.vocab, *found[key][1:])
+        if wrong := [key for key in wanted | found if wanted.get(key) != found.get(key)]:
+            raise InputError(
+                *(
+                    f"{key} is {list(found.get(key, ())) or 'absent'} in {self.folder}, and "
+                    f"{list(wanted.get(key, ())) or 'absent'} by the flags; give the model flags that it was trained with"
+                    for key in wrong[:6]
+                )
+            )
 
     def fill(self, pieces: Iterable[Piece], heartbeat: Callable[[], None] = lambda: None) -> None:
         """Copy into each piece what the stored boxes hold of it. Each box that is needed is read once."""

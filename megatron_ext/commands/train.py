@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> int:
     # From the first moment, so that an early signal ends in a checkpoint, not in a crash.
     stopping.listen()
     try:
-        job = prepare(argv, ranks.size)
+        job = prepare(argv, ranks.size, ranks.local_size if ranks.size > 1 else 0)
     except InputError:
         if ranks.rank:
             # Rank 0 says it, and the launcher then ends the job. If not, the fault is this node's alone.
@@ -32,18 +32,29 @@ def main(argv: Sequence[str]) -> int:
     return start(job, ranks, stopping)
 
 
-def start(job: Job, ranks: Ranks, stopping: Stopping) -> int:
+def _quiet_torch() -> None:
     # When a rank dies, torch would otherwise print a C++ stack for each connection that breaks.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
+
+def import_for_cpu_ranks() -> None:
+    """Import once, for all the ranks that are forked next."""
+    _quiet_torch()
+    from megatron_ext.runtime import device
+
+    device.import_megatron(on_gpu=False)
+    import megatron_ext.training.rank  # noqa: F401
+
+
+def start(job: Job, ranks: Ranks, stopping: Stopping) -> int:
+    _quiet_torch()
     from megatron_ext.runtime import device
 
     if job.config.world_size == ranks.size:
         return _run(job, stopping, ranks)
     on_gpu = device.uses_gpus(job.config)
     if not on_gpu:
-        # Imported once here, for all the ranks that are forked next.
-        device.import_megatron(on_gpu)
-        import megatron_ext.training.rank  # noqa: F401
+        import_for_cpu_ranks()
     return launch(job.config.world_size, partial(_run, job, stopping), fork=not on_gpu)
 
 

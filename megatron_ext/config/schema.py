@@ -163,6 +163,7 @@ class Precision:
 @dataclass(frozen=True)
 class Parallel:
     nproc: int = flag(0, "Start this many ranks on this machine.", below=257)
+    auto_parallel: bool = flag(False, "Take the planner's best layout for the ranks at hand, keeping the flags given.")
     tensor_model_parallel_size: int = flag(1, "TP: ranks that share each layer.")
     pipeline_model_parallel_size: int = flag(1, "PP: stages that share the stack of layers.")
     num_layers_per_virtual_pipeline_stage: int = flag(0, "Interleave the pipeline, in chunks of this many layers.")

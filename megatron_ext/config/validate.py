@@ -211,3 +211,11 @@ def conflicts(config: Config, given: Collection[str]) -> Iterator[str]:
         ),
     }
     yield from (message for message, broken in rules.items() if broken)
+
+
+def gpu_problems(config: Config) -> Iterator[str]:
+    """What works on a CPU, through a dense mask, but not in a GPU's sparse attention."""
+    if config.data.reset_attention_mask and config.model.attention_dropout:
+        yield "on a GPU, --reset-attention-mask has no kernel with dropout; give --attention-dropout 0"
+    if config.data.reset_attention_mask and config.model.kv_channels < 16:
+        yield "on a GPU, --reset-attention-mask needs --kv-channels 16 or more"

@@ -22,9 +22,10 @@ def _refuse(subject: str, reasons: dict[str, object]) -> None:
         raise InputError(f"{subject}: {'; '.join(found)}")
 
 
-def as_exported(model: Model) -> Model:
+def as_exported(model: Model, qwen_tokenizer: bool) -> Model:
     """The model with the biases that Hugging Face's form of it cannot leave out. They are exported as zeros."""
-    if not model.swiglu:
+    # transformers rebuilds any Qwen2 model's tokenizer in Qwen's way. With another tokenizer, Llama is the safe form.
+    if not model.swiglu or (model.add_qkv_bias and not qwen_tokenizer):
         return replace(model, disable_bias_linear=False, add_qkv_bias=True)
     return model
 

@@ -19,7 +19,7 @@ from megatron_ext.hf.importing import WEIGHTS, WEIGHTS_INDEX
 from megatron_ext.hf.names import Link, links
 from megatron_ext.hf.tokenizer import exported_files
 from megatron_ext.runtime.device import HOST
-from megatron_ext.tokenizer import load_tokenizer
+from megatron_ext.tokenizer import HUGGING_FACE_CONFIG, load_tokenizer
 
 FILE_BYTES = 2**30
 
@@ -34,7 +34,7 @@ def _tensor(reader: Reader, link: Link, model: schema.Model, dtype: torch.dtype)
 def _write_weights(reader: Reader, model: schema.Model, vocab: int, dtype: torch.dtype, folder: Path) -> None:
     files: list[list[Link]] = [[]]
     held = total = 0
-    for link in links(as_exported(model), vocab):
+    for link in links(model, vocab):
         size = math.prod(link.shape) * dtype.itemsize
         if files[-1] and held + size > FILE_BYTES:
             files.append([])
@@ -56,8 +56,10 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
 
 def export_model(checkpoint: Path, manifest: Manifest, output: Path, dtype: torch.dtype | None) -> str:
     """Returns the architecture's name. `output` appears only when it is whole."""
-    model, reader = manifest.section(schema.Model), Reader(checkpoint)
-    config, tokenizer = to_hugging_face(model, manifest.vocab), load_tokenizer(manifest.tokenizer_flags(checkpoint))
+    tokenizer, reader = load_tokenizer(manifest.tokenizer_flags(checkpoint)), Reader(checkpoint)
+    files = tokenizer.files()
+    model = as_exported(manifest.section(schema.Model), not files or b"Qwen2Tokenizer" in files.get(HUGGING_FACE_CONFIG, b""))
+    config = to_hugging_face(model, manifest.vocab)
     dtype = dtype or reader.boxes[EMBEDDING][0].dtype
     first = tokenizer.encode([""])[0]
     config |= {"bos_token_id": first[0] if first else tokenizer.eod, "eos_token_id": tokenizer.eod}

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, process
 from megatron_ext.tokenizer import HUGGING_FACE_CONFIG, HUGGING_FACE_FILE, SENTENCEPIECE_FILE, SentencePiece, Tokenizer
 
 _SPACE = "\u2581"
-# This class takes tokenizer.json as it is. A model's own class may rebuild it, with that model's habits.
+# For a tokenizer that names no class. This one takes tokenizer.json as it is; a model's own may rebuild it.
 _CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
 
 
@@ -19,7 +19,7 @@ def exported_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         converted, settings = _from_sentencepiece(files[SENTENCEPIECE_FILE], tokenizer)
         files = {HUGGING_FACE_FILE: converted.to_str().encode(), HUGGING_FACE_CONFIG: json.dumps(settings).encode()}
     if files:
-        files[HUGGING_FACE_CONFIG] = json.dumps(json.loads(files[HUGGING_FACE_CONFIG]) | _CLASS, indent=2).encode()
+        files[HUGGING_FACE_CONFIG] = json.dumps(_CLASS | json.loads(files[HUGGING_FACE_CONFIG]), indent=2).encode()
     return files
 
 

@@ -129,11 +129,14 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         # Hides what an earlier start logged beyond its last checkpoint.
-        self._writer = SummaryWriter(folder, purge_step=first_iteration, max_queue=1000, flush_secs=10)
+        self._writer: Any = SummaryWriter(folder, purge_step=first_iteration, max_queue=1000, flush_secs=10)
 
     def write(self, record: Record) -> None:
-        for name, value in _named(record).items():
-            self._writer.add_scalar(name, value, record["iteration"])
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        # One event for the record. `add_scalar` would queue, checksum and write one for each value.
+        if values := [Summary.Value(tag=name, simple_value=value) for name, value in _named(record).items()]:
+            self._writer.file_writer.add_summary(Summary(value=values), record["iteration"])
 
     def close(self) -> None:
         self._writer.close()

@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+import os
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import yaml
 
 from megatron_ext.errors import InputError
@@ -24,9 +27,11 @@ class GPU:
     # To the other GPUs of its node, and to other nodes.
     link_bandwidth: float
     network_bandwidth: float
+    # For offload: the link to the host, and one GPU's share of the node's memory.
     host_bandwidth: float = 25
+    host_memory_gib: float = 120
     # The share of `tflops` that a large product sustains during training, once the card is hot.
-    matmul_share: float = 0.75
+    matmul_share: float = 0.78
 
     @property
     def peak_flops(self) -> float:
@@ -36,17 +41,49 @@ class GPU:
 KNOWN = {
     gpu.name: gpu
     for gpu in (
-        GPU("h100-80gb", 79.6, 989, 3350, 450, 50, 50, matmul_share=0.66),
+        GPU("h100-80gb", 79.6, 989, 3350, 450, 50, 50, 240, matmul_share=0.7),
         # The variant with HBM2e, capped at 500 W.
-        GPU("h100-96gb", 95, 989, 2400, 450, 50, 50, matmul_share=0.52),
-        GPU("h200-141gb", 140, 989, 4800, 450, 50, 50, matmul_share=0.66),
-        GPU("a100-80gb", 80, 312, 2039, 300, 25),
+        GPU("h100-96gb", 95, 989, 2400, 450, 50, 50, 240, matmul_share=0.52),
+        GPU("h200-141gb", 140, 989, 4800, 450, 50, 50, 240, matmul_share=0.7),
+        GPU("a100-80gb", 80, 312, 2039, 300, 25, 25, 240),
         GPU("a100-40gb", 40, 312, 1555, 300, 25),
-        GPU("rtx4090-24gb", 24, 165, 1008, 12, 3, matmul_share=0.9),
+        GPU("rtx4090-24gb", 24, 165, 1008, 12, 3, 25, 60, matmul_share=0.9),
     )
 }
 _SHORT_NAMES = {"h100": "h100-80gb", "h200": "h200-141gb", "a100": "a100-80gb", "rtx4090": "rtx4090-24gb"}
 _SHORT_NAMES["24gb"] = "rtx4090-24gb"
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpu: GPU
+    gpus_per_node: int = 8
+    on_gpu: bool = True
+
+    @property
+    def usable_bytes(self) -> float:
+        """CUDA and NCCL keep about 1.5 GiB for themselves, and the allocator loses a few percent to gaps."""
+        return max(1.0, (self.gpu.memory_gib - 1.5 * self.on_gpu) * 2**30 * 0.95)
+
+
+def detect() -> GPU | None:
+    """This machine's GPU, without starting CUDA. An unknown one is taken for an A100 with its own memory."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return None
+    try:
+        query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+        name, mebibytes = subprocess.run(query, capture_output=True, text=True, timeout=60).stdout.split("\n")[0].split(",")
+        return dataclasses.replace(recognize(name) or KNOWN["a100-80gb"], name=name, memory_gib=int(mebibytes) / 1024)
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return None
+
+
+def machine_of(gpu: GPU | None, ranks_per_node: int) -> Machine:
+    """With no GPU, the ranks are processes that share this machine's memory."""
+    if gpu:
+        return Machine(gpu, ranks_per_node)
+    share = psutil.virtual_memory().total // 2**30 / ranks_per_node
+    return Machine(GPU("CPU rank", share, 0.1, 10, 1, 1), ranks_per_node, on_gpu=False)
 
 
 def recognize(device_name: str) -> GPU | None:

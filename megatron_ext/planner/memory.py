@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from megatron_ext.config import sizes
 from megatron_ext.config.schema import Config
 
-_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def fullest(config: Config, on_gpu: bool = True) -> Memory:
 
 
 def estimate(config: Config, stage: Stage, on_gpu: bool = True) -> Memory:
-    width, optimizer = _BYTES[config.precision.name], config.optimizer
-    moments = _BYTES[optimizer.exp_avg_dtype] + _BYTES[optimizer.exp_avg_sq_dtype]
+    width, optimizer = BYTES[config.precision.name], config.optimizer
+    moments = BYTES[optimizer.exp_avg_dtype] + BYTES[optimizer.exp_avg_sq_dtype]
     count, shard = stage.parameters, stage.parameters // config.shard_size
     used = (_activations(config, stage, on_gpu), _workspace(config, stage, on_gpu))
     if config.memory.zero_stage < 2:
@@ -87,7 +87,7 @@ def estimate(config: Config, stage: Stage, on_gpu: bool = True) -> Memory:
 
 def _fullest_moment(config: Config, stage: Stage, sharded_gradient_bytes: int) -> tuple[int, int]:
     """Whole weights, and all gradients, when ZeRO 2 or 3 holds the most: as a unit's backward pass ends."""
-    width, layers = _BYTES[config.precision.name], sum(stage.chunks)
+    width, layers = BYTES[config.precision.name], sum(stage.chunks)
     # An embedding that is also the output layer stays whole, with its gradient, through the backward pass.
     shared = stage.embedding if stage.first and stage.last and config.model.tied else 0
     layer = stage.layer * (layers > 0)
@@ -110,31 +110,31 @@ def _fullest_moment(config: Config, stage: Stage, sharded_gradient_bytes: int) -
     return max(found, key=sum)
 
 
-def _compiled(config: Config, on_gpu: bool) -> bool:
+def compiled(config: Config, on_gpu: bool) -> bool:
     return on_gpu if config.kernels.compile is None else config.kernels.compile
 
 
-def _residual_bytes(config: Config) -> float:
+def residual_bytes(config: Config) -> float:
     """One token of the residual stream, on one rank."""
     split = config.parallel.tp if config.parallel.sequence_parallel else 1
-    return _BYTES[config.precision.name] * config.model.hidden_size / split
+    return BYTES[config.precision.name] * config.model.hidden_size / split
 
 
 def _norm_bytes(config: Config, on_gpu: bool) -> float:
     """What a norm keeps, as a multiple of its input. A CPU's eager RMSNorm is several steps, each in fp32."""
-    stepwise = config.model.normalization == "RMSNorm" and not on_gpu and not _compiled(config, on_gpu)
-    return 8 / _BYTES[config.precision.name] if stepwise else 1
+    stepwise = config.model.normalization == "RMSNorm" and not on_gpu and not compiled(config, on_gpu)
+    return 8 / BYTES[config.precision.name] if stepwise else 1
 
 
 def layer_bytes(config: Config, on_gpu: bool) -> float:
     """What one layer keeps of one token for its backward pass."""
-    model, width, tp = config.model, _BYTES[config.precision.name], config.parallel.tp
-    compiled, selective = _compiled(config, on_gpu), config.memory.recompute_granularity == "selective"
+    model, width, tp = config.model, BYTES[config.precision.name], config.parallel.tp
+    fused, selective = compiled(config, on_gpu), config.memory.recompute_granularity == "selective"
     queries, keys = model.num_attention_heads * model.kv_channels, max(model.num_query_groups, tp) * model.kv_channels
     # Each of the two norms keeps its input, and the product after it keeps the norm's output.
     residual = 2 * _norm_bytes(config, on_gpu) + 2
     if model.hidden_dropout:
-        residual += 2 * (1 / width if on_gpu or compiled else 1)
+        residual += 2 * (1 / width if on_gpu or fused else 1)
     # Attention keeps the fused projection, its own output, and a copy of whatever was rotated or regrouped.
     attention = queries + 2 * keys + queries
     attention += (queries + keys) if model.rope or model.qk_layernorm else queries * (queries != keys)
@@ -144,8 +144,8 @@ def layer_bytes(config: Config, on_gpu: bool) -> float:
         # Scores, dropout's mask and their product, in fp32, with their own copies of queries, keys and values.
         attention = 4 / width * 3 * (model.num_attention_heads * model.seq_length + queries) + queries
     # The MLP keeps its first product and the activation; eager SwiGLU also keeps the gate.
-    mlp = sizes.fc1_width(model) + (not selective) * model.ffn_hidden_size * (2 if model.swiglu and not compiled else 1)
-    return residual * _residual_bytes(config) + width * (attention + mlp) / tp
+    mlp = sizes.fc1_width(model) + (not selective) * model.ffn_hidden_size * (2 if model.swiglu and not fused else 1)
+    return residual * residual_bytes(config) + width * (attention + mlp) / tp
 
 
 def microbatches_in_flight(config: Config, stage: Stage) -> float:
@@ -164,7 +164,7 @@ def recomputed_layers(config: Config, layers: int) -> int:
 
 
 def _activations(config: Config, stage: Stage, on_gpu: bool) -> int:
-    memory, layer, residual = config.memory, layer_bytes(config, on_gpu), _residual_bytes(config)
+    memory, layer, residual = config.memory, layer_bytes(config, on_gpu), residual_bytes(config)
     group = memory.recompute_num_layers if memory.recompute_method == "uniform" else 1
     kept = 0.0
     for layers in stage.chunks:
@@ -175,7 +175,7 @@ def _activations(config: Config, stage: Stage, on_gpu: bool) -> int:
 
 
 def _workspace(config: Config, stage: Stage, on_gpu: bool) -> int:
-    model, width, tp = config.model, _BYTES[config.precision.name], config.parallel.tp
+    model, width, tp = config.model, BYTES[config.precision.name], config.parallel.tp
     tokens, columns, memory = config.batch.micro_batch_size * model.seq_length, config.padded_vocab // tp, config.memory
     # A layer's backward pass: its widest gradients, those of its weights, and the layers that it recomputes.
     backward = width * (tokens * (2 * sizes.fc1_width(model) / tp + 3 * model.hidden_size) + stage.layer)
@@ -183,14 +183,14 @@ def _workspace(config: Config, stage: Stage, on_gpu: bool) -> int:
         group = min(memory.recompute_num_layers, max(stage.chunks)) if memory.recompute_method == "uniform" else 1
         backward += group * tokens * layer_bytes(config, on_gpu)
     # The loss: a chunk of logits and their gradient, and the gradients of its input and its weight.
-    logit = 2 * width if _compiled(config, on_gpu) else width + 8
+    logit = 2 * width if compiled(config, on_gpu) else width + 8
     loss = stage.last * (logit * sizes.loss_chunk_tokens(tokens, columns, on_gpu) * columns)
     loss += stage.last * width * model.hidden_size * (2 * tokens + columns)
     transfers = 0.0
     if config.parallel.pp > 1:
         # Each waiting chunk keeps its output, and a few more are on their way.
         transfers += (
-            (microbatches_in_flight(config, stage) * config.parallel.vpp + 4) * tokens * _residual_bytes(config)
+            (microbatches_in_flight(config, stage) * config.parallel.vpp + 4) * tokens * residual_bytes(config)
         )
     if memory.zero_stage > 1:
         # The next unit's weights arrive while the last one's gradients leave.

@@ -10,6 +10,7 @@ from contextlib import suppress
 import torch
 
 from megatron_ext.config.schema import Config
+from megatron_ext.config.validate import gpu_problems
 from megatron_ext.errors import InputError
 from megatron_ext.runtime.ranks import Ranks
 
@@ -72,6 +73,8 @@ def select(config: Config, ranks: Ranks) -> torch.device:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             torch.set_num_threads(max(1, cores // ranks.local_size))
         return HOST
+    if problems := list(gpu_problems(config)):
+        raise InputError(*problems)
     gpus = torch.cuda.device_count()
     # srun may bind one GPU to each task.
     bound = gpus == 1 and ranks.launcher == "srun" and int(os.environ.get("SLURM_GPUS_ON_NODE", 1)) >= ranks.local_size

@@ -6,6 +6,8 @@ import traceback
 import torch
 import torch.distributed as dist
 
+from megatron_ext.config.schema import Config
+from megatron_ext.config.sizes import describe_layout
 from megatron_ext.errors import InputError, RunError, describe_os_error
 from megatron_ext.faults import requeue
 from megatron_ext.faults.stopping import Stopping
@@ -22,12 +24,23 @@ _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate me
 _BROKEN_TRANSFER = re.compile(r"gloo|NCCL|Connection (closed|reset)")
 
 
+def _agree_on_layout(config: Config, ranks: Ranks, store: dist.Store) -> None:
+    """Ranks with different layouts would wait for each other forever."""
+    own = f"{describe_layout(config)}, microbatch {config.batch.micro_batch_size}"
+    if (first := store.compare_set("layout", "", own).decode()) != own:
+        raise InputError(
+            f"rank {ranks.rank} on {ranks.host} has {own}, and another has {first}; give all nodes the same flags, "
+            "and use --auto-parallel only where they have the same GPUs"
+        )
+
+
 def run_rank(job: Job, ranks: Ranks, stopping: Stopping) -> int:
     config = job.config
     store = connect(config, ranks)
     watchdog = Watchdog(store, ranks, 60 * config.parallel.distributed_timeout_minutes, stopping.was_signalled)
     reporter = Reporter(config, leads=ranks.rank == 0)
     try:
+        _agree_on_layout(config, ranks, store)
         with join(config, ranks, devices.select(config, ranks), store) as world:
             status = Run(job, world, reporter, stopping, watchdog.tick).run()
             # Twice: no watchdog may stop while a rank still works, and the store may not go while one still runs.

@@ -64,24 +64,7 @@ def _first_whole(trainer: Trainer, start: Start, say: Callable[[str], None]) -> 
 
 
 def _load(trainer: Trainer, reader: Reader, with_optimizer: bool) -> None:
-    check_shapes(reader, trainer.config)
+    reader.check_shapes(trainer.config)
     state = trainer.state(with_optimizer)
     pieces = (replace(p, key=prefix + p.key) for prefix, shard, tensor in state for p in shard.pieces(tensor))
     reader.fill(pieces, trainer.heartbeat)
-
-
-def check_shapes(reader: Reader, config: Config) -> None:
-    """A checkpoint of stock megatron-core has no flags of ours to compare, only shapes."""
-    wanted = sizes.tensor_shapes(config.model, config.vocab)
-    found = {k: v for k, v in reader.shapes().items() if k.startswith(("embedding.", "decoder.", "output_layer."))}
-    for key in (sizes.EMBEDDING, sizes.OUTPUT):
-        if key in found and found[key][0] > config.vocab:  # padding
-            found[key] = (config.vocab, *found[key][1:])
-    if wrong := [key for key in wanted | found if wanted.get(key) != found.get(key)]:
-        raise InputError(
-            *(
-                f"{key} is {list(found.get(key, ())) or 'absent'} in {reader.folder}, and "
-                f"{list(wanted.get(key, ())) or 'absent'} by the flags; give the model flags that it was trained with"
-                for key in wrong[:6]
-            )
-        )

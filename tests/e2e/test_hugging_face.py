@@ -103,3 +103,14 @@ def test_what_we_cannot_express_is_refused(tmp_path, change, expected):
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
     assert expected in command("import-hf", tmp_path, "--save", tmp_path / "ckpt", status=2)
     assert not any((tmp_path / "ckpt").glob("*iter_*"))
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_a_model_without_a_tokenizer_keeps_its_kind_and_its_tensors(tmp_path, kind):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = AutoConfig.for_model(kind, vocab_size=50, num_key_value_heads=2, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "in")
+    command("import-hf", tmp_path / "in", "--save", tmp_path / "ckpt")
+    command("export-hf", tmp_path / "ckpt", "--output", tmp_path / "out")
+    torch.testing.assert_close(tensors(tmp_path / "out"), tensors(tmp_path / "in"), rtol=0, atol=0)
+    assert AutoConfig.from_pretrained(tmp_path / "out").model_type == kind

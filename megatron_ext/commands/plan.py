@@ -1,0 +1,48 @@
+"""List the layouts of a model on a number of GPUs, with their memory and speed, best first."""
+
+import json
+import sys
+from collections.abc import Sequence
+
+from megatron_ext import text
+from megatron_ext.arguments import Parser, positive
+from megatron_ext.config import sizes
+from megatron_ext.config.resolve import resolve
+from megatron_ext.errors import InputError
+from megatron_ext.planner import hardware, report, search
+from megatron_ext.planning import model_flags, no_layout, nothing_fits
+
+_MOST_GPUS = 2**20
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("megatron-ext plan", __doc__)
+    parser.add_argument("--gpus", type=positive, required=True, metavar="N")
+    parser.add_argument("--gpu", required=True, metavar="NAME", help=f"{', '.join(hardware.KNOWN)}, or a YAML file")
+    parser.add_argument("--gpus-per-node", type=positive, default=8, metavar="N", help="[8]")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--all", action="store_true", help="list every valid layout, fitting or not")
+    options, flags = parser.parse_with_flags(argv, "Layout flags are held fixed. No data or learning rate is needed.")
+    if options.gpus > _MOST_GPUS:
+        raise InputError(f"--gpus {options.gpus} is over the limit of {_MOST_GPUS:,}")
+    given, vocab = model_flags(flags, ["global_batch_size"])
+    machine = hardware.Machine(hardware.find(options.gpu), options.gpus_per_node)
+    if not (plans := search.ranked(given, vocab, options.gpus, machine, wide_tp=options.all)):
+        raise no_layout(given, options.gpus)
+    if not plans[0].fits:
+        print(nothing_fits(given, vocab, plans, machine), file=sys.stderr if options.json else sys.stdout)
+    if options.json:
+        print(json.dumps([report.as_json(plan) for plan in plans if plan.fits or options.all]))
+    elif options.all:
+        print(report.all_of(plans))
+    elif plans[0].fits:
+        config = resolve(given)
+        size = f"{text.count(sizes.parameters(config.model, vocab))} parameters in {config.precision.name}"
+        fitting = f"{sum(plan.fits for plan in plans):,} of {text.plural(len(plans), 'layout')} fit"
+        print(text.printable(f"{size} on {options.gpus:,} × {machine.gpu.name}: {fitting}.\n"))
+        print(report.best_few(plans, machine))
+        only_offloaded = all(plan.config.memory.cpu_offload for plan in plans if plan.fits)
+        if only_offloaded and (enough := search.fewest_gpus(given, vocab, options.gpus, machine)):
+            print(f"Without offload it would take {enough:,} GPUs.")
+        if config.precision.name == "fp32":
+            print("\nIn fp32 a GPU's tensor cores stand idle. Add --bf16 to use them.")

@@ -1,0 +1,103 @@
+"""Does this layout equal one process? Shrinks the job, runs both on CPUs, and compares loss and gradient norm."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from megatron_ext import text
+from megatron_ext.arguments import Parser, positive
+from megatron_ext.commands import train
+from megatron_ext.config import validate
+from megatron_ext.config.parse import parse
+from megatron_ext.config.resolve import resolve
+from megatron_ext.config.schema import Config
+from megatron_ext.errors import InputError, RunError, exit_status
+from megatron_ext.metrics import records
+from megatron_ext.planner import hardware
+from megatron_ext.planner.shrink import ITERATIONS, shrink
+from megatron_ext.planning import choose, model_flags
+
+RUNS = ("reference", "layout")
+# Relative, for the loss and for the gradient norm.
+TOLERANCES = {"fp32": (1e-5, 1e-4), "bf16": (3e-3, 5e-2), "fp16": (3e-3, 5e-2)}
+
+
+def _job(flags: Sequence[str], world_size: int | None) -> tuple[Config, int]:
+    """The config at the job's true size, and the ranks for its rehearsal."""
+    given, vocab = model_flags(flags, [], needs_vocab="auto_parallel" in parse(flags).values)
+    parallel = resolve(given).parallel
+    ranks, copy = parallel.nproc or world_size or min(8, parallel.tp * parallel.pp), parallel.tp * parallel.pp
+    # Not told the job's size, it rehearses data parallelism too wherever there is room.
+    world = world_size or copy * max(ranks // copy, 1 + (copy > ranks))
+    if parallel.auto_parallel and "global_batch_size" in given:
+        given |= choose(given, vocab, world, hardware.machine_of(hardware.detect(), min(world, 8))).flags
+    config = resolve({"micro_batch_size": 1} | given, world, vocab)
+    problems = [*validate.tensor_problems(config.model, config.parallel)]
+    problems += validate.pipeline_problems(config.model.num_layers, config.parallel)
+    if problems := problems + list(validate.world_problems(config) if world_size else ()):
+        raise InputError(*problems)
+    return config, ranks
+
+
+def _write(folder: Path, config: Config, ranks: int, on_cluster: bool) -> None:
+    reference, layout, changes = shrink(config, ranks, on_cluster)
+    print("shrunk:\n" + "\n".join(f"  {change}" for change in changes), flush=True)
+    if on_cluster:
+        del layout["nproc"]
+        layout |= dict.fromkeys(("save", "load"), str(folder / "checkpoints"))
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, flags in zip(RUNS, (reference, layout), strict=True):
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(flags | {"metrics_file": str(folder / f"{name}.jsonl")}))
+
+
+def _run_quietly(config_file: Path) -> None:
+    with open(os.devnull, "w") as sys.stdout:
+        status = exit_status(lambda: train.main(["--config", str(config_file)]))
+    os._exit(status)
+
+
+def _compare(folder: Path) -> None:
+    tolerances = TOLERANCES[resolve(parse(["--config", str(folder / "layout.yaml")]).values).precision.name]
+    reference, layout = (records.curve(list(records.read(folder / f"{name}.jsonl"))) for name in RUNS)
+    if not len(reference) == len(layout) == ITERATIONS:
+        raise RunError(f"the runs in {folder} have {len(reference)} and {len(layout)} of {ITERATIONS} iterations")
+    rows, wrong = [["iteration", "loss", "difference", "gradient norm", "difference"]], set()
+    for ours, theirs in zip(layout, reference, strict=True):
+        rows.append([ours["iteration"]])
+        for field, tolerance in zip(("loss", "grad_norm"), tolerances, strict=True):
+            difference = abs(ours[field] / theirs[field] - 1) if ours[field] and theirs[field] else float("inf")
+            rows[-1] += [f"{ours[field] or float('nan'):.6f}", f"{difference:.1e}"]
+            wrong |= {field} if difference > tolerance else set()
+    print(text.table(rows), flush=True)
+    limits = "{:.0e} in loss and {:.0e} in gradient norm".format(*tolerances)
+    if wrong:
+        raise RunError(f"mismatch in {' and '.join(sorted(wrong))}: this layout differs from one process by more than {limits}")
+    print(f"ok: this layout equals one process, within {limits}")
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("megatron-ext verify", __doc__)
+    parser.add_argument("--world-size", type=positive, metavar="N", help="the real job's ranks")
+    parser.add_argument("--write", type=Path, metavar="DIR", help="only write the two jobs, for slurm/selftest.sbatch")
+    parser.add_argument("--compare", type=Path, metavar="DIR", help="only compare the two jobs that ran from there")
+    options, flags = parser.parse_with_flags(argv, "--nproc N gives the ranks to rehearse on.")
+    if options.compare:
+        return _compare(options.compare)
+    config, ranks = _job(flags, options.world_size)
+    if options.write:
+        return _write(options.write.absolute(), config, config.world_size, on_cluster=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        _write(folder := Path(scratch), config, min(ranks, 16) if not config.parallel.nproc else ranks, on_cluster=False)
+        train.import_for_cpu_ranks()
+        for name in RUNS:
+            process = multiprocessing.get_context("fork").Process(target=_run_quietly, args=(folder / f"{name}.yaml",))
+            process.start()
+            process.join()
+            if process.exitcode:
+                raise RunError(f"the {name} run failed, as told above")
+        _compare(folder)

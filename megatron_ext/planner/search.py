@@ -1,0 +1,158 @@
+"""Every valid layout of a model on a number of GPUs, best first."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+from megatron_ext.config import sizes, validate
+from megatron_ext.config.resolve import PIPELINE_FLAGS, resolve
+from megatron_ext.config.schema import Config
+from megatron_ext.planner import memory, timing
+from megatron_ext.planner.hardware import Machine
+
+Flags = dict[str, Any]
+_MOST_MICRO_BATCH, _MOST_VPP, _MOST_GPUS = 128, 8, 2**17
+_VPP_FLAGS, _SPLIT_FLAGS = PIPELINE_FLAGS[:2], PIPELINE_FLAGS[2:]
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    # What the planner chose: with the user's own flags, they give `config`.
+    flags: Flags
+    memory: memory.Memory
+    time: timing.Time
+    fits: bool
+
+    @property
+    def tokens_per_s_per_gpu(self) -> float:
+        return self.config.batch.global_batch_size * self.config.model.seq_length / self.time.total / self.config.world_size
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [n for n in range(1, min(number, most) + 1) if number % n == 0]
+
+
+def _splits(config: Config) -> Iterator[Flags]:
+    """Ways to size the end stages, simplest first. The last stage also has the output layer to compute."""
+    layers, pp, vpp = config.model.num_layers, config.parallel.pp, config.parallel.vpp
+    first, last, embedding, loss = _SPLIT_FLAGS
+    yield from ({}, {loss: True}, {embedding: True, loss: True})
+    even = -(-layers // (pp * vpp)) * vpp
+    for middle in range(even, even + 8 * vpp, vpp):
+        if (rest := layers - middle * (pp - 1)) > 0:
+            yield {last: rest}
+        elif pp > 2:
+            rest += middle
+            yield from ({first: rest - n, last: n} for n in range(vpp, rest // 2 + 1, vpp) if rest - n <= middle)
+    if pp > 2 and 0 < (rest := layers - (even - vpp) * (pp - 2)) <= 4 * even:
+        yield from ({first: rest - n, last: n} for n in range(vpp, rest // 2 + 1, vpp))
+
+
+def _best_split(config: Config, machine: Machine) -> Flags | None:
+    head = timing.head_in_layers(replace(config, batch=replace(config.batch, micro_batch_size=4)), machine)
+    best, least = None, math.inf
+    for split in _splits(config):
+        if layers := sizes.stage_layers(config.model.num_layers, replace(config.parallel, **split)):
+            counts = [sum(map(len, chunks)) for chunks in layers]
+            if (slowest := max(*counts[:-1], counts[-1] + head)) < 0.98 * least:
+                best, least = split, slowest
+    return best
+
+
+def _model_layouts(given: Mapping[str, Any], base: Config, machine: Machine, wide_tp: bool) -> Iterator[tuple[Flags, Config]]:
+    """The choices of TP, PP and VPP."""
+    model, gpus = base.model, base.world_size
+
+    def choices(name: str, free: list[int]) -> list[int]:
+        return [given[name]] if name in given else free
+
+    for tp in choices("tensor_model_parallel_size", _divisors(gpus, model.num_attention_heads if wide_tp else machine.gpus_per_node)):
+        flags: Flags = {"tensor_model_parallel_size": tp}
+        if tp > 1 and model.seq_length % tp == 0:
+            flags["sequence_parallel"] = given.get("sequence_parallel", True)
+        if gpus % tp or any(validate.tensor_problems(model, resolve({**given, **flags}, gpus).parallel)):
+            continue
+        for pp in choices("pipeline_model_parallel_size", _divisors(gpus // tp, model.num_layers)):
+            dp, spare = divmod(gpus, tp * pp)
+            if spare or base.batch.global_batch_size % dp:
+                continue
+            free_vpp = pp > 1 and not any(name in given for name in _VPP_FLAGS)
+            for vpp in range(1, min(_MOST_VPP, (model.num_layers + 2) // pp) + 1) if free_vpp else [1]:
+                chosen = flags | {"pipeline_model_parallel_size": pp} | ({_VPP_FLAGS[1]: vpp} if vpp > 1 else {})
+                if dp > 1:
+                    chosen["overlap_grad_reduce"] = given.get("overlap_grad_reduce", True)
+                config = resolve({**given, **chosen}, gpus, base.vocab)
+                if pp > 1 and not any(name in given for name in (_VPP_FLAGS[0], *_SPLIT_FLAGS)):
+                    if (split := _best_split(config, machine)) is None:
+                        continue
+                    chosen, config = chosen | split, replace(config, parallel=replace(config.parallel, **split))
+                if not any(validate.pipeline_problems(model.num_layers, config.parallel)):
+                    yield chosen, config
+
+
+def _memory_choices(given: Mapping[str, Any], config: Config, offload: bool) -> Iterator[Flags]:
+    stages = [0, 1, 2, 3] if config.dp > 1 else [0]
+    offloads = [False] + [True] * offload
+    if "zero_stage" in given or given.get("use_distributed_optimizer") or given.get("cpu_offload"):
+        stages = [config.memory.zero_stage]
+    elif config.dp == 1 and offload:
+        stages.append(3)
+    if "cpu_offload" in given:
+        offloads = [given["cpu_offload"]]
+    fixed = "recompute_granularity" in given or given.get("recompute_activations")
+    recomputes = [config.memory.recompute_granularity] if fixed else ["none", "selective", "full"]
+    for stage, offloaded, recompute in product(stages, offloads, recomputes):
+        # Left to choose, it offloads only at stage 3, and on one rank has no other use for that stage.
+        if len(stages) > 1 and (offloaded != (stage == 3) if config.dp == 1 else offloaded and stage < 3):
+            continue
+        if (stage < 2 and (offloaded or config.memory.zero_shard_size)) or (stage > 1 and config.kernels.te):
+            continue
+        yield {"zero_stage": stage, "cpu_offload": offloaded, "recompute_granularity": recompute}
+
+
+def layouts(given: Mapping[str, Any], vocab: int, gpus: int, machine: Machine, offload: bool = True, wide_tp: bool = False) -> Iterator[Plan]:
+    """Flags in `given` are held fixed. TP stays inside a node, unless `wide_tp`."""
+    for flags, config in _model_layouts(given, resolve(given, gpus, vocab), machine, wide_tp):
+        if config.dp % (config.memory.zero_shard_size or 1):
+            continue
+        rounds = config.dp * (config.parallel.pp if config.parallel.vpp > 1 else 1)
+        share, spare = divmod(math.gcd(config.batch.global_batch_size, *config.batch.rampup_batch_size[:2]), rounds)
+        micros = [given["micro_batch_size"]] if "micro_batch_size" in given else _divisors(share, _MOST_MICRO_BATCH)
+        batches = [replace(config.batch, micro_batch_size=micro) for micro in micros if not spare and share % micro == 0]
+        stages = memory.stages(config)
+        for choice in _memory_choices(given, config, offload) if batches else ():
+            chosen, parallel = flags | choice, config.parallel
+            if choice["zero_stage"] == 1 and config.dp > 1:
+                chosen["overlap_param_gather"] = given.get("overlap_param_gather", True)
+                parallel = replace(parallel, overlap_param_gather=chosen["overlap_param_gather"])
+            with_batch = partial(replace, config, parallel=parallel, memory=replace(config.memory, **choice))
+            for batch in batches:
+                yield _assess(with_batch(batch=batch), chosen | {"micro_batch_size": batch.micro_batch_size}, stages, machine)
+
+
+def _assess(config: Config, flags: Flags, stages: list[memory.Stage], machine: Machine) -> Plan:
+    need = max((memory.estimate(config, stage, machine.on_gpu) for stage in stages), key=lambda need: need.total)
+    fits = need.total <= machine.usable_bytes and need.host <= machine.gpu.host_memory_gib * 2**30
+    return Plan(config, flags, need, timing.step_time(config, machine, stages), fits)
+
+
+def ranked(given: Mapping[str, Any], vocab: int, gpus: int, machine: Machine, wide_tp: bool = False) -> list[Plan]:
+    def order(plan: Plan) -> tuple[bool, bool, float]:
+        return not plan.fits, plan.config.parallel.tp > machine.gpus_per_node, plan.time.total
+
+    return sorted(layouts(given, vocab, gpus, machine, wide_tp=wide_tp), key=order)
+
+
+def fewest_gpus(given: Mapping[str, Any], vocab: int, gpus: int, machine: Machine) -> int | None:
+    """More than `gpus`, and without offload: any number within a node, then whole nodes in growing steps."""
+    node = machine.gpus_per_node
+    least = 12 * sizes.parameters(resolve(given).model, vocab) / machine.usable_bytes
+    nodes = sorted({factor * 2**power for factor in (1, 3, 5, 7) for power in range(18)})
+    for count in [*range(1, node), *(node * n for n in nodes)]:
+        if max(gpus, least) < count <= _MOST_GPUS and any(plan.fits for plan in layouts(given, vocab, count, machine, False)):
+            return count
+    return None

@@ -1,0 +1,98 @@
+"""A job made tiny: the same architecture and the same kinds of parallelism, in a model that trains in seconds."""
+
+from typing import Any
+
+from megatron_ext.config import schema, sizes
+from megatron_ext.config.resolve import PIPELINE_FLAGS, resolve
+from megatron_ext.config.schema import FLAGS, Config
+
+Flags = dict[str, Any]
+ITERATIONS = 6
+
+
+def _ranks(config: Config, ranks: int) -> tuple[int, int, int]:
+    """TP, PP and DP within `ranks`. The largest gives way first, so that each kind stays while there is room."""
+    degrees = [config.dp, config.parallel.pp, config.parallel.tp]
+    while degrees[0] * degrees[1] * degrees[2] > ranks:
+        largest = degrees.index(max(degrees))
+        degrees[largest] = max(2, degrees[largest] // 2) if degrees[largest] > 2 else 1
+    return degrees[2], degrees[1], degrees[0]
+
+
+def _pipeline(config: Config, pp: int) -> Flags:
+    parallel, vpp = config.parallel, min(config.parallel.vpp, 2)
+    if pp == 1:
+        return {"num_layers": 2}
+    flags: Flags = {name: getattr(parallel, name) for name in PIPELINE_FLAGS[4:]}
+    ends = [name for name in PIPELINE_FLAGS[2:4] if getattr(parallel, name)][: pp - 1]
+    layers = pp * vpp * (2 if ends or any(flags.values()) else 1) - sum(flags.values()) - vpp * len(ends)
+    return flags | dict.fromkeys(ends, vpp) | {"num_layers": layers, "num_virtual_stages_per_pipeline_rank": vpp}
+
+
+def _model(config: Config, tp: int) -> Flags:
+    model = config.model
+    groups = tp * (1 + (tp == 1)) if model.num_query_groups >= config.parallel.tp else 1
+    heads = tp * 2 if model.num_query_groups < model.num_attention_heads and groups > 1 else max(groups, tp)
+    heads = max(heads, groups * min(2, model.num_attention_heads // model.num_query_groups))
+    # Half of a head may be rotated only at its own width.
+    channels = model.kv_channels if model.rope and model.rotary_percent < 1 else 16
+    channels *= tp if groups < tp and channels % tp else 1
+    return vars(model) | {
+        "hidden_size": 16 * heads,
+        "ffn_hidden_size": 48 * tp,
+        "num_attention_heads": heads,
+        "num_query_groups": groups,
+        "group_query_attention": groups < heads,
+        "kv_channels": channels,
+        "seq_length": 16 * tp,
+        "max_position_embeddings": 16 * tp,
+        "attention_dropout": 0.0,
+        "hidden_dropout": 0.0,
+        "make_vocab_size_divisible_by": 8,
+        "vocab_size": 250,
+    }
+
+
+def shrink(config: Config, ranks: int, on_cluster: bool) -> tuple[Flags, Flags, list[str]]:
+    """The flags of the one-process reference, those of the layout, and what was changed from `config`."""
+    tp, pp, dp = _ranks(config, ranks)
+    pipeline, given, micro = _pipeline(config, pp), config.flags(), min(2, config.batch.micro_batch_size)
+    kept = ["adam_beta1", "adam_beta2", "adam_eps", "weight_decay", "clip_grad"]
+    kept += ["reset_position_ids", "reset_attention_mask", "eod_mask_loss"]
+    if on_cluster:
+        kept += [*schema.names_in(schema.Kernels), "bf16", "fp16", "grad_reduce_in_bf16"]
+    common = _model(config, tp) | {name: given[name] for name in kept} | {"num_layers": pipeline["num_layers"]}
+    common |= {"micro_batch_size": micro, "global_batch_size": 2 * micro * dp * pp, "train_iters": ITERATIONS}
+    common |= {"mock_data": True, "lr": 1e-3, "eval_iters": 0, "distributed_backend": "" if on_cluster else "gloo"}
+    common |= {"loss_scale": 128.0} if common.get("fp16") else {}
+    layout = vars(config.memory) | pipeline | {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
+    layout |= {name: given[name] for name in ("sequence_parallel", "overlap_grad_reduce", "overlap_param_gather")}
+    if config.shard_size < config.dp and config.memory.zero_stage:
+        layout["zero_shard_size"] = max(n for n in range(1, config.shard_size + 1) if dp % n == 0 and n < max(dp, 2))
+    else:
+        layout["zero_shard_size"] = 0
+    layout["recompute_num_layers"] = 1
+    if config.parallel.overlap_grad_reduce and config.memory.zero_stage < 2:
+        layout["ddp_bucket_size"] = 5000  # several buckets, as the real model has
+    reference, layout = ({k: v for k, v in flags.items() if v != FLAGS[k].default} for flags in (common, common | layout))
+    small = resolve(layout, tp * pp * dp, 251)
+    return reference, layout | {"nproc": small.world_size}, _changes(config, small)
+
+
+def _changes(config: Config, small: Config) -> list[str]:
+    def model(one: Config) -> str:
+        shape = one.model
+        return (
+            f"{shape.num_layers} layers, hidden {shape.hidden_size}, {shape.num_attention_heads} heads in "
+            f"{shape.num_query_groups} groups, sequence {shape.seq_length}"
+        )
+
+    changes = [f"{show(config)}  ->  {show(small)}" for show in (model, sizes.describe_layout) if show(config) != show(small)]
+    others = {
+        "mock data, with a vocabulary of 251": True,
+        "no dropout, which repeats only on one layout": config.model.attention_dropout or config.model.hidden_dropout,
+        "fp32, to compare closely": config.precision.name != small.precision.name,
+        "fp32 moments": config.optimizer.use_precision_aware_optimizer,
+        "our own layers, uncompiled": config.kernels != small.kernels,
+    }
+    return changes + [change for change, applies in others.items() if applies]

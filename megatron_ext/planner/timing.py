@@ -1,0 +1,143 @@
+"""The time of a step: compute, the communication that it does not hide, and the pipeline's bubble.
+
+Each GPU has its own few constants in `hardware.py`. Those below hold for all, and were fitted to published runs.
+"""
+
+from dataclasses import dataclass
+
+from megatron_ext.config import sizes
+from megatron_ext.config.schema import Config
+from megatron_ext.planner import memory
+from megatron_ext.planner.hardware import Machine
+from megatron_ext.planner.memory import Stage
+
+# Fused attention's speed, over a large product's.
+ATTENTION_SHARE = 0.4
+# A product of k-wide matrices on one GPU runs at k / (k + this) of full speed.
+HALF_SPEED_WIDTH = 450
+# Norms, activations, RoPE and residuals: passes over a layer's activations, forward and backward together.
+PASSES_COMPILED, PASSES_EAGER = 3.6, 10.0
+# The host's time to launch one layer's forward and backward kernels. With small microbatches the GPU waits for it.
+LAUNCH_SECONDS, LAUNCH_SECONDS_WITH_TP = 2e-3, 4.2e-3
+# The share of a link's rated speed that collectives reach: inside a node, and between nodes.
+LINK_SHARE, NETWORK_SHARE = 0.85, 0.6
+HOP_SECONDS = 2e-5
+# Even a hidden transfer takes some of the GPU, and each round of them makes all ranks wait for the slowest.
+HIDDEN_TRANSFER_COST, ROUND_COST = 0.05, 0.01
+FP32_SHARE = 1 / 15
+# Bytes that the norm and AdamW read and write for a parameter, and the bytes a second that one rank's CPUs manage.
+UPDATE_BYTES, HOST_MEMORY_BANDWIDTH = 42, 30e9
+
+
+@dataclass(frozen=True)
+class Time:
+    """Seconds in one step, on the slowest stage."""
+
+    compute: float
+    communication: float
+    bubble: float
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.communication + self.bubble
+
+
+def _ring(machine: Machine, size: float, ranks: int, stride: int) -> float:
+    """One all-gather or reduce-scatter of `size` bytes, among `ranks` ranks that are `stride` apart."""
+    gpu = machine.gpu
+    speed = gpu.link_bandwidth * LINK_SHARE
+    if ranks * stride > machine.gpus_per_node:
+        # A group has the network cards of those of its members that share a node.
+        speed = min(speed, gpu.network_bandwidth * NETWORK_SHARE * max(1, machine.gpus_per_node // stride))
+    return (ranks - 1) * (size / ranks / (speed * 1e9) + HOP_SECONDS)
+
+
+def _product_speed(config: Config, machine: Machine, narrowest: float) -> float:
+    precision = FP32_SHARE if config.precision.name == "fp32" and machine.on_gpu else 1
+    return machine.gpu.peak_flops * machine.gpu.matmul_share * precision * narrowest / (narrowest + HALF_SPEED_WIDTH)
+
+
+def _layer(config: Config, machine: Machine, again: float) -> tuple[float, float]:
+    """Compute and TP communication of one layer on one microbatch, of which the share `again` is recomputed."""
+    model, tp, width = config.model, config.parallel.tp, memory.BYTES[config.precision.name]
+    tokens = config.batch.micro_batch_size * model.seq_length
+    flops = (3 + again) * tokens * (2 * sizes.layer_matrix_parameters(model) + sizes.attention_flops(model) / ATTENTION_SHARE)
+    compute = flops / tp / _product_speed(config, machine, min(tokens, model.hidden_size / tp**0.5))
+    passes = PASSES_COMPILED if memory.compiled(config, machine.on_gpu) else PASSES_EAGER
+    passes += again + (config.memory.recompute_granularity == "selective") / 2
+    activations = 6 * memory.residual_bytes(config) + width * (sizes.qkv_width(model) + 2 * sizes.fc1_width(model)) / tp
+    # Each microbatch's weight gradients are added to the step's.
+    moved = passes * tokens * activations + (width + 8) * sizes.layer_matrix_parameters(model) / tp
+    compute += moved / (machine.gpu.memory_bandwidth * 1e9)
+    # Four transfers forward and four backward. megatron-core hides the backward ones, unless the sequence is split.
+    exposed = 4 + 4 * again + (2 if config.parallel.sequence_parallel else 0)
+    transfers = _ring(machine, width * tokens * model.hidden_size, tp, 1)
+    communication = exposed * transfers + _unhidden(4 * transfers, compute / 3)
+    launch = (LAUNCH_SECONDS_WITH_TP if tp > 1 else LAUNCH_SECONDS) * (1 + again / 3)
+    return max(compute, launch - communication), communication
+
+
+def _unhidden(transfers: float, cover: float) -> float:
+    return max(transfers - cover, HIDDEN_TRANSFER_COST * transfers)
+
+
+def _head(config: Config, machine: Machine) -> float:
+    tokens, columns = config.batch.micro_batch_size * config.model.seq_length, config.padded_vocab / config.parallel.tp
+    products = 6 * config.model.hidden_size / _product_speed(config, machine, min(tokens, config.model.hidden_size))
+    moved = 8 if memory.compiled(config, machine.on_gpu) else 40
+    return tokens * columns * (products + moved / (machine.gpu.memory_bandwidth * 1e9))
+
+
+def head_in_layers(config: Config, machine: Machine) -> float:
+    """How many layers the output layer and the loss are worth."""
+    return _head(config, machine) / sum(_layer(config, machine, 0))
+
+
+def _data_parallel(config: Config, machine: Machine, stage: Stage, microbatch: float) -> tuple[float, float]:
+    """Exposed seconds on each microbatch, and once in a step."""
+    zero, parallel, width = config.memory.zero_stage, config.parallel, memory.BYTES[config.precision.name]
+    gradient_bytes = stage.parameters * (2 if config.precision.grad_reduce_in_bf16 else 4)
+    ranks = config.shard_size if zero else config.dp
+    reduce, gather = (_ring(machine, size, ranks, parallel.tp) for size in (gradient_bytes, stage.parameters * width))
+    if zero < 2:
+        reduce *= 2 - zero
+        once = _unhidden(reduce, microbatch * 2 / 3) if parallel.overlap_grad_reduce else reduce
+        once += zero * (_unhidden(gather, microbatch / 3) if parallel.overlap_param_gather else gather)
+        return 0, once
+    reduce += 2 * _ring(machine, gradient_bytes / ranks, config.dp // ranks, parallel.tp * ranks)
+    uploads = 0.0
+    if config.memory.cpu_offload:
+        uploads = 4 * stage.parameters / ranks / (machine.gpu.host_bandwidth * 1e9)
+    # FSDP copies weights and gradients into and out of its buffers. The first gather has nothing to hide behind.
+    copies = 3 * stage.parameters * (width + 4) / (machine.gpu.memory_bandwidth * 1e9)
+    gathers, first = (2 * (gather + uploads), 0.0) if zero == 3 else (0.0, _unhidden(gather + uploads, microbatch / 3))
+    each = _unhidden(reduce + gathers, microbatch) + (reduce + gathers) / max(2, sum(stage.chunks)) + copies + uploads
+    return each, first
+
+
+def _update(config: Config, machine: Machine, stage: Stage) -> float:
+    bandwidth = HOST_MEMORY_BANDWIDTH if config.memory.cpu_offload else machine.gpu.memory_bandwidth * 1e9
+    return UPDATE_BYTES * stage.parameters / config.shard_size / bandwidth
+
+
+def step_time(config: Config, machine: Machine, stages: list[Stage]) -> Time:
+    parallel, count, chunk = config.parallel, config.microbatches, max(1, stages[len(stages) // 2].chunks[0])
+    layer, layer_transfers = _layer(config, machine, memory.recomputed_layers(config, chunk) / chunk)
+    head, sends = _head(config, machine), 0.0
+    if parallel.pp > 1:
+        size = config.batch.micro_batch_size * config.model.seq_length * memory.residual_bytes(config)
+        far = config.world_size > machine.gpus_per_node
+        speed = machine.gpu.network_bandwidth * NETWORK_SHARE if far else machine.gpu.link_bandwidth * LINK_SHARE
+        sends = 2 * parallel.vpp * (size / (speed * 1e9) + HOP_SECONDS)
+    stage = max(stages, key=lambda stage: sum(stage.chunks) * (layer + layer_transfers) + stage.last * head)
+    compute = sum(stage.chunks) * layer + stage.last * head
+    each, once = _data_parallel(config, machine, stage, compute)
+    # Only the interleaved schedule sends while it computes.
+    transfers = sum(stage.chunks) * layer_transfers + each + (_unhidden(sends, compute) if parallel.vpp > 1 else sends)
+    rounds = (parallel.tp > 1) + (parallel.pp > 1) * parallel.vpp**0.5 + (config.dp > 1) + min(config.memory.zero_stage, 2)
+    average = (config.model.num_layers * (layer + layer_transfers) + head) / parallel.pp + sends + each
+    return Time(
+        compute=count * compute + _update(config, machine, stage),
+        communication=count * (transfers + ROUND_COST * rounds * compute) + once,
+        bubble=(parallel.pp - 1) / parallel.vpp * average,
+    )
