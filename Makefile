@@ -4,13 +4,15 @@ READY := .venv/.ready
 
 .PHONY: demo test lint format docs bench gpu-check
 
-# Without an NVIDIA GPU, torch's CPU build is installed first: the default build is gigabytes of CUDA.
+# Without an NVIDIA GPU, CPU_TORCH is installed first. Where pip's index has only the build with gigabytes of CUDA,
+# add --index-url with PyTorch's CPU index to it.
+CPU_TORCH ?= torch==2.13.0
+
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	nvidia-smi -L >/dev/null 2>&1 || $(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install -q $(CPU_TORCH)
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@
-CPU_TORCH ?= torch==2.13.0
 
 demo: $(READY)
 	PYTHON=$(BIN)/python examples/demo.sh

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.plain import PlainGPT, adamw, loss_of
+from benchmarks.plain import adamw, loss_of
 from benchmarks.turns import Step
 from megatron_ext.config import sizes
 from megatron_ext.config.schema import Config
@@ -80,20 +80,21 @@ def transformers(job: Job, world: Any) -> Iterator[Step]:
     def loss(tokens: Tensor, labels: Tensor) -> Tensor:
         return loss_of(model(tokens).logits, labels)
 
-    yield pytorch_step(config, world.device, model, torch.compile(loss) if config.kernels.compile else loss)
-
-
-def plain(job: Job, world: Any) -> Iterator[Step]:
-    model = PlainGPT(job.config).to(world.device)
-
-    def loss(tokens: Tensor, labels: Tensor) -> Tensor:
-        return loss_of(model(tokens), labels)
-
-    yield pytorch_step(job.config, world.device, model, torch.compile(loss) if job.config.kernels.compile else loss)
+    if config.kernels.compile and devices.is_gpu(world.device):
+        # Block by block and then the loss: compiling the whole of a 1.3B model would take minutes.
+        for block in model.transformer.h if fields["model_type"] == "gpt2" else model.model.layers:
+            block.compile()
+        fused = torch.compile(loss_of)
+        yield pytorch_step(config, world.device, model, lambda tokens, labels: fused(model(tokens).logits, labels))
+    else:
+        yield pytorch_step(config, world.device, model, torch.compile(loss) if config.kernels.compile else loss)
 
 
 def stock(job: Job, world: Any) -> Iterator[Step]:
-    """megatron-core as it comes without Transformer Engine: its local spec, loss and optimizer, fusions on."""
+    """megatron-core without Transformer Engine: its local spec, loss and optimizer.
+
+    With --compile its fusions are on, which are small compiled functions. By default they are off.
+    """
     import torch.nn.functional as F
     from megatron.core import distributed, optimizer, pipeline_parallel, tensor_parallel
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
@@ -112,8 +113,9 @@ def stock(job: Job, world: Any) -> Iterator[Step]:
     core = core_config(config)
     core.perform_initialization, core.calculate_per_token_loss = True, False
     core.activation_func = F.silu if model.swiglu else F.gelu
-    core.bias_activation_fusion = model.swiglu or not model.disable_bias_linear
-    core.bias_dropout_fusion = core.cross_entropy_loss_fusion = True
+    if config.kernels.compile:
+        core.bias_activation_fusion = model.swiglu or not model.disable_bias_linear
+        core.bias_dropout_fusion = core.cross_entropy_loss_fusion = True
     core.finalize_model_grads_func = distributed.finalize_model_grads
     spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization=model.normalization)
     options = {

@@ -47,7 +47,17 @@ def _resident(process: psutil.Process) -> int:
 def preprocessing(folder: Path) -> None:
     lines, model = commands.python(Path(__file__).parent.parent / "examples/python_corpus.py"), folder / "tok.model"
     (folder / "once.jsonl").write_text(lines)
-    commands.python("-m", "data_tools", "train-tokenizer", "--input", folder / "once.jsonl", "--vocab-size", 16_000, "--output", model)
+    commands.python(
+        "-m",
+        "data_tools",
+        "train-tokenizer",
+        "--input",
+        folder / "once.jsonl",
+        "--vocab-size",
+        16_000,
+        "--output",
+        model,
+    )
     texts = [json.loads(line)["text"] for line in lines.splitlines()]
     bare = sentencepiece.SentencePieceProcessor(str(model))
     rows: list[list[object]] = [["text", "preprocess", "bare tokenizer", "ratio of speeds", "peak memory"]]

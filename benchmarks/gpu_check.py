@@ -79,13 +79,16 @@ def offload_fits(flags: Flags, cap: str) -> str:
 
 def speed(flags: Flags, compiled: bool) -> str:
     flags = flags | {"compile": compiled}
-    field = {"ours": Contender(contenders.ours, flags), "theirs": Contender(contenders.transformers, flags)}
+    field = {"ours": Contender(contenders.ours, flags)}
+    if importlib.util.find_spec("transformers"):
+        field["theirs"] = Contender(contenders.transformers, flags)
     speeds, _ = race(field, rounds=3)
     median = statistics.median(speeds["ours"])
     flops = median * sizes.flops_per_token(prepare(to_argv(flags)).config)
     card = hardware.recognize(torch.cuda.get_device_name()) if torch.cuda.device_count() else None
     mfu = f", MFU {flops / card.peak_flops:.1%}" if card else ""
-    return f"{median:,.0f} tokens/s, {flops / 1e12:.3g} TFLOP/s{mfu}; {ratio(*speeds.values())} times transformers"
+    peer = f"{ratio(*speeds.values())} times compiled transformers" if "theirs" in speeds else "no transformers here"
+    return f"{median:,.0f} tokens/s, {flops / 1e12:.3g} TFLOP/s{mfu}; {peer}"
 
 
 def _report(name: str, check: Callable[[], str]) -> bool:

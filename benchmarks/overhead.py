@@ -32,7 +32,12 @@ def processor_seconds() -> float:
 
 
 def measure(folder: str) -> tuple[float, float]:
-    logs = {"metrics_file": f"{folder}/m.jsonl", "tensorboard_dir": folder, "wandb_project": "p", "wandb_save_dir": folder}
+    logs = {
+        "metrics_file": f"{folder}/m.jsonl",
+        "tensorboard_dir": folder,
+        "wandb_project": "p",
+        "wandb_save_dir": folder,
+    }
     job, ranks, model_seconds = prepare(to_argv(MODEL | logs)), Ranks(), [0.0]
     devices.import_megatron(on_gpu=False)
     from megatron_ext.runtime.world import connect, join

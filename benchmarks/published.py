@@ -56,7 +56,10 @@ def main() -> None:
                 errors[group].append(abs(error))
             sweeps[row["sweep"]].append((np.nan_to_num(predicted), measured))
             if options.rows:
-                print(*(row[key] for key in ("trainer", "hidden", "micro_batch", "tp", "pp", "dp", "zero_stage")), f"{error:+.0%}")
+                print(
+                    *(row[key] for key in ("trainer", "hidden", "micro_batch", "tp", "pp", "dp", "zero_stage")),
+                    f"{error:+.0%}",
+                )
     rows = [["runs", "count", "median error", "90th percentile", "pick over best"]]
     for group, values in errors.items():
         pick = f"{max(runs)[1] / max(run[1] for run in runs):.2f}" if (runs := sweeps.get(group)) else ""

@@ -43,3 +43,8 @@ GPU = {
     "gpt2-124m": shape(12, 768, 12, 1024, 50_257, 32, 512) | {"bf16": True},
     "llama-1.3b": shape(24, 2048, 16, 2048, 32_000, 4, 64) | LLAMA | {"num_query_groups": 16, "bf16": True},
 }
+
+# The batch is one rank's. Untied, since PyTorch's pipeline and tensor parallelism do not keep weights tied.
+_TWO_RANKS = {"disable_bias_linear": True, "untie_embeddings_and_output_weights": True}
+TWO_CPUS = shape(8, 384, 6, 256, 1024, 1, 8) | _TWO_RANKS
+TWO_GPUS = shape(16, 2048, 16, 2048, 8192, 4, 32) | _TWO_RANKS | {"bf16": True}

@@ -1,12 +1,13 @@
 """`make bench`: our speed beside the peers', on the same shape, precision and device."""
 
 import argparse
+import os
 import statistics
 from itertools import accumulate
 
 import torch
 
-from benchmarks import contenders, shapes
+from benchmarks import contenders, parallel_peers, shapes
 from benchmarks.turns import Contender, Step, race, ratio
 from megatron_ext import text
 from megatron_ext.runtime import device as devices
@@ -25,12 +26,13 @@ def step_memory(step: Step, device: torch.device) -> float:
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())), default=0)
 
 
-def one_process(name: str, flags: shapes.Flags, rounds: int, only: list[str] | None) -> dict[str, list[float]]:
+def one_process(name: str, flags: shapes.Flags, rounds: int, only: list[str] | None) -> None:
     compiled, eager = flags | {"compile": True}, flags | {"compile": False}
     field = {
         "ours": Contender(contenders.ours, compiled),
         "ours-eager": Contender(contenders.ours, eager),
-        "megatron-core": Contender(contenders.stock, eager),
+        "megatron-core": Contender(contenders.stock, eager, tuned_allocator=False),
+        "megatron-core-tuned": Contender(contenders.stock, compiled),
         "transformers": Contender(contenders.transformers, compiled),
         "transformers-eager": Contender(contenders.transformers, eager),
         "matmul": Contender(contenders.matmul, eager),
@@ -42,22 +44,58 @@ def one_process(name: str, flags: shapes.Flags, rounds: int, only: list[str] | N
         ratios = [ratio(speeds[own], speed) if own != key else "" for own in mine]
         rows.append([key, f"{statistics.median(speed):,.0f}", *ratios, text.size(memory[key]) * (key != "matmul")])
     print(text.table(rows, ""), end="\n\n", flush=True)
-    return speeds
+
+
+def two_ranks(flags: shapes.Flags, rounds: int, only: list[str] | None) -> None:
+    """Each layout, and PyTorch's own form of it, over two one-process runs that share the machine but nothing else."""
+    flags = flags | {"compile": torch.cuda.device_count() > 0}
+    pair = flags | {"nproc": 2, "global_batch_size": 2 * flags["global_batch_size"]}
+    overlapped = pair | {"overlap_grad_reduce": True}
+    pipelined = pair | {"pipeline_model_parallel_size": 2, "num_virtual_stages_per_pipeline_rank": 2}
+    layouts = {
+        "DP": (overlapped, parallel_peers.ddp),
+        "ZeRO-1": (overlapped | {"zero_stage": 1, "overlap_param_gather": True}, None),
+        "ZeRO-3": (pair | {"zero_stage": 3}, parallel_peers.fsdp),
+        "PP": (pipelined, parallel_peers.pipeline),
+        "TP": (pair | {"tensor_model_parallel_size": 2}, parallel_peers.tensor_parallel),
+        "TP-sequence": (pair | {"tensor_model_parallel_size": 2, "sequence_parallel": True}, None),
+    }
+    field = {"apart": Contender(contenders.ours, flags, copies=2)}
+    for name, (layout, peer) in layouts.items():
+        if not only or name in only:
+            field[name] = Contender(contenders.ours, layout)
+            field |= {f"PyTorch {name}": Contender(peer, layout)} if peer else {}
+    speeds, _ = race(field, rounds)
+    rows = [["two ranks", "tokens/s", "over two independent processes", "over PyTorch's own"]]
+    for name in filter(speeds.__contains__, layouts):
+        over_peer = ratio(speeds[name], speeds[f"PyTorch {name}"]) if f"PyTorch {name}" in speeds else ""
+        rows.append([name, f"{statistics.median(speeds[name]):,.0f}", ratio(speeds[name], speeds["apart"]), over_peer])
+    print(text.table(rows, ""), end="\n\n", flush=True)
 
 
 def main() -> None:
     on_gpu = torch.cuda.device_count() > 0
     known = shapes.GPU if on_gpu else shapes.CPU
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(known)} [all]")
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(known)}, two-ranks [all]")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the contenders to run [all]")
     options = parser.parse_args()
+    if unknown := set(options.tables) - {*known, "two-ranks"}:
+        parser.error(f"no table {unknown.pop()}")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     if not on_gpu:
         devices.import_megatron(on_gpu)
     print("Ratios are the median over the rounds, with the quartiles. On a CPU each rank has one core.\n")
-    for name in options.tables or known:
-        one_process(name, known[name], options.rounds, options.only)
+    for name in options.tables or [*known, *["two-ranks"] * (torch.cuda.device_count() != 1)]:
+        if name == "two-ranks":
+            two_ranks(shapes.TWO_GPUS if on_gpu else shapes.TWO_CPUS, options.rounds, options.only)
+        elif on_gpu and not options.only:
+            # One card holds two of the contenders at once.
+            for peer in ("megatron-core-tuned", "transformers", "matmul"):
+                one_process(name, known[name], options.rounds, ["ours", peer])
+        else:
+            one_process(name, known[name], options.rounds, options.only)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,8 @@ class Contender:
     flags: Flags
     # Independent copies that run at once, each on a core or a GPU of its own.
     copies: int = 1
+    # On a CPU our trainer tunes the allocator, and a peer at its best gets the same.
+    tuned_allocator: bool = True
 
 
 def _serve(contender: Contender, ranks: Ranks, slot: int, server: socket.socket, pipe: Any) -> None:
@@ -48,11 +50,16 @@ def _serve(contender: Contender, ranks: Ranks, slot: int, server: socket.socket,
         os.sched_setaffinity(0, [cores[slot % len(cores)]])
     ranks = replace(ranks, listen_fd=server.detach())
     device = devices.select(job.config, replace(ranks, local_rank=slot))
+    if contender.tuned_allocator:
+        devices.tune_host_allocator(job.config, device)
     with join(job.config, ranks, device, connect(job.config, ranks)) as world:
         setup = contender.build(job, world)
         step = next(setup)
         while probe := pipe.recv():
-            pipe.send(probe(step, device))
+            answer = probe(step, device)
+            if on_gpu:
+                torch.cuda.empty_cache()  # the next contender needs the room
+            pipe.send(answer)
 
 
 def timed(step: Step, device: torch.device) -> float:

@@ -49,7 +49,9 @@ def _absent_parts(prefixes: list[str]) -> list[str]:
         return ["--input has parts of several arrays or keys; give one, as in 'DIR/part-*-of-00064_text_document.idx'"]
     count = int(parts[0][2]) if parts else 0
     absent = sorted(set(range(count)) - {int(match[1]) for match in parts})
-    return [f"--input lacks part {text.ranges(absent)} of {count}; run those tasks again, with PARTS={count}"] * bool(absent)
+    return [f"--input lacks part {text.ranges(absent)} of {count}; run those tasks again, with PARTS={count}"] * bool(
+        absent
+    )
 
 
 def _document_starts(files: list[TokenFile]) -> Iterator[np.ndarray]:

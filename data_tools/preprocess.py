@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -227,7 +228,9 @@ def _fill(output: _Output, files: Sequence[str], workers: int) -> None:
         print(f"going on after {done} of {text.plural(len(files), 'file')}, which an earlier try finished")
     before, plain_text = sum(sizes[:done]), False
     # In a log file, one line a minute.
-    pace = {} if sys.stderr.isatty() else {"mininterval": 60, "maxinterval": 60, "delay": 60, "ncols": 0}
+    pace: dict[str, Any] = (
+        {} if sys.stderr.isatty() else {"mininterval": 60, "maxinterval": 60, "delay": 60, "ncols": 0}
+    )
     tqdm.monitor_interval = 0
     with (
         tqdm(total=sum(sizes), initial=before, unit="B", unit_scale=True, **pace) as bar,

@@ -127,8 +127,16 @@ def _environment_problems(config: Config) -> Iterator[str]:
         )
     if config.logging.tensorboard_dir and not importlib.util.find_spec("tensorboard"):
         yield "--tensorboard-dir needs TensorBoard; run `pip install tensorboard`"
+    if config.logging.profile and max(config.logging.profile_ranks) >= config.world_size:
+        yield f"--profile-ranks {max(config.logging.profile_ranks)}: the ranks are 0 to {config.world_size - 1}"
     flags = config.flags()
-    for name in ("metrics_file", "tensorboard_dir", "wandb_save_dir", *["save"] * (not config.checkpoint.eval_only)):
+    for name in (
+        *["profile_dir"] * config.logging.profile,
+        "metrics_file",
+        "tensorboard_dir",
+        "wandb_save_dir",
+        *["save"] * (not config.checkpoint.eval_only),
+    ):
         if flags[name] and (reason := unwritable(flags[name], is_folder=name != "metrics_file")):
             yield f"{spell(name)} {flags[name]}: {reason}; give another path"
 

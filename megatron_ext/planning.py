@@ -25,7 +25,9 @@ def model_flags(argv: Sequence[str], required: Sequence[str], needs_vocab: bool 
     if all(name in given for name in validate.MODEL_REQUIRED):
         parsed.problems += validate.model_problems(config.model, given)
     # The stage is still to be chosen.
-    parsed.problems += validate.conflicts(resolve({"zero_stage": 2 * ("zero_shard_size" in given or config.memory.cpu_offload)} | given), given)
+    parsed.problems += validate.conflicts(
+        resolve({"zero_stage": 2 * ("zero_shard_size" in given or config.memory.cpu_offload)} | given), given
+    )
     if needs_vocab and not parsed.failed.intersection(vars(config.tokenizer)):
         with collect(parsed.problems):
             vocab = _vocab(config.tokenizer)
@@ -47,9 +49,16 @@ def no_layout(given: Mapping[str, Any], gpus: int) -> InputError:
 
 
 def nothing_fits(given: Mapping[str, Any], vocab: int, plans: list[search.Plan], machine: Machine) -> str:
-    gpus, least = plans[0].config.world_size, min(plans, key=lambda plan: (plan.config.memory.cpu_offload, plan.memory.total))
+    gpus, least = (
+        plans[0].config.world_size,
+        min(plans, key=lambda plan: (plan.config.memory.cpu_offload, plan.memory.total)),
+    )
     enough = search.fewest_gpus(given, vocab, gpus, machine)
-    remedy = f"The fewest that would is {enough:,}." if enough else "No number of them would; shorten the sequence, or free a layout flag."
+    remedy = (
+        f"The fewest that would is {enough:,}."
+        if enough
+        else "No number of them would; shorten the sequence, or free a layout flag."
+    )
     return text.printable(
         f"No layout fits on {gpus:,} × {machine.gpu.name}, of which {text.size(machine.usable_bytes)} can be used: the "
         f"smallest without offload needs {text.size(least.memory.total)} ({report.title(least)}). {remedy}"

@@ -1,6 +1,6 @@
 """All of a run's state that is not a tensor. A checkpoint keeps it as JSON."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_ext.data.sampler import Draw, Position
@@ -40,4 +40,4 @@ class Progress:
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Progress":
         scale = LossScale(**fields["loss_scale"]) if fields["loss_scale"] else None
-        return Progress(**fields | {"position": Position(**fields["position"]), "loss_scale": scale})
+        return replace(Progress(**fields), position=Position(**fields["position"]), loss_scale=scale)

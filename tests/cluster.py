@@ -32,7 +32,6 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0
-CommunicationParameters=NoInAddrAny
 ReturnToService=2
 KillWait=10
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=2
@@ -42,7 +41,9 @@ PartitionName=all Nodes=n1,n2 Default=YES State=UP
 
 
 def why_not():
-    if absent := [name for name in ("slurmctld", "slurmd", "sbatch", "munged", "ip", "nsenter") if not shutil.which(name)]:
+    if absent := [
+        name for name in ("slurmctld", "slurmd", "sbatch", "munged", "ip", "nsenter") if not shutil.which(name)
+    ]:
         return f"needs SLURM, munge and iproute2, and {absent[0]} is not installed"
     return "starting SLURM in a network namespace needs root" if os.geteuid() else None
 
@@ -67,7 +68,9 @@ class Cluster:
 
     def start(self):
         folder = self.folder
-        holder = subprocess.Popen(["unshare", "--net", "sh", "-c", "ip link set lo up && echo && exec cat"], stdin=-1, stdout=-1)
+        # With only 127.0.0.1, the resolver takes the machine to have no IPv4, and SLURM finds no address at all.
+        loopback = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && echo && exec cat"
+        holder = subprocess.Popen(["unshare", "--net", "sh", "-c", loopback], stdin=-1, stdout=-1)
         self._daemons.append(holder)
         assert holder.stdout.readline(), "no network namespace could be made"
         self._enter = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
@@ -75,7 +78,9 @@ class Cluster:
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o400)
         files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
-        self._spawn("munged", "--foreground", "--force", *(f"--{flag}={folder}/munge.{end}" for flag, end in files.items()))
+        self._spawn(
+            "munged", "--foreground", "--force", *(f"--{flag}={folder}/munge.{end}" for flag, end in files.items())
+        )
         until((folder / "munge.socket").exists, self.logs, 20)
         self._spawn("slurmctld", "-D")
         for node in ("n1", "n2"):
@@ -90,7 +95,9 @@ class Cluster:
         return "\n".join(f"{path.name}:\n{path.read_text()[-1500:]}" for path in self.folder.glob("*.out"))
 
     def run(self, *argv, cwd=None, env=None, check=True):
-        done = subprocess.run([*self._enter, *map(str, argv)], env=self.env | (env or {}), cwd=cwd, capture_output=True, text=True)
+        done = subprocess.run(
+            [*self._enter, *map(str, argv)], env=self.env | (env or {}), cwd=cwd, capture_output=True, text=True
+        )
         assert not (check and done.returncode), done.stderr
         return done.stdout.strip()
 
@@ -137,7 +144,9 @@ class Job:
         return until(condition, lambda: self.log + self.cluster.logs())
 
     def rank(self, rank):
-        return next(p for p, env in self.cluster.processes() if env.get("SLURM_STEP_ID") and env["SLURM_PROCID"] == str(rank))
+        return next(
+            p for p, env in self.cluster.processes() if env.get("SLURM_STEP_ID") and env["SLURM_PROCID"] == str(rank)
+        )
 
     def end(self):
         """Its last state, and how often it was requeued. No process may outlive it."""

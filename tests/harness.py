@@ -21,10 +21,10 @@ import torch
 
 import data_tools.__main__
 import megatron_ext.__main__
+from data_tools.writer import TokenWriter
 from megatron_ext.config.parse import to_argv
 from megatron_ext.data.loader import load
 from megatron_ext.data.sampler import Position, Sampler
-from data_tools.writer import TokenWriter
 from megatron_ext.errors import InputError
 from megatron_ext.job import prepare
 from megatron_ext.metrics import records

@@ -1,7 +1,7 @@
 """Our part of a checkpoint: one JSON file with the run's state, and a checksum of every other file."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,7 @@ def _own_checksum(content: dict[str, Any]) -> str:
 
 
 def read(folder: Path) -> Manifest:
-    """Also checks all that is cheap: each file's size, and the tokenizer's content."""
+    """Also verifies the tokenizer. Every rank calls this, so it leaves the other files to `verify`."""
     try:
         content = json.loads((folder / FILE).read_bytes())
         if content.pop("checksum") != _own_checksum(content):
@@ -70,16 +70,22 @@ def read(folder: Path) -> Manifest:
             f"{folder} has format version {version}, and this release reads {VERSION}; upgrade megatron-ext"
         )
     manifest = Manifest(**content)
-    for name, (size, _) in manifest.files.items():
-        if name.startswith("/") or ".." in name or not (folder / name).is_file():
-            raise Damaged(f"{name} is missing")
-        if (found := (folder / name).stat().st_size) != size:
-            raise Damaged(f"{name} has {found:,} bytes, not {size:,}")
     verify(folder, manifest, [name for name in manifest.files if name.startswith(TOKENIZER_FOLDER)])
     return manifest
 
 
-def verify(folder: Path, manifest: Manifest, names: Iterable[str], heartbeat: Any = lambda: None) -> None:
+def check_sizes(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    for name in names:
+        if name.startswith("/") or ".." in name or not (folder / name).is_file():
+            raise Damaged(f"{name} is missing")
+        if (found := (folder / name).stat().st_size) != (size := manifest.files[name][0]):
+            raise Damaged(f"{name} has {found:,} bytes, not {size:,}")
+
+
+def verify(
+    folder: Path, manifest: Manifest, names: Collection[str], heartbeat: Callable[[], None] = lambda: None
+) -> None:
+    check_sizes(folder, manifest, names)
     # Small enough to stay in the processor's cache between the read and the hash.
     block = memoryview(bytearray(2**18))
     for name in names:

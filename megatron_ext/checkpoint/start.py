@@ -11,9 +11,9 @@ from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
-from megatron_ext.config.schema import FLAGS, Config
 from megatron_ext.config.parse import Parsed
 from megatron_ext.config.resolve import resolve
+from megatron_ext.config.schema import FLAGS, Config
 from megatron_ext.config.validate import MODEL_REQUIRED
 from megatron_ext.errors import InputError, collect
 from megatron_ext.tokenizer import Tokenizer
@@ -187,8 +187,8 @@ def changes(start: Start, config: Config) -> Iterator[str]:
     if changed and not (
         config.schedule.override_opt_param_scheduler or config.schedule.use_checkpoint_opt_param_scheduler
     ):
-        yield f"the learning rate follows the new {', '.join(changed)}; --use-checkpoint-opt_param-scheduler keeps the old"
+        yield f"the learning rate follows {', '.join(changed)}; --use-checkpoint-opt_param-scheduler keeps the old"
     if position["seed"] != config.model.seed:
-        yield f"the data keeps the order of --seed {position['seed']}, so that no sample repeats; dropout takes the new one"
+        yield f"the data keeps the order of --seed {position['seed']}, so that no sample repeats"
     if position["seq_length"] != config.model.seq_length:
         yield "warning: another --seq-length cuts other samples, so text from the current epoch may come again"

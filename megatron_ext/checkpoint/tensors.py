@@ -162,7 +162,11 @@ class Reader:
     def check_shapes(self, config: Config) -> None:
         """A checkpoint of stock megatron-core has no flags of ours to compare, only shapes."""
         wanted = sizes.tensor_shapes(config.model, config.vocab)
-        found = {k: v[0].global_shape for k, v in self.boxes.items() if k.startswith(("embedding.", "decoder.", "output_layer."))}
+        found = {
+            k: v[0].global_shape
+            for k, v in self.boxes.items()
+            if k.startswith(("embedding.", "decoder.", "output_layer."))
+        }
         for key in (sizes.EMBEDDING, sizes.OUTPUT):
             if key in found and found[key][0] > config.vocab:  # padding
                 found[key] = (config.vocab, *found[key][1:])
@@ -170,7 +174,7 @@ class Reader:
             raise InputError(
                 *(
                     f"{key} is {list(found.get(key, ())) or 'absent'} in {self.folder}, and "
-                    f"{list(wanted.get(key, ())) or 'absent'} by the flags; give the model flags that it was trained with"
+                    f"{list(wanted.get(key, ())) or 'absent'} by the flags; give those that it was trained with"
                     for key in wrong[:6]
                 )
             )

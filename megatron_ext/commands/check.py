@@ -6,7 +6,9 @@ from pathlib import Path
 
 from megatron_ext import text
 from megatron_ext.arguments import Parser, positive
+from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint.folder import Folder
+from megatron_ext.checkpoint.start import no_whole_checkpoint
 from megatron_ext.config import sizes, validate
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
@@ -33,11 +35,13 @@ def _disk_problems(config: Config) -> Iterator[str]:
     flags = config.checkpoint
     if flags.save and not flags.eval_only:
         # The new checkpoint is whole before an old one goes.
-        more = max(1, flags.keep_checkpoints + 1 - len(Folder(flags.save).iterations())) if flags.keep_checkpoints else 1
+        more = (
+            max(1, flags.keep_checkpoints + 1 - len(Folder(flags.save).iterations())) if flags.keep_checkpoints else 1
+        )
         if (free := _free_bytes(flags.save)) < more * checkpoint_bytes(config):
             yield (
-                f"--save {flags.save} has {text.size(free)} free, and needs room for {text.plural(more, 'checkpoint')} of "
-                f"{text.size(checkpoint_bytes(config))}; free some, or give another folder"
+                f"--save {flags.save} has {text.size(free)} free, and needs room for "
+                f"{text.plural(more, 'checkpoint')} of {text.size(checkpoint_bytes(config))}; free some, or give another folder"
             )
         if holder := Folder(flags.save).holder():
             yield f"--save {flags.save} is in use by another job ({holder}); stop it, or give another folder"
@@ -48,25 +52,63 @@ def _device_problems(config: Config, machine: Machine | None) -> Iterator[str]:
         yield from validate.gpu_problems(config)
         # Only what exceeds the card itself: an estimate must not stop a job that would just have fitted.
         if memory.fullest(config).total > machine.gpu.memory_gib * 2**30:
-            yield f"the job does not fit in each {machine.gpu.name}. {advice(config, on_gpu=True)}".replace("\n", "\n    ")
+            yield f"the job does not fit in each {machine.gpu.name}. {advice(config, on_gpu=True)}".replace(
+                "\n", "\n    "
+            )
+
+
+def _checkpoint_notes(job: Job) -> list[str]:
+    """Compares the files' sizes. Checksums would take as long as the job's own load."""
+    if job.start.path and not job.start.manifest:
+        from megatron_ext.checkpoint.tensors import Reader
+
+        Reader(job.start.path).check_shapes(job.config)
+        return []
+    faults: list[str] = []
+    for path in job.start.candidates:
+        try:
+            manifest = manifests.read(path)
+            manifests.check_sizes(path, manifest, manifest.files)
+        except manifests.Damaged as damage:
+            faults.append(f"{path.name}: {damage}")
+        else:
+            return [f"warning: {fault}, so the job will start from {path.name}" for fault in faults]
+    if faults:
+        raise no_whole_checkpoint(str(job.start.candidates[0].parent), faults)
+    return []
 
 
 def _report(job: Job, machine: Machine | None) -> Iterator[str]:
-    config, stored = job.config, job.start.manifest.progress if job.start.manifest and not job.start.weights_only else None
+    config, stored = (
+        job.config,
+        job.start.manifest.progress if job.start.manifest and not job.start.weights_only else None,
+    )
     progress = Progress.from_json(stored) if stored else Progress(Position(config.model.seed, config.model.seq_length))
     last, need = config.batch.end(progress.iteration, progress.consumed_samples)[0], memory.fullest(config).total
-    room = f"of {text.size(machine.usable_bytes)} usable on each {machine.gpu.name}" if machine else "on a GPU; --gpu NAME checks it"
+    room = (
+        f"of {text.size(machine.usable_bytes)} usable on each {machine.gpu.name}"
+        if machine
+        else "on a GPU; --gpu NAME checks it"
+    )
     rows = [
         ("model", f"{sizes.parameters(config.model, config.vocab):,} parameters, {config.precision.name}"),
         ("layout", f"{sizes.describe_layout(config)}, on {text.plural(config.world_size, 'rank')}"),
-        ("run", f"iterations {progress.iteration + 1:,} to {last:,}" + f", from {job.start.path}" * bool(job.start.path)),
+        (
+            "run",
+            f"iterations {progress.iteration + 1:,} to {last:,}" + f", from {job.start.path}" * bool(job.start.path),
+        ),
         ("memory", f"about {text.size(need)} {room}"),
     ]
     notes, flags = list(job.notes), config.checkpoint
     if flags.save:
         saves = (last - progress.iteration) // flags.save_interval + 1 if flags.save_interval else 1
         total, free = checkpoint_bytes(config) * min(saves, flags.keep_checkpoints or saves), _free_bytes(flags.save)
-        rows.append(("disk", f"{text.size(checkpoint_bytes(config))} a checkpoint, {text.size(total)} in all, of {text.size(free)} free"))
+        rows.append(
+            (
+                "disk",
+                f"{text.size(checkpoint_bytes(config))} a save, {text.size(total)} in all; {text.size(free)} free",
+            )
+        )
         notes += ["warning: the disk will fill before the run ends; give --keep-checkpoints"] * (total > free)
     if machine and need > machine.usable_bytes:
         notes.append("warning: memory is tight; `megatron-ext plan` lists layouts with more room")
@@ -79,7 +121,10 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--gpu", metavar="NAME", help=f"{', '.join(hardware.KNOWN)}, or a YAML file [this machine's]")
     parser.add_argument("--gpus-per-node", type=positive, default=8, metavar="N", help="for --auto-parallel [8]")
     options, flags = parser.parse_with_flags(argv)
-    gpu, parallel = hardware.find(options.gpu) if options.gpu else hardware.detect(), resolve(parse(flags).values).parallel
+    gpu, parallel = (
+        hardware.find(options.gpu) if options.gpu else hardware.detect(),
+        resolve(parse(flags).values).parallel,
+    )
     machine = Machine(gpu, options.gpus_per_node) if gpu else None
     job = prepare(
         flags,
@@ -88,8 +133,5 @@ def main(argv: Sequence[str]) -> None:
         gpu,
         lambda config: [*_device_problems(config, machine), *_disk_problems(config)],
     )
-    if job.start.path and not job.start.manifest:
-        from megatron_ext.checkpoint.tensors import Reader
-
-        Reader(job.start.path).check_shapes(job.config)
+    job.notes.extend(_checkpoint_notes(job))
     print(text.printable("\n".join([*_report(job, machine), "ok: nothing found that would stop this job"])))

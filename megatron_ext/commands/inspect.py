@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> int:
         verified = path == candidates[0] and not options.quick
         try:
             manifest = manifests.read(path)
-            manifests.verify(path, manifest, manifest.files if verified else ())
+            (manifests.verify if verified else manifests.check_sizes)(path, manifest, manifest.files)
         except Damaged as damage:
             foreign = (path / ".metadata").exists() and not (path / manifests.TOKENIZER_FOLDER).exists()
             foreign &= not (path / manifests.FILE).exists()

@@ -76,7 +76,9 @@ def _compare(folder: Path) -> None:
     print(text.table(rows), flush=True)
     limits = "{:.0e} in loss and {:.0e} in gradient norm".format(*tolerances)
     if wrong:
-        raise RunError(f"mismatch in {' and '.join(sorted(wrong))}: this layout differs from one process by more than {limits}")
+        raise RunError(
+            f"mismatch in {' and '.join(sorted(wrong))}: this layout differs from one process by more than {limits}"
+        )
     print(f"ok: this layout equals one process, within {limits}")
 
 
@@ -92,7 +94,9 @@ def main(argv: Sequence[str]) -> None:
     if options.write:
         return _write(options.write.absolute(), config, config.world_size, on_cluster=True)
     with tempfile.TemporaryDirectory() as scratch:
-        _write(folder := Path(scratch), config, min(ranks, 16) if not config.parallel.nproc else ranks, on_cluster=False)
+        _write(
+            folder := Path(scratch), config, min(ranks, 16) if not config.parallel.nproc else ranks, on_cluster=False
+        )
         train.import_for_cpu_ranks()
         for name in RUNS:
             process = multiprocessing.get_context("fork").Process(target=_run_quietly, args=(folder / f"{name}.yaml",))

@@ -43,6 +43,16 @@ def notes(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
         (not (checkpoint.load or checkpoint.pretrained_checkpoint), ("ckpt_step", "no_load_optim"), "without --load"),
         (checkpoint.eval_only, ("save",), "with --eval-only"),
         (True, ("no_load_rng",), "here, where no generator's state is stored"),
+        (
+            not config.logging.profile,
+            ("profile_step_start", "profile_step_end", "profile_ranks", "profile_dir"),
+            "without --profile",
+        ),
+        (
+            0 < config.batch.train_iters <= config.logging.profile_step_start,
+            ("profile",),
+            "before --profile-step-start",
+        ),
         (not config.faults.spike_factor, ("max_rollbacks",), "without --spike-factor"),
         (
             not config.logging.wandb_project,

@@ -18,6 +18,8 @@ def _usage(flag: Flag) -> str:
 
 
 def _default(flag: Flag) -> str:
+    if flag.many:
+        return " ".join(map(str, flag.default))
     return "" if not flag.default else f"{flag.default:.10g}" if flag.kind is float else str(flag.default)
 
 

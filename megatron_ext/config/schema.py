@@ -299,6 +299,11 @@ class Logging:
     wandb_exp_name: str = flag("", "The W&B run's name.")
     wandb_entity: str = flag("", "The W&B team or user.")
     wandb_save_dir: str = path("", "Where W&B keeps its files: --save, or else the working folder, unless given.")
+    profile: bool = flag(False, "Write a PyTorch trace of some iterations, and print where their time went.")
+    profile_step_start: int = flag(10, "The trace starts after this iteration.", least=0)
+    profile_step_end: int = flag(12, "The trace ends with this iteration.")
+    profile_ranks: tuple[int, ...] = flag((0,), "The ranks to trace.", least=0)
+    profile_dir: str = path("profile", "The folder for the traces.")
 
 
 @dataclass(frozen=True)

@@ -205,6 +205,9 @@ def conflicts(config: Config, given: Collection[str]) -> Iterator[str]:
         "--eval-only has nothing to do with --eval-iters 0; raise it": (
             config.checkpoint.eval_only and not config.logging.eval_iters
         ),
+        "--profile-step-end must be above --profile-step-start": (
+            config.logging.profile and config.logging.profile_step_end <= config.logging.profile_step_start
+        ),
         "--reset-attention-mask needs --transformer-impl local": te and data.reset_attention_mask,
         "--reset-position-ids with RoPE needs --transformer-impl local": (
             te and data.reset_position_ids and config.model.rope

@@ -115,19 +115,18 @@ def _open_files(
 
 
 def _check_tokens(file: TokenFile, config: Config, tokenizer: Tokenizer, budget: int) -> None:
-    info, data = file.info, config.data
     # NullTokenizer takes ids as they are, whatever made them.
-    if info and tokenizer.kind != "NullTokenizer" and info.tokenizer_fingerprint != tokenizer.fingerprint:
+    info, data = file.info if tokenizer.kind != "NullTokenizer" else None, config.data
+    if info and info.tokenizer_fingerprint != tokenizer.fingerprint:
         raise InputError(
             f"{file.prefix} was made by {info.tokenizer}, and this run has {tokenizer.describe()}; "
             "give that tokenizer, or preprocess again with this one"
         )
     if info and not info.append_eod and (data.reset_position_ids or data.reset_attention_mask or data.eod_mask_loss):
-        if tokenizer.kind != "NullTokenizer":
-            raise InputError(
-                f"{file.prefix} has no end-of-document tokens for --reset-position-ids, --reset-attention-mask "
-                "and --eod-mask-loss to find; preprocess it with --append-eod"
-            )
+        raise InputError(
+            f"{file.prefix} has no end-of-document tokens for --reset-position-ids, --reset-attention-mask "
+            "and --eod-mask-loss to find; preprocess it with --append-eod"
+        )
     check_ids(file, file.probe(budget), config.vocab)
 
 

@@ -9,6 +9,7 @@ import json
 import os
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -60,12 +61,15 @@ class TokenFile:
         expected, found = HEADER.size + 12 * self.sequences + 8 * starts, os.path.getsize(self.idx)
         if found != expected or not starts:
             raise InputError(f"{self.idx} has {found:,} bytes, and its header promises {expected:,}; {_REDO}")
-        self.tokens = self._check_index()
+        # Opened once for the whole check: on a cluster's file system, opening costs more than reading.
+        with open(self.idx, "rb", buffering=0) as self._index:
+            self.tokens = self._check_index()
+        del self._index
         self.info = self._read_info()
 
     def _column(self, offset: int, dtype: str, start: int, count: int) -> np.ndarray:
         width = np.dtype(dtype).itemsize
-        with open(self.idx, "rb", buffering=0) as file:
+        with nullcontext(self._index) if hasattr(self, "_index") else open(self.idx, "rb", buffering=0) as file:
             return np.frombuffer(os.pread(file.fileno(), count * width, HEADER.size + offset + start * width), dtype)
 
     def lengths(self, start: int, count: int) -> np.ndarray:

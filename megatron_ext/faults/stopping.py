@@ -13,7 +13,8 @@ from megatron_ext.runtime.launcher import STOP_SIGNALS
 
 class Stopping:
     SIGNAL = "on a signal"
-    _REASONS = (SIGNAL, "at --exit-duration-in-mins", "before the job's time limit")
+    UNHURRIED = ("at --exit-interval", "at --exit-duration-in-mins")
+    _REASONS = (SIGNAL, UNHURRIED[1], "before the job's time limit")
 
     def __init__(self) -> None:
         self.started = time.perf_counter()
@@ -51,6 +52,7 @@ class Stopping:
         return vote
 
     def decide(self, votes: Sequence[bool], iteration: int, settings: Faults) -> str | None:
-        if settings.exit_interval and iteration % settings.exit_interval == 0:
-            return "at --exit-interval"
-        return next((reason for reason, voted in zip(self._REASONS, votes, strict=True) if voted), None)
+        reasons = [reason for reason, voted in zip(self._REASONS, votes, strict=True) if voted]
+        if not reasons and settings.exit_interval and iteration % settings.exit_interval == 0:
+            return self.UNHURRIED[0]
+        return reasons[0] if reasons else None

@@ -1,4 +1,4 @@
-"""Names a rank that is always slow. All ranks take equally long over a step, so it is each one's own work that is timed."""
+"""Names a rank that is always slow. All ranks take equally long over a step, so each one's own work is timed."""
 
 import statistics
 import time
@@ -12,7 +12,7 @@ import torch
 
 from megatron_ext.runtime import device as devices
 
-_SLOW, _SURVEYS_IN_A_ROW = 1.3, 3
+_SLOW, _SURVEYS_IN_A_ROW, _TIMED_STRETCHES = 1.3, 3, 64
 # A delay below this share of the step is not worth a warning.
 _LEAST_SHARE = 0.02
 
@@ -23,6 +23,7 @@ class Pace:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = devices.is_gpu(device)
         self._stretches: dict[str, list[tuple[Any, Any, float]]] = {"layers": [], "update": []}
+        self._counts: Counter[str] = Counter()
 
     def _now(self) -> Any:
         if not self._on_gpu:
@@ -35,18 +36,20 @@ class Pace:
     def measure(self, kind: str, amount: float) -> Iterator[None]:
         start = self._now()
         yield
-        if amount and len(self._stretches[kind]) < 64:
+        self._counts[kind] += 1
+        if amount and len(self._stretches[kind]) < _TIMED_STRETCHES:
             self._stretches[kind].append((start, self._now(), amount))
 
     def take(self) -> list[float]:
         """For each kind since the last call: the median seconds for a unit of work, and the seconds in all."""
         result = []
-        for stretches in self._stretches.values():
+        for kind, stretches in self._stretches.items():
             if self._on_gpu:
                 timed = [(start.elapsed_time(end) / 1000, n) for start, end, n in stretches if end.query()]
             else:
                 timed = [(end - start, n) for start, end, n in stretches]
-            result += [statistics.median([seconds / n for seconds, n in timed] or [np.nan]), sum(s for s, _ in timed)]
+            total = sum(seconds for seconds, _ in timed) * self._counts.pop(kind, 0) / max(1, len(timed))
+            result += [statistics.median([seconds / n for seconds, n in timed] or [np.nan]), total]
             stretches.clear()
         return result
 

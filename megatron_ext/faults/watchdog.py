@@ -4,7 +4,9 @@ The ranks meet in the key-value store, from a thread of their own. No collective
 that it would wait for may be gone.
 """
 
+import itertools
 import json
+import math
 import os
 import sys
 import threading
@@ -29,13 +31,13 @@ _WAITING = ("torch/distributed/", "p2p_communication.py", ".wait(", ".tolist()",
 
 
 class Watchdog:
-    def __init__(self, store: dist.Store, ranks: Ranks, timeout_seconds: float, signalled: Callable[[], bool] = bool) -> None:
+    def __init__(self, store: Any, ranks: Ranks, timeout_seconds: float, signalled: Callable[[], bool] = bool) -> None:
         self._signalled = signalled
         self._ranks, self._timeout = ranks, timeout_seconds
         # Connections of their own: the main thread's may be blocked in a wait.
         self._beat_store, self._store = (store.clone(), store.clone()) if ranks.size > 1 else (store, store)
         self._main = threading.get_ident()
-        self._idle_beats = 0
+        self._idle_beats, self._thawed_at = 0, -math.inf
         self._stopped, self._ending = threading.Event(), threading.Lock()
         self._first_rank: dict[str, Any] = {"host": ranks.address, "stack": ""}
         self._threads = [threading.Thread(target=task, daemon=True) for task in (self._beat, self._watch)]
@@ -63,9 +65,7 @@ class Watchdog:
 
     def _beat(self) -> None:
         with suppress(dist.DistError, RuntimeError):
-            number = 0
-            while True:
-                number += 1
+            for number in itertools.count(1):
                 frames = traceback.extract_stack(sys._current_frames().get(self._main), _FRAMES)
                 beat = {"number": number, "host": self._ranks.host, "stack": "".join(frames.format())}
                 self._beat_store.set(f"beat/{self._ranks.rank}", json.dumps(beat))
@@ -76,12 +76,16 @@ class Watchdog:
                     self._first_rank = json.loads(self._beat_store.get("beat/0"))
                 if self._stopped.wait(_BEAT_SECONDS):
                     return
-        if not self._stopped.is_set():
+        if not self._stopped.wait(_BEAT_SECONDS):
             self._end(self._first_rank_gone, 1)
 
     def _watch(self) -> None:
         # Beats are counted, not timed, so that a job that was suspended as a whole goes on.
+        before = time.monotonic()
         while not self._stopped.wait(_BEAT_SECONDS):
+            if time.monotonic() - before > _SILENCE_SECONDS:
+                self._thawed_at = time.monotonic()
+            before = time.monotonic()
             self._idle_beats += 1
             if self._idle_beats * _BEAT_SECONDS > self._timeout:
                 self._end(self._explain_stall, 1)
@@ -99,7 +103,8 @@ class Watchdog:
             _unless_stuck(lambda: self._store.set("status", str(status)))
         elif first is None:
             time.sleep(0 if self._ranks.rank <= 1 else _SILENCE_SECONDS)
-            if self._ranks.rank <= 1:
+            # A rank that wakes from a freeze to find the others gone is the cause, and has been named already.
+            if self._ranks.rank <= 1 and time.monotonic() - self._thawed_at > _SILENCE_SECONDS:
                 _print(self._first_rank_gone() if self._ranks.rank else explain())
         else:
             status = _unless_stuck(lambda: int(self._store.get("status")), 6 * _SILENCE_SECONDS) or status
@@ -149,7 +154,8 @@ class Watchdog:
 def _dead_or_frozen(beats: dict[int, dict[str, Any]]) -> str:
     rank, beat = next(iter(beats.items()))
     others = f", as are ranks {ranges(list(beats)[1:])}" if len(beats) > 1 else ""
-    return f"error: rank {rank} on {beat['host']} is dead or frozen{others}. It was last seen at:\n{beat['stack'].rstrip()}"
+    stack = beat["stack"].rstrip()
+    return f"error: rank {rank} on {beat['host']} is dead or frozen{others}. It was last seen at:\n{stack}"
 
 
 def _unless_stuck(action: Callable[[], Any], seconds: float = _SILENCE_SECONDS) -> Any:

@@ -41,7 +41,7 @@ def _write_weights(reader: Reader, model: schema.Model, vocab: int, dtype: torch
             held = 0
         files[-1].append(link)
         held, total = held + size, total + size
-    where = {}
+    where: dict[str, str] = {}
     for number, part in enumerate(files, 1):
         name = WEIGHTS if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         save_file({link.name: _tensor(reader, link, model, dtype) for link in part}, folder / name, {"format": "pt"})
@@ -58,7 +58,9 @@ def export_model(checkpoint: Path, manifest: Manifest, output: Path, dtype: torc
     """Returns the architecture's name. `output` appears only when it is whole."""
     tokenizer, reader = load_tokenizer(manifest.tokenizer_flags(checkpoint)), Reader(checkpoint)
     files = tokenizer.files()
-    model = as_exported(manifest.section(schema.Model), not files or b"Qwen2Tokenizer" in files.get(HUGGING_FACE_CONFIG, b""))
+    model = as_exported(
+        manifest.section(schema.Model), not files or b"Qwen2Tokenizer" in files.get(HUGGING_FACE_CONFIG, b"")
+    )
     config = to_hugging_face(model, manifest.vocab)
     dtype = dtype or reader.boxes[EMBEDDING][0].dtype
     first = tokenizer.encode([""])[0]

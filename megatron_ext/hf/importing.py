@@ -73,7 +73,7 @@ def _locate_tensors(source: str) -> dict[str, tuple[Path, str]]:
     names = [WEIGHTS]
     if not model_file(source, WEIGHTS) and (index := model_file(source, WEIGHTS_INDEX)):
         names = sorted({os.path.basename(name) for name in read_json_object(index).get("weight_map", {}).values()})
-    found = {}
+    found: dict[str, tuple[Path, str]] = {}
     for name in names:
         if not (path := model_file(source, name)):
             raise InputError(f"{source} has no {name}; only safetensors are read, since a pickle can run code")

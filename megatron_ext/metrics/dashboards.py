@@ -2,6 +2,7 @@
 
 import netrc
 import os
+import shlex
 import threading
 import urllib.error
 import urllib.parse
@@ -84,7 +85,7 @@ class Wandb:
         folder = Path(settings.wandb_save_dir or config.checkpoint.save or ".")
         folder.mkdir(parents=True, exist_ok=True)
 
-        def start(mode: str) -> Any:
+        def start(mode: Any) -> Any:
             return wandb.init(
                 project=settings.wandb_project,
                 entity=settings.wandb_entity or None,
@@ -109,7 +110,7 @@ class Wandb:
                 wandb.teardown()
         if reason:
             self._run = start("disabled" if mode == "disabled" else "offline")
-            sync = f"; upload it later with `wandb sync {folder / 'wandb'}/offline-run-*-{run_id}`" * (
+            sync = f"; upload it later with `wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*-{run_id}`" * (
                 mode != "disabled"
             )
             say(f"W&B is offline, as {reason}{sync}")

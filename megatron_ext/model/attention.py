@@ -32,7 +32,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     grouped = query.shape[1] != key.shape[1]
     if isinstance(mask, BlockMask):
-        flex = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
         output: Any = flex(query, key, value, block_mask=mask, enable_gqa=grouped)
     else:
         output = F.scaled_dot_product_attention(query, key, value, mask, dropout, mask is None, enable_gqa=grouped)

@@ -73,7 +73,7 @@ def _te_settings(config: Config) -> dict[str, Any]:
     # megatron-core's GELU is the tanh form exactly when it is fused with the bias.
     fused = model.swiglu or (model.gelu_form == "tanh" and not model.disable_bias_linear)
     gelu = F.gelu if fused or model.gelu_form == "exact" else partial(F.gelu, approximate="tanh")
-    settings = {"activation_func": F.silu if model.swiglu else gelu, "bias_activation_fusion": fused}
+    settings: dict[str, Any] = {"activation_func": F.silu if model.swiglu else gelu, "bias_activation_fusion": fused}
     settings |= {"bias_dropout_fusion": True, "apply_rope_fusion": model.rope}
     if memory.recompute_granularity != "none":
         settings["recompute_granularity"] = memory.recompute_granularity
@@ -162,6 +162,8 @@ class GPT(GPTModel):
         hidden = self.decoder.input_tensor
         if self.pre_process:
             hidden = self.embedding(batch.tokens.view(1, -1), batch.positions.view(1, -1))
+            # Its middle axis has the stride of a transposition, for which the first layer would be compiled apart.
+            hidden = hidden.view(-1).view(hidden.shape)
         elif not self.decoder.layers:
             hidden = hidden.clone()
         rope = self.tables

@@ -43,7 +43,6 @@ class Sharded(DataParallel):
         self._drops = config.memory.zero_stage == 3
         self._options: dict[str, Any] = {
             "mesh": _mesh(config, world),
-            "reshard_after_forward": self._drops,
             "mp_policy": MixedPrecisionPolicy(
                 dtype, dtype if config.precision.grad_reduce_in_bf16 else torch.float32, cast_forward_inputs=False
             ),
@@ -75,9 +74,9 @@ class Sharded(DataParallel):
         )
         units: list[Any] = [unit for unit in chunk.units() if unit in ends or unit in chunk.decoder.layers]
         for unit in units:
-            fully_shard(unit, **self._options)
+            fully_shard(unit, reshard_after_forward=self._drops, **self._options)
         # The chunk itself keeps the final norm, and an embedding that both of its ends use.
-        root: Any = fully_shard(chunk, **self._options | {"reshard_after_forward": False})
+        root: Any = fully_shard(chunk, reshard_after_forward=False, **self._options)
         for index, unit in enumerate(units):
             # An embedding's backward pass needs no weights, and the head has taken its gradient already.
             unit.set_unshard_in_backward(unit not in ends)
@@ -111,7 +110,7 @@ class Sharded(DataParallel):
     @contextmanager
     def watch(self, look: Callable[[], None]) -> Iterator[None]:
         """A unit's whole weights show only while it runs. It holds the most when its last gradient arrives."""
-        handles = []
+        handles: list[Any] = []
 
         def meet(unit: nn.Module, inputs: Any) -> None:
             whole = [p for p in unit.parameters() if type(p) is nn.Parameter and id(p) not in self._gathered]

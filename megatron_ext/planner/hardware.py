@@ -72,7 +72,9 @@ def detect() -> GPU | None:
         return None
     try:
         query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
-        name, mebibytes = subprocess.run(query, capture_output=True, text=True, timeout=60).stdout.split("\n")[0].split(",")
+        name, mebibytes = (
+            subprocess.run(query, capture_output=True, text=True, timeout=60).stdout.split("\n")[0].split(",")
+        )
         return dataclasses.replace(recognize(name) or KNOWN["a100-80gb"], name=name, memory_gib=int(mebibytes) / 1024)
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return None

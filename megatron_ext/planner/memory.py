@@ -88,17 +88,13 @@ def estimate(config: Config, stage: Stage, on_gpu: bool = True) -> Memory:
 def _fullest_moment(config: Config, stage: Stage, sharded_gradient_bytes: int) -> tuple[int, int]:
     """Whole weights, and all gradients, when ZeRO 2 or 3 holds the most: as a unit's backward pass ends."""
     width, layers = BYTES[config.precision.name], sum(stage.chunks)
-    # An embedding that is also the output layer stays whole, with its gradient, through the backward pass.
+    # An embedding that is also the output layer stays whole through the backward pass.
     shared = stage.embedding if stage.first and stage.last and config.model.tied else 0
     layer = stage.layer * (layers > 0)
     # Each moment: whole weights, whole gradients, and the parameters whose gradients the first microbatch has reduced.
     moments = [
         (0, stage.head, 0),
-        (
-            shared + layer,
-            layer + shared - bool(shared) * sizes.position_parameters(config.model),
-            stage.head + (layers - 1) * layer,
-        ),
+        (shared + layer * max(1, _recomputed_at_once(config, stage)), layer, stage.head + (layers - 1) * layer),
         (shared, stage.embedding, stage.head + layers * layer),
         (0, 0, stage.parameters),
     ]
@@ -163,6 +159,12 @@ def recomputed_layers(config: Config, layers: int) -> int:
     return min(layers, memory.recompute_num_layers) if memory.recompute_method == "block" else layers
 
 
+def _recomputed_at_once(config: Config, stage: Stage) -> int:
+    memory = config.memory
+    group = memory.recompute_num_layers if memory.recompute_method == "uniform" else 1
+    return min(group, recomputed_layers(config, max(stage.chunks)))
+
+
 def _activations(config: Config, stage: Stage, on_gpu: bool) -> int:
     memory, layer, residual = config.memory, layer_bytes(config, on_gpu), residual_bytes(config)
     group = memory.recompute_num_layers if memory.recompute_method == "uniform" else 1
@@ -178,20 +180,18 @@ def _workspace(config: Config, stage: Stage, on_gpu: bool) -> int:
     model, width, tp = config.model, BYTES[config.precision.name], config.parallel.tp
     tokens, columns, memory = config.batch.micro_batch_size * model.seq_length, config.padded_vocab // tp, config.memory
     # A layer's backward pass: its widest gradients, those of its weights, and the layers that it recomputes.
-    backward = width * (tokens * (2 * sizes.fc1_width(model) / tp + 3 * model.hidden_size) + stage.layer)
-    if memory.recompute_granularity == "full":
-        group = min(memory.recompute_num_layers, max(stage.chunks)) if memory.recompute_method == "uniform" else 1
-        backward += group * tokens * layer_bytes(config, on_gpu)
+    backward: float = width * (tokens * (2 * sizes.fc1_width(model) / tp + 3 * model.hidden_size) + stage.layer)
+    backward += _recomputed_at_once(config, stage) * tokens * layer_bytes(config, on_gpu)
+    if stage.first and stage.last and model.tied:
+        backward += width * columns * model.hidden_size  # the head's gradient, which waits for the embedding's
     # The loss: a chunk of logits and their gradient, and the gradients of its input and its weight.
     logit = 2 * width if compiled(config, on_gpu) else width + 8
-    loss = stage.last * (logit * sizes.loss_chunk_tokens(tokens, columns, on_gpu) * columns)
+    loss: float = stage.last * (logit * sizes.loss_chunk_tokens(tokens, columns, on_gpu) * columns)
     loss += stage.last * width * model.hidden_size * (2 * tokens + columns)
     transfers = 0.0
     if config.parallel.pp > 1:
         # Each waiting chunk keeps its output, and a few more are on their way.
-        transfers += (
-            (microbatches_in_flight(config, stage) * config.parallel.vpp + 4) * tokens * residual_bytes(config)
-        )
+        transfers += (microbatches_in_flight(config, stage) * config.parallel.vpp + 4) * tokens * residual_bytes(config)
     if memory.zero_stage > 1:
         # The next unit's weights arrive while the last one's gradients leave.
         transfers += (width + 4) * max(stage.layer, stage.embedding, stage.head)

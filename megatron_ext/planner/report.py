@@ -57,7 +57,11 @@ def _details(number: int, plan: Plan, machine: Machine) -> str:
     shares = ", ".join(f"{kind} {seconds / plan.time.total:.0%}" for kind, seconds in vars(plan.time).items())
     rows = [
         ["speed", speed + (f"; {length:,.{1 if length >= 1 else 2}f} days" if (length := days(plan)) else "")],
-        ["memory", f"{plan.memory.total / 2**30:.1f} GiB: {kinds}" + f"; and {text.size(plan.memory.host)} on the host" * bool(plan.memory.host)],
+        [
+            "memory",
+            f"{plan.memory.total / 2**30:.1f} GiB: {kinds}"
+            + f"; and {text.size(plan.memory.host)} on the host" * bool(plan.memory.host),
+        ],
         ["step", f"{plan.time.total:,.3f} s: {shares.replace('communication', 'exposed communication')}"],
         ["flags", flags_of(plan)],
     ]
@@ -72,7 +76,9 @@ def _why(plans: list[Plan], shown: list[Plan], machine: Machine) -> str:
         reasons.append(f"it is {lead:.1%} faster than the second, which loses {losses[kind]:,.3f} s a step in {kind}")
     if faster := [plan for plan in plans if not plan.fits and plan.time.total < best.time.total]:
         least = min(plan.memory.total for plan in faster)
-        reasons.append(f"each faster layout needs {text.size(least)} or more, and {text.size(machine.usable_bytes)} can be used")
+        reasons.append(
+            f"each faster layout needs {text.size(least)} or more, and {text.size(machine.usable_bytes)} can be used"
+        )
     return f"Why the first wins: {'; '.join(reasons) or 'no other layout fits'}."
 
 
@@ -87,5 +93,8 @@ def best_few(plans: list[Plan], machine: Machine, most: int = 3) -> str:
 
 
 def all_of(plans: list[Plan]) -> str:
-    rows = [[title(p), text.size(p.memory.total), "yes" if p.fits else "no", f"{p.tokens_per_s_per_gpu:,.0f}"] for p in plans]
+    rows = [
+        [title(p), text.size(p.memory.total), "yes" if p.fits else "no", f"{p.tokens_per_s_per_gpu:,.0f}"]
+        for p in plans
+    ]
     return text.table([["layout", "memory", "fits", "tokens/s per GPU"], *rows], "")

@@ -29,7 +29,12 @@ class Plan:
 
     @property
     def tokens_per_s_per_gpu(self) -> float:
-        return self.config.batch.global_batch_size * self.config.model.seq_length / self.time.total / self.config.world_size
+        return (
+            self.config.batch.global_batch_size
+            * self.config.model.seq_length
+            / self.time.total
+            / self.config.world_size
+        )
 
 
 def _divisors(number: int, most: int) -> list[int]:
@@ -63,14 +68,18 @@ def _best_split(config: Config, machine: Machine) -> Flags | None:
     return best
 
 
-def _model_layouts(given: Mapping[str, Any], base: Config, machine: Machine, wide_tp: bool) -> Iterator[tuple[Flags, Config]]:
+def _model_layouts(
+    given: Mapping[str, Any], base: Config, machine: Machine, wide_tp: bool
+) -> Iterator[tuple[Flags, Config]]:
     """The choices of TP, PP and VPP."""
     model, gpus = base.model, base.world_size
 
     def choices(name: str, free: list[int]) -> list[int]:
         return [given[name]] if name in given else free
 
-    for tp in choices("tensor_model_parallel_size", _divisors(gpus, model.num_attention_heads if wide_tp else machine.gpus_per_node)):
+    for tp in choices(
+        "tensor_model_parallel_size", _divisors(gpus, model.num_attention_heads if wide_tp else machine.gpus_per_node)
+    ):
         flags: Flags = {"tensor_model_parallel_size": tp}
         if tp > 1 and model.seq_length % tp == 0:
             flags["sequence_parallel"] = given.get("sequence_parallel", True)
@@ -114,7 +123,9 @@ def _memory_choices(given: Mapping[str, Any], config: Config, offload: bool) -> 
         yield {"zero_stage": stage, "cpu_offload": offloaded, "recompute_granularity": recompute}
 
 
-def layouts(given: Mapping[str, Any], vocab: int, gpus: int, machine: Machine, offload: bool = True, wide_tp: bool = False) -> Iterator[Plan]:
+def layouts(
+    given: Mapping[str, Any], vocab: int, gpus: int, machine: Machine, offload: bool = True, wide_tp: bool = False
+) -> Iterator[Plan]:
     """Flags in `given` are held fixed. TP stays inside a node, unless `wide_tp`."""
     for flags, config in _model_layouts(given, resolve(given, gpus, vocab), machine, wide_tp):
         if config.dp % (config.memory.zero_shard_size or 1):
@@ -122,7 +133,9 @@ def layouts(given: Mapping[str, Any], vocab: int, gpus: int, machine: Machine, o
         rounds = config.dp * (config.parallel.pp if config.parallel.vpp > 1 else 1)
         share, spare = divmod(math.gcd(config.batch.global_batch_size, *config.batch.rampup_batch_size[:2]), rounds)
         micros = [given["micro_batch_size"]] if "micro_batch_size" in given else _divisors(share, _MOST_MICRO_BATCH)
-        batches = [replace(config.batch, micro_batch_size=micro) for micro in micros if not spare and share % micro == 0]
+        batches = [
+            replace(config.batch, micro_batch_size=micro) for micro in micros if not spare and share % micro == 0
+        ]
         stages = memory.stages(config)
         for choice in _memory_choices(given, config, offload) if batches else ():
             chosen, parallel = flags | choice, config.parallel
@@ -131,7 +144,9 @@ def layouts(given: Mapping[str, Any], vocab: int, gpus: int, machine: Machine, o
                 parallel = replace(parallel, overlap_param_gather=chosen["overlap_param_gather"])
             with_batch = partial(replace, config, parallel=parallel, memory=replace(config.memory, **choice))
             for batch in batches:
-                yield _assess(with_batch(batch=batch), chosen | {"micro_batch_size": batch.micro_batch_size}, stages, machine)
+                yield _assess(
+                    with_batch(batch=batch), chosen | {"micro_batch_size": batch.micro_batch_size}, stages, machine
+                )
 
 
 def _assess(config: Config, flags: Flags, stages: list[memory.Stage], machine: Machine) -> Plan:
@@ -153,6 +168,8 @@ def fewest_gpus(given: Mapping[str, Any], vocab: int, gpus: int, machine: Machin
     least = 12 * sizes.parameters(resolve(given).model, vocab) / machine.usable_bytes
     nodes = sorted({factor * 2**power for factor in (1, 3, 5, 7) for power in range(18)})
     for count in [*range(1, node), *(node * n for n in nodes)]:
-        if max(gpus, least) < count <= _MOST_GPUS and any(plan.fits for plan in layouts(given, vocab, count, machine, False)):
+        if max(gpus, least) < count <= _MOST_GPUS and any(
+            plan.fits for plan in layouts(given, vocab, count, machine, False)
+        ):
             return count
     return None

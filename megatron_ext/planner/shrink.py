@@ -74,7 +74,9 @@ def shrink(config: Config, ranks: int, on_cluster: bool) -> tuple[Flags, Flags, 
     layout["recompute_num_layers"] = 1
     if config.parallel.overlap_grad_reduce and config.memory.zero_stage < 2:
         layout["ddp_bucket_size"] = 5000  # several buckets, as the real model has
-    reference, layout = ({k: v for k, v in flags.items() if v != FLAGS[k].default} for flags in (common, common | layout))
+    reference, layout = (
+        {k: v for k, v in flags.items() if v != FLAGS[k].default} for flags in (common, common | layout)
+    )
     small = resolve(layout, tp * pp * dp, 251)
     return reference, layout | {"nproc": small.world_size}, _changes(config, small)
 
@@ -87,7 +89,9 @@ def _changes(config: Config, small: Config) -> list[str]:
             f"{shape.num_query_groups} groups, sequence {shape.seq_length}"
         )
 
-    changes = [f"{show(config)}  ->  {show(small)}" for show in (model, sizes.describe_layout) if show(config) != show(small)]
+    changes = [
+        f"{show(config)}  ->  {show(small)}" for show in (model, sizes.describe_layout) if show(config) != show(small)
+    ]
     others = {
         "mock data, with a vocabulary of 251": True,
         "no dropout, which repeats only on one layout": config.model.attention_dropout or config.model.hidden_dropout,

@@ -61,7 +61,11 @@ def _layer(config: Config, machine: Machine, again: float) -> tuple[float, float
     """Compute and TP communication of one layer on one microbatch, of which the share `again` is recomputed."""
     model, tp, width = config.model, config.parallel.tp, memory.BYTES[config.precision.name]
     tokens = config.batch.micro_batch_size * model.seq_length
-    flops = (3 + again) * tokens * (2 * sizes.layer_matrix_parameters(model) + sizes.attention_flops(model) / ATTENTION_SHARE)
+    flops = (
+        (3 + again)
+        * tokens
+        * (2 * sizes.layer_matrix_parameters(model) + sizes.attention_flops(model) / ATTENTION_SHARE)
+    )
     compute = flops / tp / _product_speed(config, machine, min(tokens, model.hidden_size / tp**0.5))
     passes = PASSES_COMPILED if memory.compiled(config, machine.on_gpu) else PASSES_EAGER
     passes += again + (config.memory.recompute_granularity == "selective") / 2
@@ -134,7 +138,9 @@ def step_time(config: Config, machine: Machine, stages: list[Stage]) -> Time:
     each, once = _data_parallel(config, machine, stage, compute)
     # Only the interleaved schedule sends while it computes.
     transfers = sum(stage.chunks) * layer_transfers + each + (_unhidden(sends, compute) if parallel.vpp > 1 else sends)
-    rounds = (parallel.tp > 1) + (parallel.pp > 1) * parallel.vpp**0.5 + (config.dp > 1) + min(config.memory.zero_stage, 2)
+    rounds = (
+        (parallel.tp > 1) + (parallel.pp > 1) * parallel.vpp**0.5 + (config.dp > 1) + min(config.memory.zero_stage, 2)
+    )
     average = (config.model.num_layers * (layer + layer_transfers) + head) / parallel.pp + sends + each
     return Time(
         compute=count * compute + _update(config, machine, stage),

@@ -21,11 +21,11 @@ class _TorchOnCpu:
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
 
-    def tensor(self, *args: Any, **options: Any) -> torch.Tensor:
-        return torch.tensor(*args, **options | {"device": _CPU})
+    def tensor(self, *args: Any, device: Any = None, **options: Any) -> torch.Tensor:
+        return torch.tensor(*args, device=_CPU, **options)
 
-    def zeros(self, *args: Any, **options: Any) -> torch.Tensor:
-        return torch.zeros(*args, **options | {"device": _CPU})
+    def zeros(self, *args: Any, device: Any = None, **options: Any) -> torch.Tensor:
+        return torch.zeros(*args, device=_CPU, **options)
 
 
 def redirect(*modules: Any) -> None:

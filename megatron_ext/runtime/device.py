@@ -14,7 +14,7 @@ from megatron_ext.config.validate import gpu_problems
 from megatron_ext.errors import InputError
 from megatron_ext.runtime.ranks import Ranks
 
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 HOST = torch.device("cpu")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -50,23 +50,26 @@ def configure(config: Config) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         os.environ.setdefault("NCCL_ALGO", "Ring")
         os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+        # Else the compiler picks among reduction kernels by timing them, and each sums in its own order.
+        os.environ.setdefault("TORCHINDUCTOR_DETERMINISTIC", "1")
         torch.use_deterministic_algorithms(True)
 
 
-def _return_freed_memory() -> None:
-    """Have glibc hand each large block back when it is freed.
+def tune_host_allocator(config: Config, device: torch.device) -> None:
+    """On a CPU, have glibc keep freed activations for the next step, as a GPU's allocator does.
 
-    Left alone it keeps blocks of up to 32 MiB, and the buffers that ZeRO makes and drops for each layer then leave
-    holes in the heap that add up to more than ZeRO saves.
+    Under ZeRO 2 and 3 it must hand them back instead: the buffers that are made and dropped for each layer would
+    leave holes in the heap that add up to more than ZeRO saves.
     """
     with suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+        if not is_gpu(device):
+            mallopt, hand_back = ctypes.CDLL(None).mallopt, config.memory.zero_stage > 1
+            mallopt(_M_MMAP_THRESHOLD, 2**20 if hand_back else 2**25)
+            mallopt(_M_TRIM_THRESHOLD, 2**20 if hand_back else 2**31 - 1)
 
 
 def select(config: Config, ranks: Ranks) -> torch.device:
     if not uses_gpus(config):
-        if config.shard_size > 1:
-            _return_freed_memory()
         if config.kernels.te:
             raise InputError("--transformer-impl transformer_engine needs a GPU; use --transformer-impl local")
         if "OMP_NUM_THREADS" not in os.environ:

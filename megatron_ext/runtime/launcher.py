@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -74,4 +75,4 @@ def _rank(work: Callable[[Ranks], int], ranks: Ranks, server: socket.socket) -> 
     die_with_parent()
     listen_fd = server.detach() if ranks.rank == 0 else None
     server.close()
-    sys.exit(work(Ranks(**vars(ranks) | {"listen_fd": listen_fd})))
+    sys.exit(work(replace(ranks, listen_fd=listen_fd)))

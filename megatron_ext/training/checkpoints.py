@@ -75,10 +75,10 @@ class Checkpoints:
     def save_if_due(self, progress: Progress) -> float:
         """Returns all the time that saves have cost. A save waits out a run of skips: it is what a rollback needs."""
         interval, saver = self._flags.save_interval, self._saver
-        if saver and interval and not progress.skipped_in_a_row:
-            if progress.iteration // interval > self.saved_iteration // interval:
-                saver.save(progress)
-                self.saved_iteration = progress.iteration
+        due = interval and progress.iteration // interval > self.saved_iteration // interval
+        if saver and due and not progress.skipped_in_a_row:
+            saver.save(progress)
+            self.saved_iteration = progress.iteration
         return saver.stalled_seconds if saver else 0.0
 
     def finish(self, progress: Progress) -> None:

@@ -15,6 +15,7 @@ from megatron_ext.optim import loss_scale
 from megatron_ext.optim.schedule import LearningRate
 from megatron_ext.runtime.world import World
 from megatron_ext.training.checkpoints import Checkpoints
+from megatron_ext.training.profiling import Profiler
 from megatron_ext.training.recorder import Recorder
 from megatron_ext.training.summary import summary
 from megatron_ext.training.trainer import Trainer
@@ -36,13 +37,15 @@ class Run:
         self.trainer = Trainer(job.config, world, heartbeat)
         self.checkpoints = Checkpoints(job, self.trainer, reporter)
         self.recorder = Recorder(self.trainer, reporter, self.stopping.started)
+        self.profiler = Profiler(job.config.logging, world, reporter)
         self.stop_reason: str | None = None
 
     def run(self) -> int:
         """Returns the exit status."""
         self.start()
         while self.progress.iteration < self.last and not self.stop_reason:
-            self.iterate()
+            with self.profiler.around(self.progress.iteration + 1):
+                self.iterate()
             if guard.exhausted(self.progress, self.config.faults):
                 self._roll_back()
             elif self.progress.iteration < self.last and not self.stop_reason:
@@ -90,10 +93,13 @@ class Run:
         """The save comes first: what follows it may be cut short."""
         progress, finished = self.progress, self.progress.iteration >= self.last
         self.checkpoints.finish(progress)
+        self.profiler.finish()
         if finished:
             self._evaluate("valid")
             self._evaluate("test")
         else:
+            if self.stop_reason in Stopping.UNHURRIED and progress.iteration % self.config.logging.eval_interval == 0:
+                self._evaluate("valid")
             unsaved = "" if self.config.checkpoint.save else "; nothing was saved, as --save is not given"
             self.reporter.say(f"stopped after iteration {progress.iteration}, {self.stop_reason}{unsaved}")
         if self.world.leads:

@@ -41,7 +41,9 @@ def run_rank(job: Job, ranks: Ranks, stopping: Stopping) -> int:
     reporter = Reporter(config, leads=ranks.rank == 0)
     try:
         _agree_on_layout(config, ranks, store)
-        with join(config, ranks, devices.select(config, ranks), store) as world:
+        device = devices.select(config, ranks)
+        devices.tune_host_allocator(config, device)
+        with join(config, ranks, device, store) as world:
             status = Run(job, world, reporter, stopping, watchdog.tick).run()
             # Twice: no watchdog may stop while a rank still works, and the store may not go while one still runs.
             world.gather(None)

@@ -8,10 +8,7 @@ from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.checkpoint.start import Start, no_whole_checkpoint
 from megatron_ext.checkpoint.tensors import Reader
-from megatron_ext.config import sizes
-from megatron_ext.config.schema import Config
 from megatron_ext.data.sampler import Position
-from megatron_ext.errors import InputError
 from megatron_ext.optim.loss_scale import starting_scale
 from megatron_ext.progress import Progress
 from megatron_ext.training.trainer import Trainer

@@ -19,12 +19,10 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron_ext.checkpoint import folder as folders
 from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint.tensors import Reader
-from megatron_ext.errors import InputError
 from megatron_ext.job import prepare
 from megatron_ext.model.gpt import core_config
 from megatron_ext.optim.adamw import AdamW
 from megatron_ext.training import saving
-from tests.harness import refusal
 from tests.harness import (
     DROPOUT,
     GPT,
@@ -40,6 +38,7 @@ from tests.harness import (
     layout,
     on_ranks,
     one_process,
+    refusal,
     train,
 )
 
@@ -82,7 +81,7 @@ def names(path):
     ids=str,
 )
 def test_a_resumed_run_is_bit_identical(kept, options):
-    flags = GPT | DROPOUT | options
+    flags = GPT | DROPOUT | options | {"eval_interval": 3}
     first = train(flags | kept | {"exit_interval": 6})
     assert "so this is a new run" in first.output
     assert len(first.values("loss")) == 6
@@ -156,6 +155,7 @@ def cut(path):
 def test_a_damaged_checkpoint_is_named_set_aside_and_passed_over(saved, damage, name):
     damage(saved["save"] / "iter_0000004" / name)
     assert f"damaged: {name}" in command("inspect", saved["save"], status=1)
+    assert damage is flip or "will start from iter_0000002" in command("check", *argv_of(saved))
     run = train(saved | layout(dp=2, keep_checkpoints=1))
     assert f"iter_0000004 is damaged ({name}" in run.output
     assert run.values("loss") == pytest.approx(one_process(GPT).values("loss")[2:], rel=1e-5)
@@ -282,7 +282,9 @@ def stock_model(config):
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     core = core_config(config)
     core.perform_initialization = True
-    core.activation_func = torch.nn.functional.silu if config.model.swiglu else partial(torch.nn.functional.gelu, approximate="tanh")
+    core.activation_func = (
+        torch.nn.functional.silu if config.model.swiglu else partial(torch.nn.functional.gelu, approximate="tanh")
+    )
     model = config.model
     options = {
         "share_embeddings_and_output_weights": model.tied,

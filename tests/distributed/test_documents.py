@@ -33,7 +33,9 @@ BOUNDARIES = {"reset_position_ids": True, "reset_attention_mask": True, "eod_mas
 @pytest.mark.parametrize("model", [GPT, LLAMA], ids=["gpt", "llama"])
 def test_a_packed_sample_equals_its_documents_run_apart(model):
     flags = model | BOUNDARIES
-    ((config, (rows,), weights),) = on_ranks(flags, lambda job, t: (job.config, batches(job, t, 1), assemble(pieces_of(t))))
+    ((config, (rows,), weights),) = on_ranks(
+        flags, lambda job, t: (job.config, batches(job, t, 1), assemble(pieces_of(t)))
+    )
     theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**to_hugging_face(config.model, config.vocab)))
     theirs.load_state_dict(as_theirs(config, weights), strict=False)
     losses = []
@@ -49,7 +51,10 @@ def test_a_packed_sample_equals_its_documents_run_apart(model):
     assert reference.values("grad_norm")[0] == pytest.approx(norm.item(), rel=1e-5)
 
     # The second stage of three has no other reason to read the data.
-    for parallel in (layout(tp=2, pp=2, vpp=2, sp=True), layout(pp=3, dp=2, zero=3, decoder_first_pipeline_num_layers=2)):
+    for parallel in (
+        layout(tp=2, pp=2, vpp=2, sp=True),
+        layout(pp=3, dp=2, zero=3, decoder_first_pipeline_num_layers=2),
+    ):
         assert_same_run(train(flags | parallel), reference)
     for flag in ("reset_attention_mask", "eod_mask_loss"):
         assert train(flags | {flag: False, "train_iters": 1}).values("loss")[0] != pytest.approx(loss.item(), rel=1e-5)
@@ -79,5 +84,7 @@ def test_a_resumed_run_takes_a_new_source_batch_and_length(tmp_path):
 def test_a_bad_id_found_during_the_run_ends_it_clearly(tmp_path):
     path = write_tokens(tmp_path / "p", [[1] * 3000 + [999] + [1] * 40_000])
     flags = GPT | {"mock_data": None, "split": "1,0,0", "data_path": path, "train_iters": 300, "num_layers": 1}
-    run = train(flags | layout(dp=2, micro_batch_size=6), status=2, before=lambda: setattr(datasets, "_PROBED_TOKENS", 0))
+    run = train(
+        flags | layout(dp=2, micro_batch_size=6), status=2, before=lambda: setattr(datasets, "_PROBED_TOKENS", 0)
+    )
     assert run.output.count("holds token id 999") == 1

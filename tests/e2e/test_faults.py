@@ -88,7 +88,9 @@ def test_a_hung_rank_is_told_from_those_that_wait_for_it():
         Trainer.update = stuck_here
 
     output = train(ENDLESS | layout(dp=2, distributed_timeout_minutes=0.1), status=1, before=hang).output
-    assert output.index("rank 1 on") < output.index("is stuck") < output.index("stuck_here") < output.index("is waiting")
+    assert (
+        output.index("rank 1 on") < output.index("is stuck") < output.index("stuck_here") < output.index("is waiting")
+    )
 
 
 def test_a_rank_that_is_always_slow_is_named():
@@ -111,7 +113,11 @@ def spoil(iterations, factor, rank=0):
             hooks = []
             if iterations(iteration, rows) and self.world.rank == rank:
                 layer = self.chunks[0].decoder.layers[0]
-                hooks = [layer.register_forward_pre_hook(lambda m, _: hooks.append(m.input_layernorm.weight.register_hook(lambda g: g * factor)))]
+                hooks = [
+                    layer.register_forward_pre_hook(
+                        lambda m, _: hooks.append(m.input_layernorm.weight.register_hook(lambda g: g * factor))
+                    )
+                ]
             measures = real(self, rows, samples, iteration, *args)
             for hook in hooks:
                 hook.remove()
@@ -141,7 +147,9 @@ def test_replicas_stay_equal_through_a_skip():
             skipped.append(not measures.finite)
         return skipped, pieces_of(trainer)
 
-    results = on_ranks(GPT | layout(tp=2, pp=2, dp=2), work, spoil(lambda iteration, rows: iteration == 2, np.nan, rank=5))
+    results = on_ranks(
+        GPT | layout(tp=2, pp=2, dp=2), work, spoil(lambda iteration, rows: iteration == 2, np.nan, rank=5)
+    )
     assert [skipped for skipped, _ in results] == [[False, True, False, False]] * 8
     assert assemble(piece for _, pieces in results for piece in pieces)
 

@@ -46,7 +46,9 @@ def test_one_run_across_restarts_with_every_metric_of_the_dashboard(tmp_path, no
     ids, config, rows = wandb_files.read(tmp_path / "c")
     assert ids == {(tmp_path / "c/run_id.txt").read_text().strip()}
     assert config["hidden_size"] == 48
-    assert [(row["iteration"], row["lm loss"]) for row in rows if "lm loss" in row] == list(enumerate(run.values("loss"), 1))
+    assert [(row["iteration"], row["lm loss"]) for row in rows if "lm loss" in row] == list(
+        enumerate(run.values("loss"), 1)
+    )
     workspace = runpy.run_path(str(ROOT / "examples/dashboard.py"))["workspace"]("team", "p")
     panels = [panel for section in workspace.sections for panel in section.panels]
     assert {name for panel in panels for name in (panel.x, *panel.y)} <= {name for row in rows for name in row}

@@ -140,7 +140,15 @@ def test_a_bad_file_is_refused_by_name(run, tmp_path, name):
 
 def test_ids_beyond_16_bits(tmp_path):
     (tmp_path / "t.txt").write_text("1 69999\n")
-    argv = ["preprocess", "--input", tmp_path / "t.txt", "--output-prefix", tmp_path / "p", "--append-eod", "--vocab-size"]
+    argv = [
+        "preprocess",
+        "--input",
+        tmp_path / "t.txt",
+        "--output-prefix",
+        tmp_path / "p",
+        "--append-eod",
+        "--vocab-size",
+    ]
     assert "t.txt:1: NullTokenizer reads ids from 0 to 100" in data_command(*argv, 100, status=2)
     data_command(*argv, 70_000)
     assert TokenFile(str(tmp_path / "p_text_document")).read([(0, 3)]).tolist() == [1, 69_999, 70_000]

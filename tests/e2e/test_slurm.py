@@ -79,28 +79,35 @@ def test_scancel_saves_and_is_not_requeued(cluster, folder):
 def test_a_frozen_rank_is_named_and_a_job_without_progress_gives_up(cluster, folder):
     flags = GPT | {"train_iters": 10**6, "distributed_timeout_minutes": 0.15, "metrics_file": folder / "m.jsonl"}
     job = cluster.submit("train.sbatch", ["--nodes", 2, "--ntasks", 2], argv_of(flags), folder, MAX_TRIES="1")
-    reach(job, Recorded(folder / "m.jsonl"), 2)
+    reach(job, Recorded(folder / "m.jsonl"), 30)
     job.rank(1).send_signal(signal.SIGSTOP)
     assert job.end() == ("FAILED", 0), job.log
     assert "rank 1 on n2 is dead or frozen" in job.log
-    assert "trainer.py" in job.log
+    assert job.log.count("is dead or frozen") == 1
+    assert 'File "' in job.log
     assert "giving up" in job.log
 
 
 def test_preprocessing_as_an_array(cluster, folder, corpus):
     lines = corpus.text.read_text().splitlines(keepends=True)
     for number in range(3):
-        (folder / f"{number}.jsonl").write_text("".join(lines[number * len(lines) // 3 : (number + 1) * len(lines) // 3]))
+        (folder / f"{number}.jsonl").write_text(
+            "".join(lines[number * len(lines) // 3 : (number + 1) * len(lines) // 3])
+        )
     argv = [folder / "parts", "--input", folder, "--tokenizer-model", corpus.tokenizer, "--append-eod"]
     assert cluster.submit("preprocess.sbatch", ["--array", "0-1"], argv, folder).end()[0] == "COMPLETED"
     data_command("merge", "--input", folder / "parts", "--output-prefix", folder / "all")
     assert (folder / "all.bin").read_bytes() == Path(corpus.prefix + ".bin").read_bytes()
     next((folder / "parts").glob("part-00001*.idx")).unlink()
-    assert "part 1 of 2" in data_command("merge", "--input", folder / "parts", "--output-prefix", folder / "all", status=2)
+    assert "part 1 of 2" in data_command(
+        "merge", "--input", folder / "parts", "--output-prefix", folder / "all", status=2
+    )
 
 
 def test_the_selftest(cluster, folder):
-    job = cluster.submit("selftest.sbatch", ["--nodes", 2, "--ntasks", 2], argv_of(GPT | layout(pp=2, nproc=None)), folder)
+    job = cluster.submit(
+        "selftest.sbatch", ["--nodes", 2, "--ntasks", 2], argv_of(GPT | layout(pp=2, nproc=None)), folder
+    )
     assert job.end() == ("COMPLETED", 0), job.log
     assert "equals one process" in job.log
 

@@ -16,8 +16,7 @@ from megatron_ext.config.schema import FLAGS, Batch
 from megatron_ext.errors import InputError
 from megatron_ext.job import prepare
 from megatron_ext.model.gpt import core_config
-from tests.harness import refusal
-from tests.harness import GPT, LLAMA, ROOT, argv_of, layout
+from tests.harness import GPT, LLAMA, ROOT, argv_of, layout, refusal
 
 
 def test_all_problems_come_together_without_torch():

@@ -89,7 +89,12 @@ def test_no_sample_repeats_when_the_blend_the_batch_or_the_paths_change(files, t
     a, b, _ = files
     moved = write_tokens(tmp_path / "moved", [np.arange(2001)])
     position, firsts = Position(1, 4), []
-    for blend, batch, count in (((a,), 7, 10), (("1", b, "1", moved), 20, 5), ((b,), 50, 2), (("19", a, "2.5", b), 43, 10)):
+    for blend, batch, count in (
+        ((a,), 7, 10),
+        (("1", b, "1", moved), 20, 5),
+        ((b,), 50, 2),
+        (("19", a, "2.5", b), 43, 10),
+    ):
         sampler = Sampler(datasets(*blend)["train"], position)
         for draw in map(sampler.draw, [batch] * count):
             firsts += sampler.read(draw, slice(None))[:, 0].tolist()

@@ -15,7 +15,13 @@ from megatron_ext.planner import hardware, report, search, shrink
 from tests.harness import GPT, LLAMA, ROOT, UNTIED, argv_of, command
 
 BF16 = {"bf16": True, "attention_dropout": 0, "hidden_dropout": 0, "global_batch_size": 64}
-GPT2 = BF16 | {"num_layers": 12, "hidden_size": 768, "num_attention_heads": 12, "seq_length": 1024, "vocab_size": 50_256}
+GPT2 = BF16 | {
+    "num_layers": 12,
+    "hidden_size": 768,
+    "num_attention_heads": 12,
+    "seq_length": 1024,
+    "vocab_size": 50_256,
+}
 GPT2_XL = GPT2 | {"num_layers": 48, "hidden_size": 1600, "num_attention_heads": 25}
 LLAMA_7B = GPT2 | UNTIED | {"num_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "vocab_size": 31_999}
 LLAMA_7B |= {"swiglu": True, "seq_length": 2048, "position_embedding_type": "rope"}
@@ -36,7 +42,9 @@ def test_gpt2_xl_on_two_small_cards():
     plain = [item for item in plan(GPT2_XL, 2, "24gb", "--all") if item["dp"] == 2 and not item["cpu_offload"]]
     assert {item["zero_stage"] for item in plain if item["fits"]} >= {3}
     assert not any(item["fits"] for item in plain if item["zero_stage"] == 0)
-    (offloaded,) = plan(GPT2_XL | {"global_batch_size": 10, "micro_batch_size": 10, "recompute_granularity": "full"}, 1, "24gb")
+    (offloaded,) = plan(
+        GPT2_XL | {"global_batch_size": 10, "micro_batch_size": 10, "recompute_granularity": "full"}, 1, "24gb"
+    )
     assert offloaded["cpu_offload"]
 
 
@@ -55,7 +63,9 @@ def test_tp_stays_inside_a_node_because_it_is_faster(node):
 
 def test_given_flags_are_held_fixed():
     fixed = {"tensor_model_parallel_size": 2, "use_distributed_optimizer": True, "micro_batch_size": 2}
-    assert {(item["tp"], item["zero_stage"], item["micro_batch_size"]) for item in plan(GPT2 | fixed, 8, "a100")} == {(2, 1, 2)}
+    assert {(item["tp"], item["zero_stage"], item["micro_batch_size"]) for item in plan(GPT2 | fixed, 8, "a100")} == {
+        (2, 1, 2)
+    }
 
 
 def test_when_nothing_fits_it_says_how_many_would():
@@ -83,7 +93,12 @@ def test_a_gpu_from_a_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "known"),
-    [("NVIDIA H100 80GB HBM3", "h100-80gb"), ("NVIDIA A100-SXM4-40GB", "a100-40gb"), ("NVIDIA H100 PCIe", None), ("CPU", None)],
+    [
+        ("NVIDIA H100 80GB HBM3", "h100-80gb"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA H100 PCIe", None),
+        ("CPU", None),
+    ],
 )
 def test_cards_are_recognized(name, known):
     assert hardware.recognize(name) == hardware.KNOWN.get(known)
@@ -128,9 +143,14 @@ def test_the_last_stage_is_given_fewer_layers_for_a_large_vocabulary():
 def test_check_reports_all_that_would_stop_a_job(tmp_path):
     flags = ["--config", ROOT / "examples/gpt3-175b.yaml", "--world-size", 1024, "--save", tmp_path / "c"]
     small_disk = lambda: setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**30))  # noqa: E731
-    more = ["--gpu", "a100-40gb", "--data-path", "absent", "--reset-attention-mask", "--attention-dropout", 0.1]
+    more = ["--gpu", "24gb", "--data-path", "absent", "--reset-attention-mask", "--attention-dropout", 0.1]
     output = command("check", *flags, *more, status=2, before=small_disk)
-    for expected in ("does not fit in each a100-40gb", "needs room for 1 checkpoint of 1.9 TiB", "absent.idx", "with dropout"):
+    for expected in (
+        "does not fit in each rtx4090-24gb",
+        "needs room for 1 checkpoint of 1.9 TiB",
+        "absent.idx",
+        "with dropout",
+    ):
         assert expected in output
     assert "ok: nothing found" in command("check", *flags[:4], "--gpu", "h100-80gb", "--mock-data")
     assert "ok: nothing found" in command("check", *argv_of(GPT | {"save": tmp_path / "c", "load": tmp_path / "c"}))

@@ -101,7 +101,10 @@ def test_a_blend_from_a_file(tmp_path):
 
 
 @settings(max_examples=300)
-@given(st.lists(st.tuples(st.integers(0, 141), st.sampled_from([0, 1, 2, 8, 127, 128, 255])), max_size=4), st.integers(100, 400))
+@given(
+    st.lists(st.tuples(st.integers(0, 141), st.sampled_from([0, 1, 2, 8, 127, 128, 255])), max_size=4),
+    st.integers(100, 400),
+)
 def test_a_fuzzed_index_gives_data_or_a_clear_error(tmp_path_factory, changes, length):
     path = write_tokens(tmp_path_factory.mktemp("fuzz") / "p", [[7] * 20] * 5)
     content = bytearray(Path(path + ".idx").read_bytes())

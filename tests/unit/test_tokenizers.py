@@ -28,7 +28,9 @@ def test_a_trained_tokenizer_is_lossless(corpus, text):
 @pytest.mark.parametrize(("kind", "first"), [("SentencePiece", []), ("GPTSentencePiece", []), ("Llama2", [1])])
 def test_sentencepiece_kinds(corpus, kind, first):
     tokenizer = load(tokenizer_type=f"{kind}Tokenizer", tokenizer_model=str(corpus.tokenizer))
-    assert tokenizer.encode(["a list"]) == [first + sentencepiece.SentencePieceProcessor(str(corpus.tokenizer)).encode("a list")]
+    assert tokenizer.encode(["a list"]) == [
+        first + sentencepiece.SentencePieceProcessor(str(corpus.tokenizer)).encode("a list")
+    ]
     assert (tokenizer.size, tokenizer.eod) == (600, 2)
 
 
