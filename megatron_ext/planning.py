@@ -1,5 +1,6 @@
 """From flags to the planner: what `plan`, `verify` and --auto-parallel share. No torch import."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,15 +25,16 @@ def model_flags(argv: Sequence[str], required: Sequence[str], needs_vocab: bool 
     parsed.problems += validate.missing({*given, *parsed.failed}, [*validate.MODEL_REQUIRED, *required])
     if all(name in given for name in validate.MODEL_REQUIRED):
         parsed.problems += validate.model_problems(config.model, given)
-    # The stage is still to be chosen.
-    parsed.problems += validate.conflicts(
-        resolve({"zero_stage": 2 * ("zero_shard_size" in given or config.memory.cpu_offload)} | given), given
-    )
+    # Some flags need a ZeRO stage, which is still to be chosen.
+    stage = {"zero_stage": 2} if "zero_shard_size" in given else {}
+    parsed.problems += validate.conflicts(resolve(stage | given), given)
     if needs_vocab and not parsed.failed.intersection(vars(config.tokenizer)):
         with collect(parsed.problems):
             vocab = _vocab(config.tokenizer)
     if parsed.problems:
         raise InputError(*parsed.problems)
+    for note in parsed.notes:
+        print(text.printable(f"note: {note}"), file=sys.stderr)
     return given, vocab
 
 

@@ -37,7 +37,7 @@ class Manifest:
     files: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def section(self, kind: Any) -> Any:
-        return kind(**{name: self.flags[name] for name in schema.names_in(kind) if name in self.flags})
+        return kind(**{name: self.flags[name] for name in schema.names_in(kind)})
 
     def tokenizer_flags(self, folder: Path) -> schema.Tokenizer:
         return stored_flags(self.tokenizer["kind"], self.tokenizer["size"], folder / TOKENIZER_FOLDER)
@@ -69,6 +69,8 @@ def read(folder: Path) -> Manifest:
         raise InputError(
             f"{folder} has format version {version}, and this release reads {VERSION}; upgrade megatron-ext"
         )
+    # A flag that is newer than the checkpoint had its default.
+    content["flags"] = {name: flag.default for name, flag in schema.FLAGS.items()} | content["flags"]
     manifest = Manifest(**content)
     verify(folder, manifest, [name for name in manifest.files if name.startswith(TOKENIZER_FOLDER)])
     return manifest

@@ -125,7 +125,7 @@ def inherit(start: Start, given: Mapping[str, Any]) -> dict[str, Any]:
     if not start.manifest or not start.path:
         return dict(given)
     stored = start.manifest.flags
-    flags = {name: stored[name] for name in schema.names_in(schema.Model) if name in stored}
+    flags = {name: stored[name] for name in schema.names_in(schema.Model)}
     if flags["position_embedding_type"] != "learned_absolute":
         flags["max_position_embeddings"] = max(flags["max_position_embeddings"], given.get("seq_length", 0))
     kind = start.manifest.tokenizer["kind"]
@@ -137,7 +137,7 @@ def inherit(start: Start, given: Mapping[str, Any]) -> dict[str, Any]:
         flags["vocab_size"] = start.manifest.vocab - null
     flags |= given
     if given.get("use_checkpoint_opt_param_scheduler") and not start.weights_only:
-        flags |= {name: stored[name] for name in _RATE_FLAGS if name in stored}
+        flags |= {name: stored[name] for name in _RATE_FLAGS}
         # The decay's end stays where it was, even if the run is now longer.
         flags["lr_decay_iters"] = stored["lr_decay_iters"] or stored["train_iters"]
         flags["lr_decay_samples"] = stored["lr_decay_samples"] or stored["train_samples"]

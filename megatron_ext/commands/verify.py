@@ -31,7 +31,7 @@ def _job(flags: Sequence[str], world_size: int | None) -> tuple[Config, int]:
     """The config at the job's true size, and the ranks for its rehearsal."""
     given, vocab = model_flags(flags, [], needs_vocab="auto_parallel" in parse(flags).values)
     parallel = resolve(given).parallel
-    ranks, copy = parallel.nproc or world_size or min(8, parallel.tp * parallel.pp), parallel.tp * parallel.pp
+    ranks, copy = parallel.nproc or world_size or min(8, 2 * parallel.tp * parallel.pp), parallel.tp * parallel.pp
     # Not told the job's size, it rehearses data parallelism too wherever there is room.
     world = world_size or copy * max(ranks // copy, 1 + (copy > ranks))
     if parallel.auto_parallel and "global_batch_size" in given:

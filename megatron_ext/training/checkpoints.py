@@ -53,11 +53,8 @@ class Checkpoints:
         if not folder.lock():
             self._reporter.say(f"warning: {folder.path} is on a file system without locks; run only one job in it")
         # The flags were checked before the lock was held, and another job may have saved since.
-        if (
-            folder.is_used()
-            if not in_place
-            else self._flags.ckpt_step is None and folder.candidates() != start.candidates
-        ):
+        moved_on = folder.candidates() != start.candidates and self._flags.ckpt_step is None
+        if (in_place and moved_on) or (not in_place and folder.is_used()):
             raise InputError(f"another job has just saved in --save {folder.path}; start again, or give another folder")
         if (kept := folder.path / RUN_ID_FILE).exists() and not continues:
             return kept.read_text().strip() or run_id

@@ -99,12 +99,12 @@ class Recorder:
         """Over the host's network, so that it never waits for a GPU."""
         trainer = self._trainer
         own = [trainer.state_bytes, devices.peak_memory(self._world.device), *trainer.pace.take(), self._waited]
+        own.append(self.step_seconds)  # shared, since all ranks must reach the same verdict
         table, self._waited = self._world.gather_numbers(own), 0.0
         self._state_bytes, self._memory_bytes = (int(column.max()) for column in table.T[:2])
-        # The first step, which compiles, says nothing of a rank's pace.
-        for ranks, cause in (
-            self._stragglers.update(table[:, 2:], _SURVEY_INTERVAL * self.step_seconds) if self._steps else ()
-        ):
+        if not self._steps:  # the first one compiles, and says nothing of a rank's pace
+            return
+        for ranks, cause in self._stragglers.update(table[:, 2:-1], _SURVEY_INTERVAL * table[:, -1].max()):
             hosts = self._world.gather(self._world.ranks.host)
             event = {"event": "slow_rank", "ranks": ranks, "host": hosts[ranks[0]], "cause": cause}
             self._reporter.write({"iteration": progress.iteration} | event)

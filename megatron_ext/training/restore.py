@@ -17,31 +17,28 @@ from megatron_ext.training.trainer import Trainer
 @dataclass(frozen=True)
 class Restored:
     progress: Progress
-    path: Path | None = None
-    damaged: set[Path] = field(default_factory=set)
+    path: Path | None
+    damaged: set[Path]
 
 
 def restore(trainer: Trainer, start: Start, say: Callable[[str], None], with_optimizer: bool = True) -> Restored:
     config = trainer.config
-    restored = Restored(Progress(Position(config.model.seed, config.model.seq_length)))
+    progress = Progress(Position(config.model.seed, config.model.seq_length))
+    path, manifest, damaged = _first_whole(trainer, start, say) if start.manifest else (start.path, None, set())
+    if manifest and manifest.progress and not start.weights_only:
+        progress, with_optimizer = Progress.from_json(manifest.progress), with_optimizer and manifest.has_optimizer
+    else:
+        with_optimizer = False
     trainer.clear()
-    if start.candidates:
-        path, manifest, damaged = (
-            _first_whole(trainer, start, say) if start.manifest else (start.candidates[0], None, set())
-        )
-        resumes = manifest and manifest.progress and not start.weights_only
-        with_optimizer = bool(with_optimizer and resumes and manifest and manifest.has_optimizer)
-        progress = (
-            Progress.from_json(manifest.progress) if manifest and manifest.progress and resumes else restored.progress
-        )
-        progress.updates *= with_optimizer
+    if path:
         _load(trainer, Reader(path), with_optimizer)
-        restored = Restored(progress, path, damaged)
     else:
         trainer.initialize()
     trainer.weights.publish()
-    restored.progress.loss_scale = starting_scale(config.precision, restored.progress.loss_scale)
-    return restored
+    if not with_optimizer:
+        progress.updates = 0
+    progress.loss_scale = starting_scale(config.precision, progress.loss_scale)
+    return Restored(progress, path, damaged)
 
 
 def _first_whole(trainer: Trainer, start: Start, say: Callable[[str], None]) -> tuple[Path, Manifest | None, set[Path]]:

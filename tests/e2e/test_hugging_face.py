@@ -12,6 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from megatron_ext.hf import exporting
 from megatron_ext.job import prepare
+from megatron_ext.config.sizes import EMBEDDING, OUTPUT
+from megatron_ext.model.inputs import microbatches
+from megatron_ext.training.restore import restore
+from tests.harness import batches, on_ranks
 from tests.harness import GPT, LLAMA, UNTIED, argv_of, command, data_command, layout, train
 
 
@@ -22,6 +26,13 @@ def their_loss(model, flags):
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(tokens[:, :-1]).logits
     return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).item()
+
+
+def our_logits(job, trainer):
+    restore(trainer, job.start, print)
+    (chunk,), (batch,) = trainer.chunks, microbatches(batches(job, trainer, 1)[0], 1, trainer.world.device)
+    logits = chunk._body(batch)[0].detach() @ chunk.state_dict()[EMBEDDING if job.config.model.tied else OUTPUT].T
+    return batch.tokens, logits.view(*batch.tokens.shape, -1)[..., : job.config.vocab]
 
 
 def tensors(folder):
@@ -63,6 +74,8 @@ def test_a_model_trained_here_is_the_same_in_transformers(model, corpus, tmp_pat
     small_files = lambda: setattr(exporting, "FILE_BYTES", 200_000)  # noqa: E731
     command("export-hf", tmp_path / "ckpt", "--output", tmp_path / "hf", before=small_files)
     assert their_loss(tmp_path / "hf", flags) == pytest.approx(loss, rel=1e-6)
+    ((tokens, logits),) = on_ranks(flags | {"load": tmp_path / "ckpt"}, our_logits)
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "hf")(tokens).logits, logits)
 
     ours = (job := prepare(argv_of(flags))).tokenizer
     theirs = AutoTokenizer.from_pretrained(tmp_path / "hf")

@@ -3,6 +3,7 @@
 import os
 import pty
 import re
+import socket
 import subprocess
 import sys
 import termios
@@ -117,9 +118,16 @@ def test_when_one_rank_fails_all_stop_and_the_cause_is_printed_once(culprit):
     assert run.members() == []
 
 
-def test_under_torchrun(tmp_path):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+def test_under_torchrun_on_two_nodes(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
     flags = GPT | {"tensor_model_parallel_size": 2, "metrics_file": tmp_path / "m.jsonl"}
-    argv = [*launcher, "--nproc-per-node", "2", str(ROOT / "pretrain_gpt.py"), *argv_of(flags)]
-    Process(lambda: subprocess.call(argv, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})).wait()
+
+    def node(rank):
+        argv = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2", "--node-rank", str(rank), *meeting]
+        argv += [str(ROOT / "pretrain_gpt.py"), *argv_of(flags)]
+        return Process(lambda: subprocess.call(argv, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}))
+
+    for process in [node(0), node(1)]:
+        process.wait()
     assert_same_run(Recorded(tmp_path / "m.jsonl"), one_process(GPT))
