@@ -1,7 +1,6 @@
 """`make bench`: our speed beside the peers', on the same shape, precision and device."""
 
 import argparse
-import os
 import statistics
 from itertools import accumulate
 
@@ -83,7 +82,6 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.tables) - {*known, "two-ranks"}:
         parser.error(f"no table {unknown.pop()}")
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     if not on_gpu:
         devices.import_megatron(on_gpu)
     print("Ratios are the median over the rounds, with the quartiles. On a CPU each rank has one core.\n")

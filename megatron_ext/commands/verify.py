@@ -22,6 +22,7 @@ from megatron_ext.planner import hardware
 from megatron_ext.planner.shrink import ITERATIONS, shrink
 from megatron_ext.planning import choose, model_flags
 
+_DEFAULT_RANKS = 8
 RUNS = ("reference", "layout")
 # Relative, for the loss and for the gradient norm.
 TOLERANCES = {"fp32": (1e-5, 1e-4), "bf16": (3e-3, 5e-2), "fp16": (3e-3, 5e-2)}
@@ -31,7 +32,8 @@ def _job(flags: Sequence[str], world_size: int | None) -> tuple[Config, int]:
     """The config at the job's true size, and the ranks for its rehearsal."""
     given, vocab = model_flags(flags, [], needs_vocab="auto_parallel" in parse(flags).values)
     parallel = resolve(given).parallel
-    ranks, copy = parallel.nproc or world_size or min(8, 2 * parallel.tp * parallel.pp), parallel.tp * parallel.pp
+    copy = parallel.tp * parallel.pp
+    ranks = parallel.nproc or min(_DEFAULT_RANKS, world_size or 2 * copy)
     # Not told the job's size, it rehearses data parallelism too wherever there is room.
     world = world_size or copy * max(ranks // copy, 1 + (copy > ranks))
     if parallel.auto_parallel and "global_batch_size" in given:
@@ -87,16 +89,14 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--world-size", type=positive, metavar="N", help="the real job's ranks")
     parser.add_argument("--write", type=Path, metavar="DIR", help="only write the two jobs, for slurm/selftest.sbatch")
     parser.add_argument("--compare", type=Path, metavar="DIR", help="only compare the two jobs that ran from there")
-    options, flags = parser.parse_with_flags(argv, "--nproc N gives the ranks to rehearse on.")
+    options, flags = parser.parse_with_flags(argv, "--nproc N gives the ranks to rehearse on [up to 8].")
     if options.compare:
         return _compare(options.compare)
     config, ranks = _job(flags, options.world_size)
     if options.write:
         return _write(options.write.absolute(), config, config.world_size, on_cluster=True)
     with tempfile.TemporaryDirectory() as scratch:
-        _write(
-            folder := Path(scratch), config, min(ranks, 16) if not config.parallel.nproc else ranks, on_cluster=False
-        )
+        _write(folder := Path(scratch), config, ranks, on_cluster=False)
         train.import_for_cpu_ranks()
         for name in RUNS:
             process = multiprocessing.get_context("fork").Process(target=_run_quietly, args=(folder / f"{name}.yaml",))

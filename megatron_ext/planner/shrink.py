@@ -1,5 +1,6 @@
 """A job made tiny: the same architecture and the same kinds of parallelism, in a model that trains in seconds."""
 
+import math
 from typing import Any
 
 from megatron_ext.config import schema, sizes
@@ -31,12 +32,13 @@ def _pipeline(config: Config, pp: int) -> Flags:
 
 def _model(config: Config, tp: int) -> Flags:
     model = config.model
-    groups = tp * (1 + (tp == 1)) if model.num_query_groups >= config.parallel.tp else 1
-    heads = tp * 2 if model.num_query_groups < model.num_attention_heads and groups > 1 else max(groups, tp)
-    heads = max(heads, groups * min(2, model.num_attention_heads // model.num_query_groups))
-    # Half of a head may be rotated only at its own width.
+    # A partly rotated head keeps its width, at which the rotated part is known to be even.
     channels = model.kv_channels if model.rope and model.rotary_percent < 1 else 16
-    channels *= tp if groups < tp and channels % tp else 1
+    if model.num_query_groups >= config.parallel.tp:
+        groups = max(tp, min(2, model.num_query_groups))
+        heads = groups * min(2, model.num_attention_heads // model.num_query_groups)
+    else:  # one group, whose rows are spread over all the TP ranks
+        groups, heads, channels = 1, max(tp, 2), math.lcm(channels, tp)
     return vars(model) | {
         "hidden_size": 16 * heads,
         "ffn_hidden_size": 48 * tp,

@@ -1,7 +1,7 @@
 """The one path by which a run gets its state: a fresh start, a resume, fine-tuning and a rollback."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_ext.checkpoint import manifest as manifests

@@ -10,13 +10,12 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from megatron_ext.config.sizes import EMBEDDING, OUTPUT
 from megatron_ext.hf import exporting
 from megatron_ext.job import prepare
-from megatron_ext.config.sizes import EMBEDDING, OUTPUT
 from megatron_ext.model.inputs import microbatches
 from megatron_ext.training.restore import restore
-from tests.harness import batches, on_ranks
-from tests.harness import GPT, LLAMA, UNTIED, argv_of, command, data_command, layout, train
+from tests.harness import GPT, LLAMA, UNTIED, argv_of, batches, command, data_command, layout, on_ranks, train
 
 
 def their_loss(model, flags):
