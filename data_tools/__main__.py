@@ -1,7 +1,6 @@
 """Turn text into the token files that pretrain_gpt.py reads."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from megatron_ext.arguments import Parser, positive
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
 from megatron_ext.errors import InputError, exit_status
+from megatron_ext.runtime.ranks import host_cores
 
 
 def _add_corpus_flags(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +78,7 @@ def _run(argv: Sequence[str]) -> None:
     if options.verb == "train-tokenizer":
         train_tokenizer.train(corpus.find_files(options.input), _reading(options), options.vocab_size, options.output)
     elif options.verb == "preprocess":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = host_cores()
         if (options.workers or 0) > 1024:
             raise InputError(f"--workers {options.workers} is over the limit of 1024; this machine has {cores} cores")
         task = preprocess.Task(_reading(options), _tokenizer_flags(options), options.append_eod)

@@ -41,7 +41,8 @@ def _disk_problems(config: Config) -> Iterator[str]:
         if (free := _free_bytes(flags.save)) < more * checkpoint_bytes(config):
             yield (
                 f"--save {flags.save} has {text.size(free)} free, and needs room for "
-                f"{text.plural(more, 'checkpoint')} of {text.size(checkpoint_bytes(config))}; free some, or give another folder"
+                f"{text.plural(more, 'checkpoint')} of {text.size(checkpoint_bytes(config))}; "
+                "free some, or give another folder"
             )
         if holder := Folder(flags.save).holder():
             yield f"--save {flags.save} is in use by another job ({holder}); stop it, or give another folder"

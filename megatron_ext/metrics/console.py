@@ -14,7 +14,7 @@ from megatron_ext.text import duration, printable, ranges
 _EVENTS: dict[str, Callable[[Record], str]] = {
     "skip": lambda event: f"update skipped: {event['reason']}",
     "rollback": lambda event: f"rolled back to iteration {event['to_iteration']}, past the batches since then",
-    "slow_rank": lambda event: f"warning: rank {ranges(event['ranks'])} on {event['host']} is slow: {event['cause']}",
+    "slow_rank": lambda event: f"warning: slow rank {ranges(event['ranks'])} on {event['host']}: {event['cause']}",
 }
 
 

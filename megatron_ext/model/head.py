@@ -10,47 +10,41 @@ from torch import Tensor
 
 from megatron_ext.config.sizes import loss_chunk_tokens
 
-# Stands for minus infinity in the vocabulary's padding. A rank may hold nothing else, and inf - inf is NaN.
-_MASKED = -1e30
 
-
-def _real(logits: Tensor, real_columns: int) -> Tensor:
-    logits = logits.float()
-    if real_columns < logits.shape[1]:
-        logits = logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= real_columns, _MASKED)
-    return logits
-
-
-def _statistics(logits: Tensor, targets: Tensor, real_columns: int) -> Tensor:
+def _statistics(logits: Tensor, targets: Tensor) -> Tensor:
     """For each token: the log of this rank's share of the softmax's sum, and the target's logit if it is here."""
     here = (targets >= 0) & (targets < logits.shape[1])
     picked = logits.gather(1, (targets * here)[:, None])[:, 0].float()
-    return torch.stack([_real(logits, real_columns).logsumexp(1), picked * here])
+    if torch.compiler.is_compiling():
+        log_sum = logits.float().logsumexp(1)
+    else:  # in blocks, or it would make two more tensors of the logits' size
+        log_sum = torch.cat([rows.float().logsumexp(1) for rows in logits.split(max(1, len(logits) // 8))])
+    return torch.stack([log_sum, picked * here])
 
 
-def _gradient(logits: Tensor, targets: Tensor, real_columns: int, log_sum: Tensor, weights: Tensor) -> Tensor:
-    softmax = _real(logits, real_columns).sub_(log_sum[:, None]).exp_()
+def _into_gradient(logits: Tensor, targets: Tensor, log_sum: Tensor, weights: Tensor) -> None:
+    softmax = logits.float().sub_(log_sum[:, None]).exp_()
     if torch.compiler.is_compiling():
         # A comparison fuses into one kernel with the rest; uncompiled, it would cost two more passes.
         softmax = softmax - (torch.arange(logits.shape[1], device=logits.device) == targets[:, None]).float()
     else:
         here = (targets >= 0) & (targets < logits.shape[1])
         softmax.scatter_add_(1, (targets * here)[:, None], -here[:, None].float())
-    return softmax.mul_(weights[:, None]).to(logits.dtype)
+    logits.copy_(softmax.mul_(weights[:, None]))
 
 
 class Head(ColumnParallelLinear):
     def __init__(self, hidden_size: int, padded_vocab: int, vocab: int, on_gpu: bool, **arguments: Any) -> None:
         super().__init__(hidden_size, padded_vocab, bias=False, **arguments)
         self.first_column = self.tp_group.rank() * self.output_size_per_partition
-        self.real_columns = vocab - self.first_column
+        self.real_columns = max(0, vocab - self.first_column)
         self.chunk = lambda tokens: loss_chunk_tokens(tokens, self.output_size_per_partition, on_gpu)
         self.statistics: Callable[..., Tensor] = _statistics
-        self.gradient: Callable[..., Tensor] = _gradient
+        self.into_gradient: Callable[..., None] = _into_gradient
 
     def compile_kernels(self) -> None:
         self.statistics = torch.compile(_statistics, dynamic=False)
-        self.gradient = torch.compile(_gradient, dynamic=False)
+        self.into_gradient = torch.compile(_into_gradient, dynamic=False)
 
     def forward(self, hidden: Tensor, tied: Tensor | None, labels: Tensor, mask: Tensor, scale: float) -> Tensor:
         """The summed loss of the unmasked tokens. Its gradient is `scale` times the true one.
@@ -73,16 +67,18 @@ class Head(ColumnParallelLinear):
         """The loss and, with a scale, its gradients: taking them now saves computing the logits a second time."""
         grads = [] if scale is None else [torch.empty_like(hidden), torch.empty_like(weight)]
         losses, chunk = [], self.chunk(len(hidden))
+        buffer = hidden.new_empty(chunk, len(weight))
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
-            logits = hidden[rows] @ weight.T
-            log_sum, picked = self._across_ranks(self.statistics(logits, targets[rows], self.real_columns))
+            logits = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
+            # Not minus infinity: a rank may hold nothing but padding, and infinity minus itself is NaN.
+            logits[:, self.real_columns :].fill_(torch.finfo(logits.dtype).min / 2)
+            log_sum, picked = self._across_ranks(self.statistics(logits.detach(), targets[rows]))
             losses.append(log_sum - picked)
             if scale is not None:
-                logits = self.gradient(logits, targets[rows], self.real_columns, log_sum, mask[rows] * scale)
+                self.into_gradient(logits.detach(), targets[rows], log_sum, mask[rows] * scale)
                 torch.mm(logits, weight, out=grads[0][rows])
                 grads[1].addmm_(logits.T, hidden[rows], beta=min(start, 1))
-            del logits
         return (torch.cat(losses) * mask).sum(), grads
 
     def _across_ranks(self, statistics: Tensor) -> tuple[Tensor, Tensor]:

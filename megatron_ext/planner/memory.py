@@ -184,8 +184,8 @@ def _workspace(config: Config, stage: Stage, on_gpu: bool) -> int:
     backward += _recomputed_at_once(config, stage) * tokens * layer_bytes(config, on_gpu)
     if stage.first and stage.last and model.tied:
         backward += width * columns * model.hidden_size  # the head's gradient, which waits for the embedding's
-    # The loss: a chunk of logits and their gradient, and the gradients of its input and its weight.
-    logit = 2 * width if compiled(config, on_gpu) else width + 8
+    # The loss: a chunk of logits, which turn into their gradient, and the gradients of its input and its weight.
+    logit = width if compiled(config, on_gpu) else width + 4
     loss: float = stage.last * (logit * sizes.loss_chunk_tokens(tokens, columns, on_gpu) * columns)
     loss += stage.last * width * model.hidden_size * (2 * tokens + columns)
     transfers = 0.0

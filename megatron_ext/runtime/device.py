@@ -12,7 +12,7 @@ import torch
 from megatron_ext.config.schema import Config
 from megatron_ext.config.validate import gpu_problems
 from megatron_ext.errors import InputError
-from megatron_ext.runtime.ranks import Ranks
+from megatron_ext.runtime.ranks import Ranks, host_cores
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 HOST = torch.device("cpu")
@@ -73,8 +73,7 @@ def select(config: Config, ranks: Ranks) -> torch.device:
         if config.kernels.te:
             raise InputError("--transformer-impl transformer_engine needs a GPU; use --transformer-impl local")
         if "OMP_NUM_THREADS" not in os.environ:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            torch.set_num_threads(max(1, cores // ranks.local_size))
+            torch.set_num_threads(max(1, host_cores() // ranks.local_size))
         return HOST
     if problems := list(gpu_problems(config)):
         raise InputError(*problems)

@@ -27,6 +27,11 @@ class Ranks:
         return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
+def host_cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def from_environment(env: Mapping[str, str] = os.environ) -> Ranks:
     try:
         if "RANK" in env and "WORLD_SIZE" in env:

@@ -10,6 +10,7 @@ from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.planner import hardware
 from megatron_ext.progress import Progress
 from megatron_ext.runtime import device as devices
+from megatron_ext.runtime.ranks import host_cores
 from megatron_ext.training.trainer import Measures, Trainer
 
 # Iterations between the exchanges in which each rank tells its memory and its pace.
@@ -22,6 +23,9 @@ class Recorder:
         self._card = hardware.recognize(devices.name(self._world.device))
         self._flops = sizes.flops_per_token(self._config)
         self._stragglers = Stragglers(self._config.parallel.tp)
+        self._crowded = any(
+            self._world.gather(self._world.ranks.local_size > host_cores() and not devices.is_gpu(self._world.device))
+        )
         self._counted_until = started
         self._steps = self._state_bytes = self._memory_bytes = 0
         self._save_seconds = self._reported_save_seconds = self._waited = 0.0
@@ -102,7 +106,8 @@ class Recorder:
         own.append(self.step_seconds)  # shared, since all ranks must reach the same verdict
         table, self._waited = self._world.gather_numbers(own), 0.0
         self._state_bytes, self._memory_bytes = (int(column.max()) for column in table.T[:2])
-        if not self._steps:  # the first one compiles, and says nothing of a rank's pace
+        # The first step compiles. CPU ranks that share cores are slow in turns, by the scheduler's choice.
+        if not self._steps or self._crowded:
             return
         for ranks, cause in self._stragglers.update(table[:, 2:-1], _SURVEY_INTERVAL * table[:, -1].max()):
             hosts = self._world.gather(self._world.ranks.host)

@@ -100,7 +100,7 @@ def test_a_rank_that_is_always_slow_is_named():
 
     run = train(GPT | layout(dp=2, micro_batch_size=6, train_iters=45), before=slow_down)
     assert [event["ranks"] for event in run.events("slow_rank") if "layers" in event["cause"]] == [[1]]
-    assert "warning: rank 1 on" in run.output
+    assert "warning: slow rank 1 on" in run.output
 
 
 def spoil(iterations, factor, rank=0):
