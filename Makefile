@@ -37,5 +37,8 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 # Uses the Python that it finds, installs nothing, and needs no network.
+GPU_CHECK_NEEDS := torch megatron numpy psutil tqdm xxhash yaml
 gpu-check:
+	@$(PYTHON) -c 'import importlib.util as u, sys; lacks = [n for n in "$(GPU_CHECK_NEEDS)".split() if not u.find_spec(n)]; \
+		sys.exit(f"error: {sys.executable} lacks {lacks}; install them, or give PYTHON=..." if lacks else 0)'
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)

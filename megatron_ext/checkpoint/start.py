@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ class Start:
     manifest: Manifest | None = None
     path: Path | None = None
     weights_only: bool = False
+    with_optimizer: bool = True
     notes: list[str] = field(default_factory=list)
 
 
@@ -65,6 +66,7 @@ def find_start(flags: schema.Checkpoint, env: Mapping[str, str] = os.environ) ->
         raise InputError(f"{spell(needs[0])} needs a checkpoint, and {lack}; give a folder that has one")
     else:
         start = Start(notes=[f"--load {flags.load} has no checkpoint yet, so this is a new run"] * in_place)
+    start = replace(start, with_optimizer=not (flags.no_load_optim or flags.eval_only))
     resumes = in_place and start.manifest and not start.weights_only and start.path != Path(flags.load)
     if flags.save and not flags.eval_only and Folder(flags.save).is_used() and not resumes:
         raise InputError(
@@ -79,7 +81,7 @@ _NEED_CHECKPOINT = ("exit_on_missing_checkpoint", "finetune", "eval_only")
 
 
 def _written_by_this_job(save: str, env: Mapping[str, str]) -> Start | None:
-    """A job that SLURM has requeued goes on from its own checkpoints, whatever it first started from."""
+    """A job that SLURM has requeued goes on from its own checkpoints, whatever and however it first loaded."""
     if env.get("SLURM_RESTART_COUNT", "0") == "0" or not Folder(save).is_used():
         return None
     start = open_start("--save", save)

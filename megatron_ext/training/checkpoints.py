@@ -30,10 +30,10 @@ class Checkpoints:
         self.saved_iteration = 0
 
     def begin(self) -> Progress:
-        start, folder, flags = self._job.start, self._folder, self._flags
+        start, folder = self._job.start, self._folder
         in_place = bool(folder and start.path and same_folder(start.path.parent, folder.path))
         self.run_id = self._world.broadcast(self._claim(in_place) if self._world.leads else None)
-        restored = restore(self._trainer, start, self._reporter.say, not (flags.no_load_optim or flags.eval_only))
+        restored = restore(self._trainer, start, self._reporter.say)
         self.origin, self.saved_iteration = restored.path, restored.progress.iteration
         if folder:
             self._saver = Saver(self._job, self._trainer, self._reporter, folder, self.run_id)

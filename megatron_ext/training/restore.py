@@ -21,12 +21,15 @@ class Restored:
     damaged: set[Path]
 
 
-def restore(trainer: Trainer, start: Start, say: Callable[[str], None], with_optimizer: bool = True) -> Restored:
+def restore(trainer: Trainer, start: Start, say: Callable[[str], None]) -> Restored:
     config = trainer.config
     progress = Progress(Position(config.model.seed, config.model.seq_length))
     path, manifest, damaged = _first_whole(trainer, start, say) if start.manifest else (start.path, None, set())
     if manifest and manifest.progress and not start.weights_only:
-        progress, with_optimizer = Progress.from_json(manifest.progress), with_optimizer and manifest.has_optimizer
+        progress, with_optimizer = (
+            Progress.from_json(manifest.progress),
+            start.with_optimizer and manifest.has_optimizer,
+        )
     else:
         with_optimizer = False
     trainer.clear()

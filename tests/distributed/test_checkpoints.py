@@ -264,6 +264,16 @@ def test_finetune_eval_only_and_weights_without_optimizer(saved, tmp_path):
     assert evaluated.values("loss") == []
 
 
+def test_a_requeued_job_goes_on_from_its_own_checkpoints(saved, tmp_path):
+    def job(number, restarts):
+        return lambda: os.environ.update(SLURM_JOB_ID=number, SLURM_RESTART_COUNT=restarts)
+
+    flags = saved | {"finetune": True, "no_load_optim": True, "save": tmp_path / "own"}
+    train(flags | {"exit_interval": 4}, before=job("7", "0"))
+    assert "would overwrite" in train(flags, status=2, before=job("8", "1")).output
+    assert_same_run(train(flags, before=job("7", "1")), train(flags | {"save": None, "metrics_file": None}), 0, 0)
+
+
 class Payload:
     def __init__(self, path):
         self.path = path
