@@ -132,7 +132,7 @@ def layer_bytes(config: Config, on_gpu: bool) -> float:
     if model.hidden_dropout:
         residual += 2 * (1 / width if on_gpu or fused else 1)
     # Attention keeps the fused projection, its own output, and a copy of whatever was rotated or regrouped.
-    attention = queries + 2 * keys + queries
+    attention: float = queries + 2 * keys + queries
     attention += (queries + keys) if model.rope or model.qk_layernorm else queries * (queries != keys)
     if model.qk_layernorm:
         attention += queries * (queries != keys) + (_norm_bytes(config, on_gpu) - 1) * (queries + keys)

@@ -21,8 +21,8 @@ class _TorchOnCpu:
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
 
-    def tensor(self, *args: Any, device: Any = None, **options: Any) -> torch.Tensor:
-        return torch.tensor(*args, device=_CPU, **options)
+    def tensor(self, data: Any, device: Any = None, **options: Any) -> torch.Tensor:
+        return torch.tensor(data, device=_CPU, **options)
 
     def zeros(self, *args: Any, device: Any = None, **options: Any) -> torch.Tensor:
         return torch.zeros(*args, device=_CPU, **options)
