@@ -22,8 +22,8 @@ from megatron_ext.progress import Progress
 
 
 def checkpoint_bytes(config: Config) -> int:
-    moments = memory.BYTES[config.optimizer.exp_avg_dtype] + memory.BYTES[config.optimizer.exp_avg_sq_dtype]
-    return sizes.parameters(config.model, config.vocab) * (4 + moments * (not config.checkpoint.no_save_optim))
+    moments = 0 if config.checkpoint.no_save_optim else memory.moment_bytes(config)
+    return sizes.parameters(config.model, config.vocab) * (4 + moments)
 
 
 def _free_bytes(folder: str) -> int:

@@ -68,9 +68,13 @@ def fullest(config: Config, on_gpu: bool = True) -> Memory:
     return max((estimate(config, stage, on_gpu) for stage in stages(config)), key=lambda memory: memory.total)
 
 
+def moment_bytes(config: Config) -> int:
+    """Adam's two moments, for one parameter."""
+    return BYTES[config.optimizer.exp_avg_dtype] + BYTES[config.optimizer.exp_avg_sq_dtype]
+
+
 def estimate(config: Config, stage: Stage, on_gpu: bool = True) -> Memory:
-    width, optimizer = BYTES[config.precision.name], config.optimizer
-    moments = BYTES[optimizer.exp_avg_dtype] + BYTES[optimizer.exp_avg_sq_dtype]
+    width, moments = BYTES[config.precision.name], moment_bytes(config)
     count, shard = stage.parameters, stage.parameters // config.shard_size
     used = (_activations(config, stage, on_gpu), _workspace(config, stage, on_gpu))
     if config.memory.zero_stage < 2:
@@ -159,15 +163,16 @@ def recomputed_layers(config: Config, layers: int) -> int:
     return min(layers, memory.recompute_num_layers) if memory.recompute_method == "block" else layers
 
 
+def _recompute_group(config: Config) -> int:
+    return config.memory.recompute_num_layers if config.memory.recompute_method == "uniform" else 1
+
+
 def _recomputed_at_once(config: Config, stage: Stage) -> int:
-    memory = config.memory
-    group = memory.recompute_num_layers if memory.recompute_method == "uniform" else 1
-    return min(group, recomputed_layers(config, max(stage.chunks)))
+    return min(_recompute_group(config), recomputed_layers(config, max(stage.chunks)))
 
 
 def _activations(config: Config, stage: Stage, on_gpu: bool) -> int:
-    memory, layer, residual = config.memory, layer_bytes(config, on_gpu), residual_bytes(config)
-    group = memory.recompute_num_layers if memory.recompute_method == "uniform" else 1
+    group, layer, residual = _recompute_group(config), layer_bytes(config, on_gpu), residual_bytes(config)
     kept = 0.0
     for layers in stage.chunks:
         again = recomputed_layers(config, layers)

@@ -35,9 +35,13 @@ class Saver:
         config, world = job.config, trainer.world
         self._job, self._world, self._reporter, self._folder = job, world, reporter, folder
         self._flags, self._heartbeat = config.checkpoint, trainer.heartbeat
-        self._manifest = Manifest(config.flags(), config.vocab, tokenizer_fields(job.tokenizer), run_id=run_id)
-        self._manifest = replace(
-            self._manifest, has_optimizer=not self._flags.no_save_optim, slurm_job=requeue.job_id()
+        self._manifest = Manifest(
+            config.flags(),
+            config.vocab,
+            tokenizer_fields(job.tokenizer),
+            has_optimizer=not self._flags.no_save_optim,
+            run_id=run_id,
+            slurm_job=requeue.job_id(),
         )
         state = trainer.state(with_optimizer=self._manifest.has_optimizer)
         self._state = [(prefix, shard, tensor) for prefix, shard, tensor in state if shard in trainer.replicas.owned]
