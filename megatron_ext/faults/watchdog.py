@@ -1,9 +1,11 @@
 """Ends the job when a rank fails, dies or hangs, and has exactly one rank say why.
 
 The ranks meet in the key-value store, from a thread of their own. No collective runs on the error path: the ranks
-that it would wait for may be gone.
+that it would wait for may be gone. While all is well, each thread only waits for an alarm, and costs the store nothing.
+After the alarm every rank that is alive posts its stack at each beat.
 """
 
+import faulthandler
 import gc
 import itertools
 import json
@@ -16,6 +18,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -29,6 +32,8 @@ _BEAT_SECONDS = 0.5
 _SILENCE_SECONDS = 5 * _BEAT_SECONDS
 _BEATS_AFTER_SIGNAL = 20
 _FRAMES = 12
+# The store takes a timeout in milliseconds, which must fit in 32 bits.
+_LONGEST_WAIT = timedelta(days=1)
 _WAITING = ("torch/distributed/", "p2p_communication.py", ".wait(", ".tolist()", "_engine_run_backward")
 
 
@@ -42,7 +47,9 @@ class Watchdog:
         self._main = threading.get_ident()
         self._idle_beats, self._thawed_at = 0, -math.inf
         self._stopped, self._ending = threading.Event(), threading.Lock()
-        self._first_rank: dict[str, Any] = {"host": ranks.address, "stack": ""}
+        self._first_host = ranks.address
+        # A rank that crashes cannot answer the alarm, so it prints its own stack.
+        faulthandler.enable(2, all_threads=False)
         self._threads = [threading.Thread(target=task, daemon=True) for task in (self._beat, self._watch)]
         for thread in self._threads:
             thread.start()
@@ -57,6 +64,7 @@ class Watchdog:
 
     def stop(self) -> None:
         self._stopped.set()
+        _unless_stuck(self._raise_alarm)  # only that wakes the thread
         for thread in self._threads:
             thread.join(_SILENCE_SECONDS)
 
@@ -70,20 +78,31 @@ class Watchdog:
         own = f"error: rank {self._ranks.rank} on {self._ranks.host} lost contact with the others: {error}"
         self._end(lambda: self._silent_ranks()[0] or own, 1)
 
+    def _raise_alarm(self) -> None:
+        self._store.set("alarm", "")
+
     def _beat(self) -> None:
         with suppress(dist.DistError, RuntimeError):
+            self._post(0, "")
+            # The store lives in rank 0 and goes with it, so rank 1 keeps its host's name.
+            if self._ranks.rank == 1:
+                self._first_host = json.loads(self._beat_store.get("beat/0"))["host"]
+            while not self._beat_store.check(["alarm"]):
+                with suppress(dist.DistStoreError):  # the wait has timed out
+                    self._beat_store.wait(["alarm"], _LONGEST_WAIT)
             for number in itertools.count(1):
-                beat = {"number": number, "host": self._ranks.host, "stack": _stack_of(self._main)}
-                self._beat_store.set(f"beat/{self._ranks.rank}", json.dumps(beat))
+                if self._stopped.is_set():
+                    return
+                self._post(number, _stack_of(self._main))
                 if self._beat_store.check(["status"]) and self._ending.acquire(blocking=False):
                     self._leave(int(self._beat_store.get("status")))
-                # The store lives in rank 0 and goes with it, so rank 1 keeps a copy of its last beat.
-                if self._ranks.rank == 1 and self._beat_store.check(["beat/0"]):
-                    self._first_rank = json.loads(self._beat_store.get("beat/0"))
-                if self._stopped.wait(_BEAT_SECONDS):
-                    return
+                self._stopped.wait(_BEAT_SECONDS)
         if not self._stopped.wait(_BEAT_SECONDS):
             self._end(self._first_rank_gone, 1)
+
+    def _post(self, number: int, stack: str) -> None:
+        beat = {"number": number, "host": self._ranks.host, "stack": stack}
+        self._beat_store.set(f"beat/{self._ranks.rank}", json.dumps(beat))
 
     def _watch(self) -> None:
         # Beats are counted, not timed, so that a job that was suspended as a whole goes on.
@@ -105,6 +124,7 @@ class Watchdog:
         self._ending.acquire()
         first = _unless_stuck(lambda: self._store.add("failures", 1) == 1, 2 * _SILENCE_SECONDS)
         if first:
+            _unless_stuck(self._raise_alarm)
             _print(_unless_stuck(explain, 4 * _SILENCE_SECONDS) or self._first_rank_gone())
             _unless_stuck(lambda: self._store.set("status", str(status)))
         elif first is None:
@@ -129,7 +149,7 @@ class Watchdog:
         os._exit(status)
 
     def _first_rank_gone(self) -> str:
-        return _dead_or_frozen({0: self._first_rank})
+        return _dead_or_frozen({0: self._first_host})
 
     def _beats(self) -> dict[int, dict[str, Any]]:
         keys = {rank: f"beat/{rank}" for rank in range(self._ranks.size)}
@@ -137,10 +157,11 @@ class Watchdog:
         return {r: json.loads(self._store.get(k)) if self._store.check([k]) else absent for r, k in keys.items()}
 
     def _silent_ranks(self) -> tuple[str, dict[int, dict[str, Any]]]:
+        self._raise_alarm()
         before = self._beats()
         time.sleep(_SILENCE_SECONDS)
         after = self._beats()
-        silent = {rank: beat for rank, beat in after.items() if beat["number"] == before[rank]["number"]}
+        silent = {rank: beat["host"] for rank, beat in after.items() if beat["number"] == before[rank]["number"]}
         return _dead_or_frozen(silent) if silent else "", after
 
     def _explain_stall(self) -> str:
@@ -179,11 +200,10 @@ def _stack_of(thread: int) -> str:
     return "".join(traceback.StackSummary.extract(reversed(innermost)).format())
 
 
-def _dead_or_frozen(beats: dict[int, dict[str, Any]]) -> str:
-    rank, beat = next(iter(beats.items()))
-    others = f", as are ranks {ranges(list(beats)[1:])}" if len(beats) > 1 else ""
-    stack = beat["stack"].rstrip()
-    return f"error: rank {rank} on {beat['host']} is dead or frozen{others}. It was last seen at:\n{stack}"
+def _dead_or_frozen(hosts: dict[int, str]) -> str:
+    first, *rest = hosts
+    others = f", as are ranks {ranges(rest)}" if rest else ""
+    return f"error: rank {first} on {hosts[first]} is dead or frozen{others}"
 
 
 def _unless_stuck(action: Callable[[], Any], seconds: float = _SILENCE_SECONDS) -> Any:

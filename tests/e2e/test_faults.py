@@ -1,5 +1,6 @@
 """Signals, dead, hung and slow ranks, and bad gradients."""
 
+import ctypes
 import os
 import signal
 import time
@@ -67,14 +68,24 @@ def test_stopping_by_the_clock(tmp_path):
 
 @pytest.mark.parametrize("rank", [0, 2])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_dead_or_frozen_rank_is_named_with_its_stack(number, rank):
+def test_a_dead_or_frozen_rank_is_named(number, rank):
     run = Training(ENDLESS | layout(tp=2, pp=2, distributed_timeout_minutes=0.1)).reach(8)
     rank_process(run, rank).send_signal(number)
     run.wait(1, seconds=60)
     assert run.output.count("is dead or frozen") == 1, run.output
     assert f"rank {rank} on {os.uname().nodename} is dead or frozen" in run.output
-    assert 'File "' in run.output
     assert run.members() == []
+
+
+def test_a_rank_that_crashes_prints_its_stack():
+    def crash():
+        def crashes_here(self, *args):
+            ctypes.string_at(0) if self.world.rank == 1 else real(self, *args)
+
+        real, Trainer.update = Trainer.update, crashes_here
+
+    output = train(ENDLESS | layout(dp=2), status=1, before=crash).output
+    assert "rank 1 was killed by SIGSEGV" in output and "in crashes_here" in output
 
 
 def test_a_hung_rank_is_told_from_those_that_wait_for_it():

@@ -1,15 +1,48 @@
 import gc
+import json
 import sys
 import threading
 import time
 import traceback
-from datetime import timedelta
 
 import torch.distributed as dist
 
 from megatron_ext.faults.watchdog import Watchdog
 from megatron_ext.runtime.ranks import Ranks
 from tests.harness import Process
+
+
+def alarmed_store():
+    store = dist.HashStore()
+    store.set("alarm", "")
+    return store
+
+
+def posted_stack(store):
+    while not (stack := json.loads(store.get("beat/0"))["stack"]):
+        time.sleep(0.01)
+    return stack
+
+
+def test_the_store_hears_nothing_of_a_rank_until_there_is_an_alarm():
+    def watch():
+        store, calls = dist.HashStore(), []
+
+        class Counting:
+            def __getattr__(self, name):
+                calls.append(name)
+                return getattr(store, name)
+
+        watchdog = Watchdog(Counting(), Ranks(), 600)
+        while "wait" not in calls:
+            time.sleep(0.01)
+        time.sleep(1.2)
+        assert calls == ["set", "check", "wait"]
+        store.set("alarm", "")
+        assert "in watch" in posted_stack(store)
+        watchdog.stop()
+
+    Process(watch).wait(seconds=20)
 
 
 def test_a_collection_during_a_beat_does_not_deadlock():
@@ -21,15 +54,13 @@ def test_a_collection_during_a_beat_does_not_deadlock():
             threading.local()
             kept.extend([] for _ in range(3))
 
-        store = dist.HashStore()
+        store = alarmed_store()
         gc.freeze()
         gc.callbacks.append(after_collection)
         gc.set_threshold(1, 10**6, 10**6)
         watchdog = Watchdog(store, Ranks(), 600)
-        while not store.check(["beat/0"]):
-            time.sleep(0.01)
+        assert "in watch" in posted_stack(store)
         watchdog.stop()
-        assert b"in watch" in store.get("beat/0")
         assert gc.isenabled()
         gc.disable()
 
@@ -38,7 +69,7 @@ def test_a_collection_during_a_beat_does_not_deadlock():
 
 def test_a_beat_survives_the_return_of_the_calls_that_it_lists():
     def watch():
-        kept, store = [], dist.HashStore()
+        kept, store = [], alarmed_store()
         may_return, returned = threading.Event(), threading.Event()
 
         def during_collection(phase, info):
@@ -61,9 +92,8 @@ def test_a_beat_survives_the_return_of_the_calls_that_it_lists():
         gc.callbacks.append(during_collection)
         watchdog = descend(500)
         returned.set()
-        store.wait(["beat/0"], timedelta(seconds=10))
+        assert "test_watchdog.py" in posted_stack(store)
         watchdog.stop()
-        assert b"test_watchdog.py" in store.get("beat/0")
         gc.disable()
 
     Process(watch).wait(seconds=20)
