@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint format docs bench gpu-dry-run gpu-check
+.PHONY: demo test lint format docs bench gpu-dry-run gpu-emulated emulate gpu-check
 
 # Without an NVIDIA GPU, CPU_TORCH is installed first. Where pip's index has only the build with gigabytes of CUDA,
 # add --index-url with PyTorch's CPU index to it.
@@ -33,18 +33,27 @@ format: $(READY)
 docs: $(READY)
 	$(BIN)/python -m megatron_ext.config.reference > docs/flags.md
 
-# The CUDA path on a null device, in an environment of its own. To try another torch, give another DRY_RUN_ENV too.
+# The CUDA path with no GPU, in an environment of its own. To try another torch, give another DRY_RUN_ENV too.
 DRY_RUN_ENV ?= .venv-dry-run
 DRY_RUN_TORCH ?= torch==2.14.1
 ON_NULL_DEVICE := $(DRY_RUN_ENV)/bin/python -m tests.dry_run.null_device.build
+ON_EMULATED_GPU := $(DRY_RUN_ENV)/bin/python -m tests.dry_run.emulated_gpu.build
+gpu_tests = $(DRY_RUN_ENV)/bin/pytest --confcutdir $(1) -o testpaths=$(1) -n 2 --dist worksteal -q $(ARGS)
+# The card that `make emulate` presents: any of NVIDIA's that the planner lists.
+GPU ?= h100-80gb
 
 $(DRY_RUN_ENV)/.ready: pyproject.toml tests/dry_run/install.sh
 	PYTHON=$(PYTHON) tests/dry_run/install.sh $(DRY_RUN_ENV) '$(DRY_RUN_TORCH)'
 	touch $@
 
 gpu-dry-run: $(DRY_RUN_ENV)/.ready
-	$(ON_NULL_DEVICE) \
-		$(DRY_RUN_ENV)/bin/pytest --confcutdir tests/dry_run -o testpaths=tests/dry_run -n 2 --dist worksteal -q $(ARGS)
+	$(ON_NULL_DEVICE) $(call gpu_tests,tests/dry_run)
+
+gpu-emulated: $(DRY_RUN_ENV)/.ready
+	$(ON_EMULATED_GPU) $(call gpu_tests,tests/emulated)
+
+emulate: $(DRY_RUN_ENV)/.ready
+	@NULL_DEVICE_CARD=$(GPU) $(ON_EMULATED_GPU) $(DRY_RUN_ENV)/bin/python pretrain_gpt.py $(ARGS)
 
 ifeq ($(DEVICE),null)
 bench: $(DRY_RUN_ENV)/.ready
@@ -55,9 +64,15 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 endif
 
+ifeq ($(DEVICE),emulated)
+gpu-check: $(DRY_RUN_ENV)/.ready
+	$(ON_EMULATED_GPU) $(DRY_RUN_ENV)/bin/python -m benchmarks.gpu_check --comparisons --minutes 60 \
+		--report runs/gpu-check-emulated.jsonl $(ARGS)
+else
 # Uses the Python that it finds, installs nothing, and needs no network.
 GPU_CHECK_NEEDS := torch megatron numpy psutil tqdm xxhash yaml
 gpu-check:
 	@$(PYTHON) -c 'import importlib.util as u, sys; lacks = [n for n in "$(GPU_CHECK_NEEDS)".split() if not u.find_spec(n)]; \
 		sys.exit(f"error: {sys.executable} lacks {lacks}; install them, or give PYTHON=..." if lacks else 0)'
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+endif

@@ -21,13 +21,11 @@ import ctypes
 from itertools import groupby
 from pathlib import Path
 
-from tests.dry_run.null_device.build import LIBRARY
-
 HOST_WAITS = ("sync-stream", "sync-event", "sync-device")
 
 
 def write(line):
-    ctypes.CDLL(str(LIBRARY)).null_device_write(line.encode())
+    ctypes.CDLL(None).null_device_write(line.encode())
 
 
 class Trace:

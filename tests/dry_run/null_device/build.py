@@ -10,13 +10,15 @@ import sys
 import sysconfig
 from pathlib import Path
 
-SOURCES = Path(__file__).parent
+FOLDER = Path(__file__).parent
 PACKAGES = Path(sysconfig.get_path("purelib"))
-INCLUDES = [PACKAGES / "nvidia" / name / "include" for name in ("cu13", "cudnn", "nccl")]
+INCLUDES = [*(PACKAGES / "nvidia" / name / "include" for name in ("cu13", "cudnn", "nccl")), PACKAGES / "torch/include"]
+COMPILER = ["g++", "-std=c++20", "-Wall", "-fPIC", *(f"-isystem{folder}" for folder in INCLUDES)]
 # install.sh puts it here.
 TRANSFORMER_ENGINE = Path(sys.prefix, "transformer-engine")
 # Under the driver's name, by which Triton and torch open it.
 LIBRARY = Path(sys.prefix, "null-device", "libcuda.so.1")
+IDLE_ENGINE = FOLDER / "idle.cpp"
 
 NVIDIA_CALL = re.compile(r"(_*cuda|cu|cublas|cudnn|nccl)[A-Z]\w+")
 # These need no GPU, and their answers matter. The real libraries stay loaded, and give them.
@@ -40,34 +42,36 @@ def calls_to_replace():
     return {name for name in names if NVIDIA_CALL.fullmatch(name) and not LEFT_REAL.search(name)}
 
 
-def build():
-    LIBRARY.parent.mkdir(exist_ok=True)
-    compiled = LIBRARY.with_name("device.o")
-    includes = [f"-isystem{folder}" for folder in INCLUDES]
-    output_of("g++", "-std=c++20", "-O2", "-Wall", "-fPIC", "-r", *includes, *SOURCES.glob("*.cpp"), "-o", compiled)
+def is_stale(library, sources):
+    return not library.exists() or any(file.stat().st_mtime > library.stat().st_mtime for file in sources)
+
+
+def build(library, engine):
+    """`engine` lists the files that give engine.h its meaning."""
+    sources = [*engine, *(file for file in FOLDER.glob("*.*") if file != IDLE_ENGINE)]
+    if not is_stale(library, sources):
+        return
+    library.parent.mkdir(exist_ok=True)
+    compiled = library.with_name("device.o")
+    output_of(*COMPILER, "-O2", "-r", *(file for file in sources if file.suffix == ".cpp"), "-o", compiled)
     aliases = []
     for name in sorted(calls_to_replace() - symbols("--defined-only", compiled)):
         target = "null_device_unknown_nccl_call" if name.startswith("nccl") else "null_device_succeed"
         aliases.append(f"-Wl,--defsym={name}={target}")
-    output_of("g++", "-shared", f"-Wl,-soname,{LIBRARY.name}", *aliases, compiled, "-o", LIBRARY)
+    output_of("g++", "-shared", f"-Wl,-soname,{library.name}", *aliases, compiled, "-o", library)
 
 
-def is_stale():
-    return not LIBRARY.exists() or any(file.stat().st_mtime > LIBRARY.stat().st_mtime for file in SOURCES.glob("*.*"))
-
-
-def environment():
+def environment(library):
     return {
-        "LD_PRELOAD": str(LIBRARY),
-        "TRITON_LIBCUDA_PATH": str(LIBRARY.parent),
+        "LD_PRELOAD": str(library),
+        "TRITON_LIBCUDA_PATH": str(library.parent),
         "PYTHONPATH": str(TRANSFORMER_ENGINE),
         # Kernels that were tuned on a device with no clock must never reach a real run.
-        "TORCHINDUCTOR_CACHE_DIR": str(LIBRARY.with_name("inductor")),
-        "TRITON_CACHE_DIR": str(LIBRARY.with_name("triton")),
+        "TORCHINDUCTOR_CACHE_DIR": str(library.with_name("inductor")),
+        "TRITON_CACHE_DIR": str(library.with_name("triton")),
     }
 
 
 if __name__ == "__main__":
-    if is_stale():
-        build()
-    os.execvpe(sys.argv[1], sys.argv[1:], os.environ | environment())
+    build(LIBRARY, [IDLE_ENGINE])
+    os.execvpe(sys.argv[1], sys.argv[1:], os.environ | environment(LIBRARY))

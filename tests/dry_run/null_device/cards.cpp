@@ -3,33 +3,76 @@
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "device.h"
 
 namespace {
 
-thread_local int current = 0;
-std::atomic<bool> has_context[GPU_COUNT];
+struct Card {
+    // As the planner names it, and as CUDA does.
+    const char *id, *name;
+    int memory_mib, major, minor, multiprocessors;
+    // For each multiprocessor. A block can have all but 1 KiB of the shared memory.
+    int threads, blocks, shared_kib;
+    int l2_mib;
+};
 
-// An H100 SXM. The runtime numbers its attributes as the driver does.
+constexpr Card CARDS[] = {
+    {"h100-80gb", "NVIDIA H100 80GB HBM3", 81079, 9, 0, 132, 2048, 32, 228, 50},
+    {"h100-96gb", "NVIDIA H100", 97280, 9, 0, 132, 2048, 32, 228, 60},
+    {"h200-141gb", "NVIDIA H200", 143156, 9, 0, 132, 2048, 32, 228, 60},
+    {"b200-180gb", "NVIDIA B200", 182632, 10, 0, 148, 2048, 32, 228, 126},
+    {"gb200-186gb", "NVIDIA GB200", 188416, 10, 0, 152, 2048, 32, 228, 126},
+    {"a100-80gb", "NVIDIA A100-SXM4-80GB", 81154, 8, 0, 108, 2048, 32, 164, 40},
+    {"a100-40gb", "NVIDIA A100-SXM4-40GB", 40442, 8, 0, 108, 2048, 32, 164, 40},
+    {"rtx4090-24gb", "NVIDIA GeForce RTX 4090", 24210, 8, 9, 128, 1536, 24, 100, 72},
+    {"l40s-48gb", "NVIDIA L40S", 45589, 8, 9, 142, 1536, 24, 100, 96},
+};
+// The most that PyTorch can address.
+constexpr int MOST_GPUS = 120;
+
+thread_local int current = 0;
+std::atomic<bool> has_context[MOST_GPUS];
+
+// Both variables are read at each call, so that a forked test can set them.
+const Card& chosen_card() {
+    const char* id = getenv("NULL_DEVICE_CARD");
+    if (!id) return CARDS[0];
+    for (const Card& card : CARDS) {
+        if (!strcmp(card.id, id)) return card;
+    }
+    fprintf(stderr, "the null device does not know the card %s; add it to cards.cpp\n", id);
+    abort();
+}
+
+int gpu_count() {
+    const char* count = getenv("NULL_DEVICE_GPUS");
+    return count ? std::min(atoi(count), MOST_GPUS) : 8;
+}
+
+// The runtime numbers its attributes as the driver does. The clocks and the bus are an H100's on every card.
 int attribute(int name) {
+    const Card& card = chosen_card();
     switch (name) {
-        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return 9;
-        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return 132;
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return card.major;
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return card.minor;
+        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return card.multiprocessors;
         case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return 32;
         case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return 1024;
-        case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return 2048;
-        case CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR: return 32;
+        case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return card.threads;
+        case CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR: return card.blocks;
         case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X: return INT32_MAX;
         case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: return 65536;
         case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR: return 65536;
         case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: return 48 << 10;
-        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return 227 << 10;
-        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: return 228 << 10;
-        case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return 50 << 20;
+        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return (card.shared_kib - 1) << 10;
+        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: return card.shared_kib << 10;
+        case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return card.l2_mib << 20;
         case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: return 1'980'000;
         case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: return 2'619'000;
         case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: return 5120;
@@ -42,14 +85,16 @@ const char ERROR_TEXT[] = "the null device refused a call";
 }  // namespace
 
 int current_device() { return current; }
+size_t card_memory_bytes() { return static_cast<size_t>(chosen_card().memory_mib) << 20; }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int device) {
     *card = {};
-    strcpy(card->name, "NVIDIA H100 80GB HBM3");
+    strcpy(card->name, chosen_card().name);
     card->pciBusID = device;
     card->unifiedAddressing = 1;
-    card->totalGlobalMem = GPU_MEMORY_BYTES;
+    card->totalGlobalMem = card_memory_bytes();
     card->major = attribute(cudaDevAttrComputeCapabilityMajor);
+    card->minor = attribute(cudaDevAttrComputeCapabilityMinor);
     card->multiProcessorCount = attribute(cudaDevAttrMultiProcessorCount);
     card->warpSize = attribute(cudaDevAttrWarpSize);
     card->maxThreadsPerBlock = attribute(cudaDevAttrMaxThreadsPerBlock);
@@ -87,12 +132,12 @@ cudaError_t cudaDeviceGetPCIBusId(char* text, int length, int device) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-    *count = GPU_COUNT;
+    *count = gpu_count();
     return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
-    if (device < 0 || device >= GPU_COUNT) return cudaErrorInvalidDevice;
+    if (device < 0 || device >= gpu_count()) return cudaErrorInvalidDevice;
     current = device;
     // A context takes half a gigabyte, so a rank must not make one on its neighbour's card.
     if (!has_context[device].exchange(true)) trace("context %d", device);

@@ -2,6 +2,8 @@
 #include <cublasLt.h>
 #include <cublas_v2.h>
 
+#include <string>
+
 #include "device.h"
 
 struct cublasContext {
@@ -13,7 +15,7 @@ namespace {
 
 cublasStatus_t matmul(cudaStream_t stream, int batch, const char* kind, const void* a, const void* b) {
     if (!is_device_memory(a) || !is_device_memory(b)) return CUBLAS_STATUS_INVALID_VALUE;
-    trace("kernel %p %s%s", stream, batch > 1 ? "batched-matmul" : "matmul", kind);
+    launch_kernel(stream, (std::string(batch > 1 ? "batched-matmul" : "matmul") + kind).c_str());
     return CUBLAS_STATUS_SUCCESS;
 }
 

@@ -49,6 +49,6 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t, cudnnBackendAtt
 }
 
 cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t, cudnnBackendDescriptor_t) {
-    trace("kernel %p cudnn", handle->stream);
+    launch_kernel(handle->stream, "cudnn");
     return CUDNN_STATUS_SUCCESS;
 }

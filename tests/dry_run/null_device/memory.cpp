@@ -1,14 +1,13 @@
 // Device memory is address space with no access rights: it costs nothing, and the host crashes if it touches it.
-// A copy to the host therefore has no values to bring, and gives zeros.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <sys/mman.h>
 
-#include <cstring>
 #include <map>
 #include <mutex>
 
 #include "device.h"
+#include "engine.h"
 
 namespace {
 
@@ -29,13 +28,14 @@ class Allocations {
         return size;
     }
 
-    bool contains(const void* pointer) {
+    // Of the one in which `pointer` lies, or 0.
+    size_t size_around(const void* pointer) {
         std::lock_guard lock(mutex_);
         auto byte = static_cast<const char*>(pointer);
         auto after = sizes_.upper_bound(byte);
-        if (after == sizes_.begin()) return false;
+        if (after == sizes_.begin()) return 0;
         auto [start, size] = *std::prev(after);
-        return byte < start + size;
+        return byte < start + size ? size : 0;
     }
 
     size_t total() const { return total_; }
@@ -49,33 +49,34 @@ class Allocations {
 Allocations& on_device = *new Allocations;
 Allocations& pinned = *new Allocations;
 
+}  // namespace
+
 void* map_pages(size_t size, int rights) {
     return size ? mmap(nullptr, size, rights, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) : nullptr;
 }
 
-}  // namespace
-
-bool is_device_memory(const void* pointer) { return on_device.contains(pointer); }
-bool is_pinned_memory(const void* pointer) { return pinned.contains(pointer); }
+size_t allocation_size(const void* pointer) { return on_device.size_around(pointer); }
+bool is_device_memory(const void* pointer) { return allocation_size(pointer); }
+bool is_pinned_memory(const void* pointer) { return pinned.size_around(pointer); }
 
 cudaError_t cudaMalloc(void** pointer, size_t size) {
-    if (on_device.total() + size > GPU_MEMORY_BYTES) return cudaErrorMemoryAllocation;
-    *pointer = map_pages(size, PROT_NONE);
+    if (on_device.total() + size > card_memory_bytes()) return cudaErrorMemoryAllocation;
+    *pointer = engine::allocate(size);
     on_device.add(*pointer, size);
     return cudaSuccess;
 }
 
 cudaError_t cudaFree(void* pointer) {
-    if (size_t size = on_device.remove(pointer)) {
-        munmap(pointer, size);
-        trace("sync-device");  // as the real call does
+    if (is_device_memory(pointer)) {
+        cudaDeviceSynchronize();  // as the real call does
+        engine::release(pointer, on_device.remove(pointer));
     }
     return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-    *free = GPU_MEMORY_BYTES - on_device.total();
-    *total = GPU_MEMORY_BYTES;
+    *free = card_memory_bytes() - on_device.total();
+    *total = card_memory_bytes();
     return cudaSuccess;
 }
 
@@ -86,6 +87,7 @@ cudaError_t cudaHostRegister(void* pointer, size_t size, unsigned) {
 }
 
 cudaError_t cudaHostUnregister(void* pointer) {
+    engine::host_waits_for_device();
     return pinned.remove(pointer) ? cudaSuccess : cudaErrorHostMemoryNotRegistered;
 }
 
@@ -95,6 +97,7 @@ cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned flags) {
 }
 
 cudaError_t cudaFreeHost(void* pointer) {
+    engine::host_waits_for_device();
     munmap(pointer, pinned.remove(pointer));
     return cudaSuccess;
 }
@@ -115,15 +118,14 @@ CUresult cuPointerGetAttribute(void* device_pointer, CUpointer_attribute, CUdevi
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind, cudaStream_t stream) {
+    engine::copy(to, from, size, stream);
     if (is_device_memory(to)) {
         trace("copy %p %s %zu", stream, is_device_memory(from) ? "on-device" : "to-device", size);
         return cudaSuccess;
     }
     trace("copy %p to-host %zu", stream, size);
-    memset(to, 0, size);
     // However it was asked for, a copy into memory that is not pinned returns only when it is done.
-    if (!is_pinned_memory(to)) trace("sync-stream %p", stream);
-    return cudaSuccess;
+    return is_pinned_memory(to) ? cudaSuccess : cudaStreamSynchronize(stream);
 }
 
 cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind kind) {
@@ -131,7 +133,8 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind k
     return cudaStreamSynchronize(nullptr);
 }
 
-cudaError_t cudaMemsetAsync(void*, int, size_t, cudaStream_t stream) {
+cudaError_t cudaMemsetAsync(void* to, int byte, size_t size, cudaStream_t stream) {
+    engine::fill(to, byte, size, stream);
     trace("kernel %p memset", stream);
     return cudaSuccess;
 }

@@ -7,23 +7,19 @@
 #include <cstring>
 
 #include "device.h"
-
-struct ncclComm {
-    // The same on all its ranks: PyTorch passes the first rank's `ncclUniqueId` to the others, through its store.
-    unsigned long id;
-    int rank, size;
-};
+#include "engine.h"
 
 namespace {
 
-constexpr int ALL_RANKS = -1;
+using engine::ALL_RANKS;
 thread_local int group_depth = 0;
 
-ncclResult_t enqueue(const char* kind, ncclComm_t communicator, int peer, const void* buffer, size_t count,
-                     ncclDataType_t type, cudaStream_t stream) {
-    if (count && !is_device_memory(buffer)) return ncclInvalidArgument;
+ncclResult_t enqueue(const engine::Transfer& call) {
+    if (call.count && !(is_device_memory(call.input) && is_device_memory(call.output))) return ncclInvalidArgument;
     ncclGroupStart();
-    trace("nccl %p %lx %s %d %zu %d", stream, communicator->id, kind, peer, count, type);
+    trace("nccl %p %lx %s %d %zu %d", call.stream, call.communicator->id, call.kind.data(), call.peer, call.count,
+          call.type);
+    engine::transfer(call);
     return ncclGroupEnd();
 }
 
@@ -65,7 +61,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) {
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommFinalize(ncclComm_t) { return ncclSuccess; }
+ncclResult_t ncclCommFinalize(ncclComm_t) {
+    engine::host_waits_for_device();
+    return ncclSuccess;
+}
+
 ncclResult_t ncclCommDestroy(ncclComm_t) { return ncclSuccess; }
 ncclResult_t ncclCommAbort(ncclComm_t) { return ncclSuccess; }
 
@@ -81,39 +81,39 @@ ncclResult_t ncclGroupEnd() {
     return ncclSuccess;
 }
 
-ncclResult_t ncclAllReduce(const void* input, void*, size_t count, ncclDataType_t type, ncclRedOp_t,
+ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t reduction,
                            ncclComm_t communicator, cudaStream_t stream) {
-    return enqueue("all-reduce", communicator, ALL_RANKS, input, count, type, stream);
+    return enqueue({"all-reduce", input, output, count, type, communicator, stream, ALL_RANKS, reduction});
 }
 
-ncclResult_t ncclReduceScatter(const void* input, void*, size_t count, ncclDataType_t type, ncclRedOp_t,
-                               ncclComm_t communicator, cudaStream_t stream) {
-    return enqueue("reduce-scatter", communicator, ALL_RANKS, input, count, type, stream);
+ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclRedOp_t reduction, ncclComm_t communicator, cudaStream_t stream) {
+    return enqueue({"reduce-scatter", input, output, count, type, communicator, stream, ALL_RANKS, reduction});
 }
 
-ncclResult_t ncclAllGather(const void* input, void*, size_t count, ncclDataType_t type, ncclComm_t communicator,
+ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t communicator,
                            cudaStream_t stream) {
-    return enqueue("all-gather", communicator, ALL_RANKS, input, count, type, stream);
+    return enqueue({"all-gather", input, output, count, type, communicator, stream});
 }
 
-ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int, ncclComm_t communicator,
+ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t communicator,
                        cudaStream_t stream) {
-    return enqueue("broadcast", communicator, ALL_RANKS, buffer, count, type, stream);
+    return enqueue({"broadcast", buffer, buffer, count, type, communicator, stream, root});
 }
 
 ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
-    return enqueue("send", communicator, peer, buffer, count, type, stream);
+    return enqueue({"send", buffer, const_cast<void*>(buffer), count, type, communicator, stream, peer});
 }
 
 ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
-    return enqueue("receive", communicator, peer, buffer, count, type, stream);
+    return enqueue({"receive", buffer, buffer, count, type, communicator, stream, peer});
 }
 
-ncclResult_t ncclAlltoAll(const void* input, void*, size_t count, ncclDataType_t type, ncclComm_t communicator,
+ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t communicator,
                           cudaStream_t stream) {
-    return enqueue("all-to-all", communicator, ALL_RANKS, input, count, type, stream);
+    return enqueue({"all-to-all", input, output, count, type, communicator, stream});
 }
 
 // build.py points NCCL's other calls here. One that merely succeeded would be missing from the replay.

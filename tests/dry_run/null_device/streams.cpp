@@ -1,4 +1,4 @@
-// Streams, events and kernel launches. Nothing runs or waits; the trace keeps the order, for replay.py.
+// Streams, events and kernel launches. The trace keeps their order, for replay.py.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "device.h"
+#include "engine.h"
 
 namespace {
 
@@ -35,7 +36,7 @@ KernelNames& kernel_names() {
 }
 
 cudaError_t launch(const void* kernel, cudaStream_t stream) {
-    trace("kernel %p %s", stream, kernel_names().of(kernel));
+    launch_kernel(stream, kernel_names().of(kernel));
     return cudaSuccess;
 }
 
@@ -48,6 +49,11 @@ struct Configuration {
 thread_local Configuration pending;
 
 }  // namespace
+
+void launch_kernel(const void* stream, const char* name) {
+    trace("kernel %p %s", stream, name);
+    engine::launch(name, stream);
+}
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
     *least = 0;
@@ -83,6 +89,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return cuda
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     trace("record %p %p", stream, event);
+    engine::record(event, stream);
     return cudaSuccess;
 }
 
@@ -92,8 +99,11 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
     trace("wait %p %p", stream, event);
+    engine::stream_waits(stream, event);
     return cudaSuccess;
 }
+
+cudaError_t cudaEventQuery(cudaEvent_t event) { return engine::has_happened(event) ? cudaSuccess : cudaErrorNotReady; }
 
 // Long enough that Inductor's autotuner repeats a kernel only a few times.
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
@@ -103,16 +113,19 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) 
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     trace("sync-event %p", event);
+    engine::host_waits_for_event(event);
     return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     trace("sync-stream %p", stream);
+    engine::host_waits_for_stream(stream);
     return cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize() {
     trace("sync-device");
+    engine::host_waits_for_device();
     return cudaSuccess;
 }
 
@@ -159,8 +172,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
     *attributes = {};
     attributes->maxThreadsPerBlock = 1024;
     attributes->numRegs = 32;
-    attributes->ptxVersion = 90;
-    attributes->binaryVersion = 90;
+    cudaDeviceProp card;
+    cudaGetDeviceProperties(&card, 0);
+    attributes->ptxVersion = attributes->binaryVersion = 10 * card.major + card.minor;
     return cudaSuccess;
 }
 
