@@ -53,7 +53,7 @@ class TwoNodes:
         """Under torchrun, with one rank and one core for each node. Returns the records and the log."""
         self._port += 1
         cores = sorted(os.sched_getaffinity(0))
-        env = os.environ | {"GLOO_SOCKET_IFNAME": _DEVICE, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        env = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
         torchrun += [f"--master-addr={_ADDRESSES[0]}", f"--master-port={self._port}"]
         with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("a+") as log:

@@ -1,6 +1,5 @@
 """Each ZeRO stage's memory as the operating system sees it: 150M parameters on 4 CPU ranks, start-up included."""
 
-import os
 import statistics
 import sys
 import tempfile
@@ -32,7 +31,7 @@ def measure(flags: shapes.Flags) -> tuple[list[int], list[records.Record]]:
         argv = to_argv(flags | {"train_iters": 4, "distributed_backend": "gloo", "metrics_file": metrics})
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--no-python"]
         program = [sys.executable, "-c", _RANK, folder, *argv]
-        commands.python(*launcher, "--nproc-per-node", RANKS, *program, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+        commands.python(*launcher, "--nproc-per-node", RANKS, *program)
         return [int(Path(folder, f"peak{rank}").read_text()) for rank in range(RANKS)], list(records.read(metrics))
 
 

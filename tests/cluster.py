@@ -59,7 +59,7 @@ class Cluster:
         # Not under pytest's folders: a socket's path must be short.
         self.folder = Path(tempfile.mkdtemp(prefix="slurm"))
         self.env = {key: value for key, value in os.environ.items() if not key.startswith(("SLURM", "SBATCH"))}
-        self.env |= {"SLURM_CONF": str(self.folder / "slurm.conf"), "GLOO_SOCKET_IFNAME": "lo"}
+        self.env |= {"SLURM_CONF": str(self.folder / "slurm.conf")}
         self.env |= {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT), "WANDB_MODE": "offline"}
         self._daemons = []
         self._namespace = Namespace()

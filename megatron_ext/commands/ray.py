@@ -13,7 +13,7 @@ from megatron_ext.elastic.order import Order
 from megatron_ext.elastic.sizes import Sizes
 from megatron_ext.job.layouts import checked_model
 
-_PASSED_ON = ("WANDB_", "HF_", "NCCL_")
+_PASSED_ON = ("WANDB_", "HF_", "NCCL_", "GLOO_")
 
 
 def main(argv: Sequence[str]) -> int:

@@ -15,6 +15,7 @@ from megatron_ext.config.resolve import resolve
 from megatron_ext.faults.stopping import Stopping
 from megatron_ext.job import Job, prepare
 from megatron_ext.planner.hardware import BOUNDLESS
+from megatron_ext.runtime import open_files
 from megatron_ext.runtime.launcher import launch
 from megatron_ext.runtime.ranks import Ranks, from_environment
 
@@ -29,9 +30,12 @@ def main(argv: Sequence[str]) -> int:
     ranks, stopping = from_environment(), Stopping()
     # From the first moment, so that an early signal ends in a checkpoint, not in a crash.
     stopping.listen()
+    open_files.raise_limit()
     store = None
     try:
         job = prepare(argv, ranks.size, machine=BOUNDLESS if ranks.size > 1 else None)
+        if not ranks.rank and (problems := list(open_files.limit_problems(job.config.world_size))):
+            raise InputError(*problems)
         if job.config.parallel.auto_parallel and ranks.size > 1:
             job, store = _plan_together(argv, job, ranks)
     except InputError:

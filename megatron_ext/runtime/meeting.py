@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from megatron_ext.common.errors import RunError
 from megatron_ext.config.schema import Config
+from megatron_ext.runtime import interface
 from megatron_ext.runtime.ranks import Ranks
 
 
@@ -16,6 +17,12 @@ def group_timeout(config: Config) -> timedelta:
 
 
 def connect(config: Config, ranks: Ranks) -> dist.Store:
+    store = _open_store(config, ranks)
+    interface.choose(ranks, store)
+    return store
+
+
+def _open_store(config: Config, ranks: Ranks) -> dist.Store:
     if ranks.size == 1:
         return dist.HashStore()
     timeout = group_timeout(config)

@@ -1,6 +1,5 @@
 """This rank's place among the others: its device and its process groups."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -85,8 +84,6 @@ class World:
 @contextmanager
 def join(config: Config, ranks: Ranks, device: torch.device, store: dist.Store, backend: str = "") -> Iterator[World]:
     timeout, parallel = group_timeout(config), config.parallel
-    if ranks.launcher in ("none", "nproc") and os.path.exists("/sys/class/net/lo"):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     devices.prepare_transfers(device)
     dist.init_process_group(
         backend or devices.backend(device), store=store, rank=ranks.rank, world_size=ranks.size, timeout=timeout

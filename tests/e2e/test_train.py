@@ -126,7 +126,7 @@ def test_under_torchrun_on_two_nodes(tmp_path):
     def node(rank):
         argv = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2", "--node-rank", str(rank), *meeting]
         argv += [str(ROOT / "pretrain_gpt.py"), *argv_of(flags)]
-        return Process(lambda: subprocess.call(argv, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}))
+        return Process(lambda: subprocess.call(argv))
 
     for process in [node(0), node(1)]:
         process.wait()
