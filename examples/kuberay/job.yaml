@@ -10,6 +10,9 @@ spec:
     megatron-ext ray --address auto --min-ranks 8
     --config /training/llama3-8b.yaml --tokenizer-model /training/tokenizer --data-path /training/web_text_document
     --save /training/ckpt --load /training/ckpt --save-interval 200 --async-save
+  # `ray job stop` sends TERM, on which the job saves. By default it kills the job 3 seconds later.
+  runtimeEnvYAML: |
+    env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "600"}
   shutdownAfterJobFinishes: true
   # The job ends with its head. The next cluster resumes it from /training/ckpt.
   backoffLimit: 3
@@ -31,7 +34,9 @@ spec:
               persistentVolumeClaim: {claimName: training}
     workerGroupSpecs:
       - groupName: gpus
-        replicas: 4
+        # KubeRay starts the job only when all of these are up, so ask for no more than --min-ranks needs.
+        # To grow, raise `replicas` in the RayCluster that it has made; the job takes up each node that joins.
+        replicas: 1
         minReplicas: 1
         maxReplicas: 8
         rayStartParams: {}

@@ -169,3 +169,11 @@ def test_the_kuberay_example_has_sound_flags(tmp_path):
     without_tokenizer = ["--tokenizer-type", "NullTokenizer", "--tokenizer-model", ""]
     output = command(*argv, *without_tokenizer, "--address", "nowhere", status=2)
     assert re.findall("error: .{20}", output) == ["error: --address nowhere is"]
+
+
+def test_the_kuberay_example_starts_on_its_least_ranks_and_leaves_time_to_save():
+    job = yaml.safe_load((ROOT / "examples/kuberay/job.yaml").read_text())["spec"]
+    (workers,) = job["rayClusterSpec"]["workerGroupSpecs"]
+    gpus = int(workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    assert f"--min-ranks {workers['replicas'] * gpus} " in job["entrypoint"]
+    assert int(yaml.safe_load(job["runtimeEnvYAML"])["env_vars"]["RAY_JOB_STOP_WAIT_TIME_S"]) >= 300
