@@ -16,6 +16,7 @@ from megatron_ext.runtime import device as devices
 Mask = Tensor | BlockMask | None
 # Cosines and sines, each [samples or 1, tokens, 1, rotated channels / 2].
 Rope = tuple[Tensor, Tensor] | None
+_FLEX_BLOCKS = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
 
 
 def rotate(x: Tensor, rope: Rope) -> Tensor:
@@ -34,7 +35,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float
     grouped = query.shape[1] != key.shape[1]
     if isinstance(mask, BlockMask):
         flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
-        output: Any = flex(query, key, value, block_mask=mask, scale=scale, enable_gqa=grouped)
+        options = _flex_options(query) if devices.is_gpu(query.device) else None
+        output: Any = flex(query, key, value, block_mask=mask, scale=scale, enable_gqa=grouped, kernel_options=options)
     elif devices.is_gpu(query.device):
         output = _attend_fused(query, key, value, mask, dropout, scale)
     else:
@@ -42,6 +44,22 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float
             query, key, value, mask, dropout, mask is None, scale=scale, enable_gqa=grouped
         )
     return output.transpose(1, 2)
+
+
+def _flex_options(query: Tensor) -> dict[str, Any]:
+    """For under 128 queries Inductor would take its kernel for decoding, which fails on some groups of heads.
+
+    It also sizes its blocks by the card's generation alone, and a kernel that outgrows the shared memory is refused.
+    """
+    options: dict[str, Any] = {"BACKEND": "TRITON"}
+    itemsize, room = query.dtype.itemsize, devices.shared_memory_bytes(query.device)
+    row_bytes = itemsize << (query.shape[-1] - 1).bit_length()
+    # Inductor's own blocks hold up to this many rows: 256 in 16 bits, and twice as many in fp32.
+    if 128 * itemsize * row_bytes <= room:
+        return options
+    # A kernel holds four blocks: of queries, keys, values and gradients.
+    rows = 32 if 4 * 32 * row_bytes <= room else 16
+    return options | dict.fromkeys(_FLEX_BLOCKS, rows) | {"num_stages": 1}
 
 
 def _attend_fused(

@@ -140,6 +140,11 @@ def name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if is_gpu(device) else "CPU"
 
 
+def shared_memory_bytes(device: torch.device) -> int:
+    """What one block of a GPU's kernel can have."""
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+
+
 def generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if is_gpu(device) else torch.default_generator
 

@@ -1,13 +1,17 @@
 """Each kind of input on which SDPA or Transformer Engine would keep tokens × tokens values."""
 
-import pytest
+import os
 
+import pytest
+import torch
+
+from megatron_ext.planner import hardware
 from tests.dry_run.checks import assert_fused_attention, assert_sound
-from tests.dry_run.models import BF16, LLAMA, TE
+from tests.dry_run.models import BF16, DOCUMENTS, LLAMA, TE
 from tests.dry_run.rehearsal import rehearse, rehearse_alone
+from tests.harness import Process
 
 INPUTS = {
-    "fp32-groups": {},
     "fp32-dropout": {"attention_dropout": 0.1},
     "fp32-odd-heads": {"kv_channels": 6},
     "bf16-odd-heads": BF16 | {"kv_channels": 20},
@@ -29,3 +33,27 @@ def test_a_window_over_a_long_sequence_holds_no_mask_of_tokens_by_tokens():
 @pytest.mark.parametrize("name", INPUTS)
 def test_attention_is_fused(name, kind):
     assert_sound(rehearse(LLAMA | INPUTS[name] | kind))
+
+
+def on(card):
+    return lambda: os.environ.update(NULL_DEVICE_CARD=card)
+
+
+def test_a_short_sequence_with_groups_does_not_get_the_kernel_for_decoding():
+    flags = LLAMA | BF16 | DOCUMENTS | {"num_layers": 1, "num_attention_heads": 8, "num_query_groups": 2}
+    assert_fused_attention(rehearse_alone(flags, 0, 1))
+
+
+def test_wide_heads_with_a_window_fit_the_shared_memory_of_an_l40s():
+    flags = LLAMA | BF16 | {"num_layers": 1, "kv_channels": 256, "seq_length": 256, "window_size": (63, 0)}
+    assert_fused_attention(rehearse_alone(flags, 0, 1, before=on("l40s-48gb")))
+
+
+@pytest.mark.parametrize("card", [card for card in hardware.KNOWN if not card.startswith("mi")])
+def test_the_null_device_can_be_each_nvidia_card_of_the_planner(card):
+    def describe():
+        gpu, properties = hardware.find(card), torch.cuda.get_device_properties(0)
+        assert properties.total_memory / 2**30 == pytest.approx(gpu.memory_gib, rel=0.02)
+        assert ((properties.major, properties.minor) >= (8, 9)) == bool(gpu.fp8_tflops)
+
+    Process(describe, on(card)).wait()
