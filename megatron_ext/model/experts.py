@@ -28,8 +28,9 @@ class GroupedLinear(nn.Module):
         if self.bias is None:
             return output
         experts = (torch.arange(rows.shape[0], device=rows.device)[:, None] >= ends).sum(1)
-        bias = self.bias.view(self.experts, -1).index_select(0, experts)
-        return output + (bias if bias_factors is None else (bias * bias_factors).to(output.dtype))
+        # In fp32, since its gradient is a sum that is rounded at each of an expert's rows.
+        bias = self.bias.float().view(self.experts, -1).index_select(0, experts)
+        return output + (bias if bias_factors is None else bias * bias_factors).to(output.dtype)
 
 
 class LocalExperts(nn.Module):

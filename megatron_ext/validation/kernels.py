@@ -8,6 +8,7 @@ from megatron_ext.config.fixes import multiples
 from megatron_ext.config.schema import Config
 
 _LEAST_SPARSE_CHANNELS = 16
+_MOST_GROUPS = 1023
 _FP8_ALIGNMENT = {"tensorwise": 16, "mxfp8": 32, "blockwise": 128}
 
 
@@ -63,6 +64,11 @@ def fp8_problems(config: Config) -> Iterator[str]:
 def gpu_problems(config: Config) -> Iterator[str]:
     """What works on a CPU, through a dense mask or an emulation, but not in a GPU's kernels."""
     yield from fp8_problems(config)
+    if config.precision.bf16 and (count := config.model.num_experts // config.parallel.ep) > _MOST_GROUPS:
+        yield (
+            f"on a GPU, a rank's grouped matmul takes at most {_MOST_GROUPS:,} experts in bf16, and here it has "
+            f"{count:,}; raise --expert-model-parallel-size, or lower --num-experts"
+        )
     if flag := sparse_mask_flag(config):
         if config.model.attention_dropout:
             yield f"on a GPU, {flag} has no kernel with dropout; give --attention-dropout 0"
