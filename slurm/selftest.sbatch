@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Tests a job's layout on your own GPUs and network: a shrunk model, stopped and resumed, against one process.
+# Tests a job's layout on your own GPUs and network: a shrunk model, stopped and resumed, against one CPU process.
+# A job in 16 bits also runs in fp32, where each gradient can be compared closely.
 # Under sequence parallelism it then times a few full-sized layers with --tp-comm-overlap, and without it.
 #   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 --cpus-per-task 8 slurm/selftest.sbatch --config F.yaml
 # SRUN_OPTIONS is added to each srun, for a container.
@@ -19,6 +20,9 @@ program=("${PYTHON:-python3}" -m megatron_ext)
 "${one[@]}" "${program[@]}" train --config "$folder/reference.yaml"
 "${all[@]}" "${program[@]}" train --config "$folder/layout.yaml" --exit-interval 3
 "${all[@]}" "${program[@]}" train --config "$folder/layout.yaml"
+if [[ -f $folder/layout-fp32.yaml ]]; then
+    "${all[@]}" "${program[@]}" train --config "$folder/layout-fp32.yaml"
+fi
 "${one[@]}" "${program[@]}" verify --compare "$folder"
 
 if [[ -f $folder/overlap-on.yaml ]]; then

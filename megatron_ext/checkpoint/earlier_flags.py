@@ -89,4 +89,6 @@ WHEN_ABSENT: dict[str, Any] = {
     "fp8_format": "",
     "fp8_recipe": "delayed",
     "tp_comm_overlap": False,
+    "save_wgrads_interval": 0,
+    "moe_router_force_load_balancing": False,
 }

@@ -24,6 +24,7 @@ from megatron_ext.planner.advice import advice
 from megatron_ext.planner.hardware import Machine
 from megatron_ext.planner.memory import checkpoint_bytes
 from megatron_ext.runtime.compiler import compiler_problems
+from megatron_ext.runtime.open_files import limit_problems
 
 
 def _free_bytes(folder: str) -> int:
@@ -44,6 +45,14 @@ def _disk_problems(config: Config) -> Iterator[str]:
                 f"{text.plural(more, 'checkpoint')} of {text.size(checkpoint_bytes(config))}; "
                 "free some, or give another folder"
             )
+        elif flags.save_wgrads_interval:
+            saves = config.batch.end()[0] // flags.save_wgrads_interval
+            size = 4 * architecture_of(config).parameters
+            if free < more * checkpoint_bytes(config) + saves * size:
+                yield (
+                    f"--save {flags.save} has {text.size(free)} free, and over the whole run --save-wgrads-interval "
+                    f"{flags.save_wgrads_interval} keeps {saves:,} × {text.size(size)}; raise it, or free some"
+                )
         if holder := Folder(flags.save).holder():
             yield f"--save {flags.save} is in use by another job ({holder}); stop it, or give another folder"
 
@@ -165,7 +174,11 @@ def main(argv: Sequence[str]) -> None:
         options.world_size or parallel.nproc or parallel.grid(1).ranks_per_batch,
         options.gpus_per_node,
         gpu,
-        lambda config: [*_device_problems(config, machine), *_disk_problems(config)],
+        lambda config: [
+            *_device_problems(config, machine),
+            *_disk_problems(config),
+            *limit_problems(config.world_size),
+        ],
     )
     job.notes.extend([*_checkpoint_notes(job), *_rate_notes(job)])
     print(

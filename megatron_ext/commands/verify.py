@@ -1,4 +1,4 @@
-"""Does this layout equal one process? Shrinks the job, runs both on CPUs, and compares loss and gradient norm."""
+"""Does this layout equal one process? Shrinks the job, runs both on CPUs, and compares losses and gradients."""
 
 import math
 import multiprocessing
@@ -9,10 +9,12 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
 from megatron_ext import validation
+from megatron_ext.architecture import architecture_of
 from megatron_ext.commands import train
 from megatron_ext.common import text
 from megatron_ext.common.arguments import Parser, positive
@@ -23,22 +25,36 @@ from megatron_ext.config.schema import Config
 from megatron_ext.job.layouts import choose, model_flags
 from megatron_ext.metrics import records
 from megatron_ext.planner import hardware
-from megatron_ext.planner.shrink import ITERATIONS, few_layers, shrink
+from megatron_ext.planner.shrink import ITERATIONS, few_layers, in_fp32, shrink
 
 _DEFAULT_RANKS = 8
 # A near-tie comes with one seed, and a fault with all.
 _SEEDS_TRIED = 3
-RUNS = ("reference", "layout")
 _OVERLAPS = {"overlap-off": False, "overlap-on": True}
-# Relative, for the loss and for the gradient norm.
-TOLERANCES = {"fp32": (1e-5, 1e-4), "bf16": (3e-3, 5e-2), "fp16": (3e-3, 5e-2), "tf32": (1e-3, 1e-2)}
+
+
+class Tolerances(NamedTuple):
+    """Relative, against a CPU's run in fp32."""
+
+    loss: float
+    grad_norm: float
+    # For each tensor, in the first iteration. After that the weights differ too.
+    gradient: float
+
+
+TOLERANCES = {
+    "fp32": Tolerances(1e-5, 1e-4, 1e-4),
+    "bf16": Tolerances(3e-3, 5e-2, 5e-2),
+    "fp16": Tolerances(3e-3, 5e-2, 1e-2),
+    "tf32": Tolerances(1e-3, 1e-2, 1e-2),
+}
 
 
 class NearTie(RunError):
     """A mismatch that began when a router's choice could have fallen either way."""
 
 
-def tolerances_of(config: Config) -> tuple[float, float]:
+def tolerances_of(config: Config) -> Tolerances:
     """Transformer Engine rounds fp32 to TF32 in its matmuls, and has no switch for it."""
     precision = config.precision.name
     return TOLERANCES["tf32" if precision == "fp32" and config.kernels.te else precision]
@@ -66,10 +82,13 @@ def _job(flags: Sequence[str], world_size: int | None) -> tuple[Config, int]:
 def _write(folder: Path, config: Config, ranks: int, on_cluster: bool) -> None:
     reference, layout, changes = shrink(config, ranks, on_cluster)
     print("shrunk:\n" + "\n".join(f"  {change}" for change in changes), flush=True)
+    jobs = {"reference": reference, "layout": layout}
     if on_cluster:
         del layout["nproc"]
-        layout |= dict.fromkeys(("save", "load"), str(folder / "checkpoints"))
-    jobs = dict(zip(RUNS, (reference, layout), strict=True))
+        # In 16 bits a gradient can be held only to a few percent.
+        jobs |= {"layout-fp32": in_fp32(layout)} if config.precision.name != "fp32" else {}
+        layout["load"] = str(folder / "layout")
+    jobs = {name: flags | {"save": str(folder / name), "save_wgrads_interval": 1} for name, flags in jobs.items()}
     if on_cluster and config.parallel.tp > 1 and config.parallel.sequence_parallel and not config.kernels.te:
         jobs |= {name: few_layers(config) | {"tp_comm_overlap": is_on} for name, is_on in _OVERLAPS.items()}
     folder.mkdir(parents=True, exist_ok=True)
@@ -87,9 +106,9 @@ def _near(first: float | None, second: float | None, tolerance: float) -> bool:
     return first is not None and second is not None and math.isclose(first, second, rel_tol=tolerance, abs_tol=1e-9)
 
 
-def _compare(folder: Path) -> None:
-    tolerances = tolerances_of(resolve(parse(["--config", str(folder / "layout.yaml")]).values))
-    reference, layout = (records.curve(list(records.read(folder / f"{name}.jsonl"))) for name in RUNS)
+def _compare_curves(folder: Path, name: str, tolerances: Tolerances) -> tuple[set[str], int]:
+    """Prints them. Returns the fields that differ, and the reference's near-ties up to the first difference."""
+    reference, layout = (records.curve(list(records.read(folder / f"{run}.jsonl"))) for run in ("reference", name))
     if not len(reference) == len(layout) == ITERATIONS:
         raise RunError(f"the runs in {folder} have {len(reference)} and {len(layout)} of {ITERATIONS} iterations")
     rows, wrong = [["iteration", "loss", "difference", "gradient norm", "difference"]], set[str]()
@@ -97,21 +116,35 @@ def _compare(folder: Path) -> None:
     for ours, theirs in zip(layout, reference, strict=True):
         ties += 0 if wrong else theirs.get("near_ties", 0)
         rows.append([ours["iteration"]])
-        for field, tolerance in zip(("loss", "grad_norm"), tolerances, strict=True):
+        for field, tolerance in (("loss", tolerances.loss), ("grad_norm", tolerances.grad_norm)):
             difference = abs(ours[field] / theirs[field] - 1) if ours[field] and theirs[field] else float("inf")
             rows[-1] += [f"{ours[field] or float('nan'):.6f}", f"{difference:.1e}"]
             wrong |= {field} if difference > tolerance else set()
         # A named term is held to the gradient norm's limit, since some are small differences of large numbers.
         terms = (field for field in theirs if field not in records.FIELDS)
-        wrong |= {term for term in terms if not _near(ours.get(term), theirs[term], tolerances[1])}
+        wrong |= {term for term in terms if not _near(ours.get(term), theirs[term], tolerances.grad_norm)}
     print(text.table(rows), flush=True)
-    limits = "{:.0e} in loss and {:.0e} in gradient norm".format(*tolerances)
-    if wrong:
-        found = f"mismatch in {' and '.join(sorted(wrong))}: this layout differs from one process by more than {limits}"
-        if ties:
-            raise NearTie(f"{found}, after {text.plural(ties, 'near-tie')} in routing; a fault shows with any --seed")
-        raise RunError(found)
-    print(f"ok: this layout equals one process, within {limits}")
+    return wrong, ties
+
+
+def _compare(folder: Path, name: str) -> None:
+    from megatron_ext.checkpoint import gradients
+
+    config = resolve(parse(["--config", str(folder / f"{name}.yaml")]).values)
+    tolerances, architecture = tolerances_of(config), architecture_of(config)
+    wrong, ties = _compare_curves(folder, name, tolerances)
+    ours, theirs = (gradients.read(gradients.folder_of(folder / run, 1), architecture) for run in (name, "reference"))
+    tensor, error = gradients.worst_error(ours, theirs)
+    print(f"of the {len(theirs)} gradients of iteration 1, that of {tensor} differs most, by {error:.1e}", flush=True)
+    found = sorted(wrong) + ([f"the gradient of {tensor}"] if error > tolerances.gradient else [])
+    limits = "{:.0e} in loss, {:.0e} in gradient norm and {:.0e} in each gradient".format(*tolerances)
+    if found:
+        mismatch = f"mismatch in {' and '.join(found)}: this layout differs from one process by more than {limits}"
+        if ties and not config.loss.moe_router_force_load_balancing:
+            near_ties = text.plural(ties, "near-tie")
+            raise NearTie(f"{mismatch}, after {near_ties} in routing; a fault shows with any --seed")
+        raise RunError(mismatch)
+    print(f"ok: this layout equals one process in {config.precision.name}, within {limits}")
 
 
 def _compare_overlap(folder: Path) -> None:
@@ -125,24 +158,26 @@ def _rehearse(config: Config, ranks: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         _write(folder := Path(scratch), config, ranks, on_cluster=False)
         train.import_for_cpu_ranks()
-        for name in RUNS:
+        for name in ("reference", "layout"):
             process = multiprocessing.get_context("fork").Process(target=_run_quietly, args=(folder / f"{name}.yaml",))
             process.start()
             process.join()
             if process.exitcode:
                 raise RunError(f"the {name} run failed, as told above")
-        _compare(folder)
+        _compare(folder, "layout")
 
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megatron-ext verify", __doc__)
     parser.add_argument("--world-size", type=positive, metavar="N", help="the real job's ranks")
     parser.add_argument("--write", type=Path, metavar="DIR", help="only write the jobs, for slurm/selftest.sbatch")
-    parser.add_argument("--compare", type=Path, metavar="DIR", help="only compare the two jobs that ran from there")
+    parser.add_argument("--compare", type=Path, metavar="DIR", help="only compare the jobs that ran from there")
     parser.add_argument("--compare-overlap", type=Path, metavar="DIR", help="the same for --tp-comm-overlap's speed")
     options, flags = parser.parse_with_flags(argv, "--nproc N gives the ranks to rehearse on [up to 8].")
     if options.compare:
-        return _compare(options.compare)
+        if (options.compare / "layout-fp32.yaml").exists():
+            _compare(options.compare, "layout-fp32")
+        return _compare(options.compare, "layout")
     if options.compare_overlap:
         return _compare_overlap(options.compare_overlap)
     config, ranks = _job(flags, options.world_size)

@@ -224,7 +224,7 @@ REFUSED = {
         tokenizer-sentencepiece-legacy trust-remote-code null-tokenizer-pad-id
         """,
     "other kinds of checkpoint": """
-        save-?grads-interval non-persistent-* ckpt-convert-* replication*
+        save-dgrads-interval non-persistent-* ckpt-convert-* replication*
         save-activations-interval save-params-interval load-model-opt-format override-ckpt-iteration
         """,
     "other ways to stop and restart; slurm/train.sbatch does both": """

@@ -27,7 +27,8 @@ def notes(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
     groups = ("moe_router_num_groups", "moe_router_group_score_topk")
     balance = config.loss.moe_router_load_balancing_type
     loading = ("ckpt_step", "no_load_optim", "use_checkpoint_args")
-    saving = ("save_interval", "keep_checkpoints", "async_save", "no_save_optim", "save_retain_interval")
+    saving: tuple[str, ...] = ("save_interval", "keep_checkpoints", "async_save", "no_save_optim")
+    saving += ("save_retain_interval", "save_wgrads_interval")
     tasks = ("eval_tasks_interval", "eval_tasks_limit", "eval_tasks_fewshot")
     per_source = ("eval_samples_per_source", "multiple_validation_sets")
     idle: list[tuple[object, tuple[str, ...], str]] = [
@@ -112,7 +113,9 @@ def notes(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
         kinds = {kind for kind, weight in zip(balance, config.loss.moe_aux_loss_coeff, strict=False) if weight}
         if "aux_loss" in kinds:
             yield "aux_loss is taken over each sample, as seq_aux_loss is, so that the layout cannot change it"
-        if kinds <= {"none"} and not model.moe_router_enable_expert_bias:
+        if config.loss.moe_router_force_load_balancing:
+            yield "warning: with --moe-router-force-load-balancing no router has a say, so the model is of no use"
+        elif kinds <= {"none"} and not model.moe_router_enable_expert_bias:
             yield "nothing evens the experts' load; give --moe-aux-loss-coeff or --moe-router-enable-expert-bias"
     if checkpoint.ckpt_format != "torch_dist":
         yield f"--ckpt-format {checkpoint.ckpt_format}: checkpoints here are torch_dist, which loads on any layout"

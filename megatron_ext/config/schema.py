@@ -139,6 +139,7 @@ class Loss:
     moe_aux_loss_coeff: tuple[float, ...] = flag((0.0,), "The weight of each of those losses, in every layer.")
     moe_z_loss_coeff: float = flag(0.0, "Add this times the squared log-sum-exp of each router's logits.")
     moe_router_bias_update_rate: float = flag(1e-3, "The step of the experts' bias after each update.")
+    moe_router_force_load_balancing: bool = flag(False, "Route by fixed random logits. For benchmarks and tests only.")
 
 
 @dataclass(frozen=True)
@@ -453,6 +454,7 @@ class Checkpoint:
     use_checkpoint_args: bool = flag(False, "Take the model's flags from a Megatron-LM checkpoint, as ours always do.")
     branch_from: str = path("", "Go on from this run's whole state as a new run, while --save has no checkpoint.")
     save_retain_interval: int = flag(0, "Keep these milestones for good; of the rest, --keep-checkpoints, or else one.")
+    save_wgrads_interval: int = flag(0, "Iterations between saves of every weight's gradient, in wgrads/ under --save.")
 
 
 @dataclass(frozen=True)

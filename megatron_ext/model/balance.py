@@ -7,15 +7,28 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_ext.architecture import Stored, architecture_of
+from megatron_ext.architecture.context import own_runs
 from megatron_ext.architecture.terms import FULLEST_EXPERT, IDLE_EXPERTS, router_terms
+from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config.schema import Config
 from megatron_ext.model.router import RouterState
+from megatron_ext.runtime.device import HOST
 
 # The last update's load is kept with the optimizer's state: it is no part of the model.
 LOAD_PREFIX = "optimizer.state.load."
+
+
+def _forced_logits(config: Config, experts: int) -> Tensor:
+    """For this rank's tokens of a microbatch. They follow from a token's place in its sample, whatever the layout."""
+    generator = torch.Generator().manual_seed(derive_seed(config.model.seed, "forced routes"))
+    by_place = torch.randn(config.model.seq_length, experts, generator=generator, device=HOST)
+    runs = own_runs(config, parallel_state.get_context_parallel_rank()) * config.batch.micro_batch_size
+    logits = torch.cat([by_place[run.start : run.stop] for run in runs])
+    return logits.chunk(config.parallel.tp)[parallel_state.get_tensor_model_parallel_rank()]
 
 
 class Balance:
@@ -31,7 +44,11 @@ class Balance:
         self.loss_scale = torch.ones((), device=device)
         # A row for each layer: the sum of its router's reports.
         self.reports = torch.zeros(layers, experts + 1 + len(self._terms), dtype=torch.float64, device=device)
-        self._states = {n: RouterState(self.bias[r], self.load[r], self.loss_scale) for n, r in self._rows.items()}
+        forced = _forced_logits(config, experts).to(device) if config.loss.moe_router_force_load_balancing else None
+        self._states = {
+            layer: RouterState(self.bias[row], self.load[row], self.loss_scale, forced)
+            for layer, row in self._rows.items()
+        }
 
     def state_of(self, layer: int) -> RouterState:
         return self._states[layer]

@@ -26,6 +26,8 @@ class RouterState(NamedTuple):
     load: Tensor
     # What the loss is multiplied by in this iteration.
     loss_scale: Tensor
+    # With --moe-router-force-load-balancing, the logits of this rank's tokens.
+    forced: Tensor | None
 
 
 class Routes(NamedTuple):
@@ -50,6 +52,8 @@ class Routing:
 
     def route(self, hidden: Tensor, matrix: Tensor, state: RouterState, training: bool) -> Routes:
         router, logits = self.router, F.linear(hidden.float(), matrix.float())
+        if state.forced is not None:  # the router still gets the gradient
+            logits = state.forced + (logits - logits.detach())
         scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
         ranked = (logits if router.renormalizes and not router.sigmoid else scores).detach()
         experts, ties = self._choose(ranked + state.bias if router.has_bias else ranked)

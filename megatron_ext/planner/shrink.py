@@ -15,6 +15,7 @@ Flags = dict[str, Any]
 ITERATIONS = 6
 _TIMED_LAYERS, _TIMED_ITERATIONS = 4, 12
 _ROUNDING = ("use_precision_aware_optimizer", "exp_avg_dtype", "exp_avg_sq_dtype", "muon_fp32_matmul_prec")
+_16_BITS = ("bf16", "fp16", "loss_scale", "grad_reduce_in_bf16")
 
 
 def _ranks(config: Config, ranks: int) -> tuple[int, int, int, int]:
@@ -59,6 +60,8 @@ def _model(config: Config, tp: int, cp: int, layers: int) -> Flags:
         if model.num_query_groups == model.num_attention_heads:
             flags["num_query_groups"] = flags["num_attention_heads"]
         flags["group_query_attention"] = flags["num_query_groups"] < flags["num_attention_heads"]
+    # Attention's scores then have a spread near 1. With smaller weights it is almost even, and hides its faults.
+    flags |= {"init_method_std": flags["hidden_size"] ** -0.5, "output_init_method_std": None}
     return flags | _patterns(config, layers)
 
 
@@ -74,22 +77,27 @@ def _patterns(config: Config, layers: int) -> Flags:
 
 
 def shrink(config: Config, ranks: int, on_cluster: bool) -> tuple[Flags, Flags, list[str]]:
-    """The flags of the one-process reference, those of the layout, and what was changed from `config`."""
+    """The flags of the reference, those of the layout, and what was changed from `config`.
+
+    The reference is always one CPU process in fp32. On a GPU it would share the faults of the layout's kernels.
+    """
     tp, cp, pp, dp = _ranks(config, ranks)
     ep = math.gcd(config.parallel.ep, tp * cp * dp)
     pipeline, given, micro = _pipeline(config, pp), config.flags(), min(2, config.batch.micro_batch_size)
     # All that the update and the loss are made of, but for the precision of the update's state.
     kept = [name for name in schema.names_in(schema.Optimizer, schema.Loss, schema.Extensions) if name not in _ROUNDING]
     kept += ["reset_position_ids", "reset_attention_mask", "eod_mask_loss"]
-    if on_cluster:
-        kept += [*schema.names_in(schema.Kernels), "bf16", "fp16", "grad_reduce_in_bf16"]
     common = _model(config, tp, cp, pipeline["num_layers"]) | {name: given[name] for name in kept}
     if config.model.num_experts:
         common["num_experts"] = math.lcm(common["num_experts"], ep)
+        # A GPU's rounding would send some tokens to other experts than the CPU's.
+        common["moe_router_force_load_balancing"] |= on_cluster
     common |= {"micro_batch_size": micro, "global_batch_size": 2 * micro * dp * pp, "train_iters": ITERATIONS}
-    common |= {"mock_data": True, "lr": 1e-3, "eval_iters": 0, "distributed_backend": "" if on_cluster else "gloo"}
-    common |= {"loss_scale": 128.0} if common.get("fp16") else {}
+    common |= {"mock_data": True, "lr": 1e-3, "eval_iters": 0, "distributed_backend": "gloo"}
     layout = vars(config.memory) | pipeline | {"tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp}
+    if on_cluster:
+        layout |= {name: given[name] for name in (*schema.names_in(schema.Kernels), *_16_BITS, "distributed_backend")}
+        layout["loss_scale"] = 128.0 if config.precision.fp16 else None
     if config.model.num_experts:
         layout["expert_model_parallel_size"] = ep
     if cp > 1:
@@ -107,6 +115,10 @@ def shrink(config: Config, ranks: int, on_cluster: bool) -> tuple[Flags, Flags, 
     reference, layout = _without_defaults(common), _without_defaults(common | layout)
     small = resolve(layout, tp * cp * pp * dp, 251)
     return reference, layout | {"nproc": small.world_size}, _changes(config, small)
+
+
+def in_fp32(flags: Flags) -> Flags:
+    return {name: value for name, value in flags.items() if name not in _16_BITS}
 
 
 def few_layers(config: Config) -> Flags:
@@ -139,6 +151,8 @@ def _changes(config: Config, small: Config) -> list[str]:
     others = {
         "mock data, with a vocabulary of 251": True,
         "no dropout, which repeats only on one layout": config.model.attention_dropout or config.model.hidden_dropout,
+        "larger first weights, under which a fault in attention shows": True,
+        "fixed routes, which rounding cannot change": config.loss != small.loss,
         "fp32, to compare closely": config.precision.name != small.precision.name,
         "no FP8, under which layouts agree only statistically": config.precision.fp8_format,
         "Muon's iteration in the run's precision": config.optimizer.muon and config.optimizer.muon_fp32_matmul_prec,

@@ -17,6 +17,7 @@ from megatron_ext.runtime.world import World
 from megatron_ext.training import evaluation
 from megatron_ext.training.feed import Feed
 from megatron_ext.training.layer_norms import LayerNorms
+from megatron_ext.training.persistence import gradients
 from megatron_ext.training.persistence.policy import Checkpoints
 from megatron_ext.training.profiling import Profiler
 from megatron_ext.training.recorder import Recorder
@@ -95,6 +96,7 @@ class Run:
             self._stop_for_fault(self.feed)
         if self.fault or draw is None:
             return
+        gradients.save_if_due(self.trainer, progress.iteration + 1, measures.unscale, self.reporter)
 
         searching = loss_scale.can_fall(progress.loss_scale, config.precision)
         skip = guard.judge(progress, config.faults, measures.loss, measures.grad_norm, searching)

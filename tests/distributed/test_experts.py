@@ -16,6 +16,7 @@ from megatron_ext.config.resolve import resolve
 from megatron_ext.faults.collapse import PATIENCE
 from megatron_ext.model import router
 from megatron_ext.model.balance import Balance
+from megatron_ext.model.experts import GroupedLinear
 from megatron_ext.planner import memory
 from megatron_ext.runtime import cpu_shim
 from megatron_ext.zero import ddp
@@ -190,7 +191,7 @@ def test_the_layer_and_its_losses_equal_megatron_cores(name):
         ours, bias = trainer.chunks[0].decoder.layers[0].mlp, torch.randn(12) * 0.1
         theirs, pairs = their_layer(flags, ours, bias)
         inputs = [(hidden := torch.randn(12, 1, 48)).requires_grad_(), hidden.detach().requires_grad_()]
-        state, slope = router.RouterState(bias, torch.zeros(12), torch.tensor(1 / 12)), torch.randn(12, 1, 48)
+        state, slope = router.RouterState(bias, torch.zeros(12), torch.tensor(1 / 12), None), torch.randn(12, 1, 48)
         outputs = ours(inputs[0], state)[0], theirs(inputs[1])[0]
         for output in outputs:
             output.backward(slope)
@@ -206,7 +207,7 @@ def test_the_global_loss_weighs_the_scores_by_the_last_updates_load():
     def slopes(job, trainer):
         routing, hidden = trainer.chunks[0].decoder.layers[0].mlp.routing, torch.randn(36, 48)
         matrix, load = torch.randn(4, 48, requires_grad=True), torch.tensor([2.5, 1.0, 0.5, 0.0])
-        routes = routing.route(hidden, matrix, router.RouterState(torch.zeros(4), load, torch.tensor(1.0)), True)
+        routes = routing.route(hidden, matrix, router.RouterState(torch.zeros(4), load, torch.tensor(1.0), None), True)
         plain = ((hidden @ matrix.T).softmax(1) @ load).sum()
         ours, expected = torch.autograd.grad(0 * routes.weights.sum(), matrix), torch.autograd.grad(0.1 * plain, matrix)
         return (routes.report[-1], ours), (plain.detach(), expected)
@@ -284,3 +285,18 @@ def test_verify_tells_a_near_tie_from_a_fault():
 )
 def test_refusals(change, words):
     assert words in refusal(MOE | change)
+
+
+def test_an_experts_bias_gets_its_gradient_summed_in_fp32():
+    """Summed in bf16, it would stop growing at 256 rows."""
+    layer, rows = GroupedLinear(2, 8, 8, bias=True).bfloat16(), torch.zeros(4096, 8, dtype=torch.bfloat16)
+    layer(rows, torch.tensor([1024, 4096], dtype=torch.int32)).sum().backward()
+    assert layer.bias.grad.tolist() == [1024] * 8 + [3072] * 8
+
+
+def test_forced_routes_stay_even_and_fixed_while_the_routers_learn():
+    flags = LLAMA | SOFTMAX | {"seq_length": 256, "micro_batch_size": 1, "global_batch_size": 1, "lr": 0.1}
+    run = train(flags | {"moe_router_force_load_balancing": True})
+    assert "the model is of no use" in run.output
+    (fullest,) = set(run.values("fullest_expert"))
+    assert fullest < 1.2 < max(train(flags).values("fullest_expert"))

@@ -108,4 +108,5 @@ def test_verify_passes_for_each_example(example):
 
 def test_verify_fails_when_a_gradient_sum_is_broken():
     broken = lambda: setattr(Ownership, "sum_gradients", lambda *_: None)  # noqa: E731
-    assert "mismatch in grad_norm" in command("verify", *argv_of(GPT | layout(pp=2)), status=1, before=broken)
+    output = command("verify", *argv_of(GPT | layout(pp=2)), status=1, before=broken)
+    assert "mismatch in grad_norm and loss and the gradient of embedding.word_embeddings.weight" in output

@@ -62,8 +62,8 @@ def test_the_planner_offers_te_only_what_it_can_use():
 
 
 def test_only_fp32_under_te_has_a_looser_tolerance():
-    assert tolerances_of(resolve({})) == (1e-5, 1e-4)
-    assert tolerances_of(resolve(TE)) == (1e-3, 1e-2)
+    assert tolerances_of(resolve({})) == (1e-5, 1e-4, 1e-4)
+    assert tolerances_of(resolve(TE)) == (1e-3, 1e-2, 1e-2)
     assert tolerances_of(resolve(TE | {"bf16": True})) == tolerances_of(resolve({"bf16": True}))
 
 
@@ -84,6 +84,7 @@ def without_headers():
         ("--gpu h100", without_headers, "needs /nowhere/Python.h; install Python's headers"),
         ("--gpu h100", lambda: os.environ.update(CC="icc9"), "CC names icc9, which is not found"),
         ("--gpu h100 --no-compile --reset-attention-mask", without_programs, "--reset-attention-mask needs gcc"),
+        ("--gpu h100 --no-compile --kv-channels 16 --eval-tasks piqa", without_programs, "--eval-tasks needs gcc"),
         ("--compile", without_programs, "torch.compile needs g++"),
     ],
 )
@@ -127,6 +128,12 @@ def test_offloaded_adam_gets_its_cores_though_torchrun_asks_for_one(launcher, of
 def test_fp8_on_a_gpu_needs_multiples_of_16_on_each_rank(change, expected):
     config = resolve(LARGE | {"fp8_format": "hybrid", "tensor_model_parallel_size": 2} | change, 2, 1000)
     assert [expected in problem for problem in validation.gpu_problems(config)] == [True] * bool(expected)
+
+
+@pytest.mark.parametrize(("experts", "ep", "refused"), [(1023, 1, False), (1024, 1, True), (1024, 2, False)])
+def test_a_gpus_grouped_matmul_takes_under_1024_experts(experts, ep, refused):
+    config = resolve(LARGE | {"num_experts": experts, "expert_model_parallel_size": ep}, 2, 1000)
+    assert ["at most 1,023 experts" in problem for problem in validation.gpu_problems(config)] == [True] * refused
 
 
 @pytest.mark.parametrize(("example", "gpus"), [("llama3-70b", 64), ("llama3-8b-128k", 64), ("deepseek-v3", 2048)])

@@ -1,0 +1,92 @@
+"""--save-wgrads-interval, and the comparison of what it saves."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+
+from megatron_ext.architecture import architecture_of
+from megatron_ext.checkpoint import gradients
+from megatron_ext.checkpoint.tensors import Reader
+from megatron_ext.common.errors import InputError
+from megatron_ext.job import prepare
+from tests.harness import EXPERTS, GPT, LLAMA, ROOT, argv_of, command, layout, train
+
+MOE = LLAMA | EXPERTS | {"train_iters": 1, "eval_iters": 0, "micro_batch_size": 1}
+FIXTURE = ROOT / "tests/fixtures/gradients-v1"
+
+
+def read(save, flags, iteration=1):
+    return gradients.read(gradients.folder_of(save, iteration), architecture_of(prepare(argv_of(flags)).config))
+
+
+def saved(flags, folder):
+    train(flags | {"save": folder, "save_wgrads_interval": 1})
+    return read(folder, flags)
+
+
+def test_they_are_the_mean_losss_gradients_before_clipping_and_without_the_loss_scale(tmp_path):
+    flags = GPT | {"train_iters": 5, "fp16": True, "loss_scale": 512}
+    run = train(flags | {"save": tmp_path, "save_wgrads_interval": 2})
+    assert sorted(path.name for path in (tmp_path / "wgrads").iterdir()) == ["iter_0000002", "iter_0000004"]
+    norm = torch.cat([one.flatten() for one in read(tmp_path, flags, 4).values()]).double().norm()
+    assert flags["clip_grad"] < norm == pytest.approx(run.values("grad_norm")[3], rel=1e-5)
+    stored = Reader(gradients.folder_of(tmp_path, 4)).weight_shapes()
+    assert stored == Reader(tmp_path / "iter_0000005").weight_shapes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "parallel"),
+    [
+        (GPT | {"train_iters": 1}, layout(tp=2, pp=2, zero=1)),
+        (MOE, layout(tp=2, sp=True, dp=2, ep=2, zero=3, cpu_offload=True)),
+        (
+            MOE | {"moe_router_force_load_balancing": True},
+            layout(tp=2, sp=True, cp=2, ep=4, cp_comm_type="allgather", micro_batch_size=3),
+        ),
+    ],
+    ids=["gpt", "experts", "forced-routes"],
+)
+def test_any_layout_saves_those_of_one_process(tmp_path, flags, parallel):
+    ours, theirs = saved(flags | parallel, tmp_path / "layout"), saved(flags, tmp_path / "alone")
+    assert gradients.worst_error(ours, theirs)[1] < 1e-5
+    assert all(one.any() for name, one in theirs.items() if "router" in name)
+
+
+def test_an_iteration_that_runs_again_replaces_its_gradients(tmp_path):
+    flags = GPT | {"train_iters": 2, "save": tmp_path, "load": tmp_path, "save_interval": 1, "save_wgrads_interval": 2}
+    train(flags | layout(dp=2))
+    first = read(tmp_path, GPT, 2)
+    train(flags | {"ckpt_step": 1})
+    assert [path.name for path in gradients.folder_of(tmp_path, 2).glob("*.distcp")] == ["__0_0.distcp"]
+    assert gradients.worst_error(read(tmp_path, GPT, 2), first)[1] < 1e-5
+
+
+def test_a_run_outlives_gradients_that_cannot_be_saved(tmp_path):
+    (tmp_path / "wgrads").touch()
+    run = train(GPT | layout(dp=2, train_iters=2, save=tmp_path, save_wgrads_interval=2))
+    assert "warning: the gradients of iteration 2 could not be saved" in run.output
+    assert (tmp_path / "iter_0000002").is_dir()
+
+
+def test_check_counts_the_room_that_they_take(tmp_path):
+    flags = GPT | {"train_iters": 10**12, "save": tmp_path, "save_wgrads_interval": 1}
+    assert "--save-wgrads-interval 1 keeps 1,000,000,000,000 ×" in command("check", *argv_of(flags), status=2)
+
+
+def test_an_error_is_relative_to_its_own_tensor_unless_that_is_next_to_nothing():
+    reference = {"large": torch.tensor([30.0, 40.0]), "small": torch.tensor([0.3, 0.4]), "zero": torch.zeros(2)}
+    off = {name: one + torch.tensor([0.0, 0.005]) for name, one in reference.items()}
+    assert gradients.errors(off, reference) == pytest.approx({"large": 1e-4, "small": 1e-2, "zero": 0.1}, rel=1e-3)
+    assert gradients.worst_error(off | {"small": torch.full((2,), torch.nan)}, reference) == ("small", math.inf)
+
+
+def test_version_1_opens_whole_and_a_later_one_is_refused(tmp_path):
+    flags = json.loads((FIXTURE / "flags.json").read_text())
+    assert gradients.worst_error(read(FIXTURE, flags), saved(flags, tmp_path / "now"))[1] < 1e-5
+    later = shutil.copytree(FIXTURE, tmp_path / "later")
+    (gradients.folder_of(later, 1) / "gradients.json").write_text('{"version": 2}')
+    with pytest.raises(InputError, match="of a later release"):
+        read(later, flags)
