@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from benchmarks import comparisons
 from benchmarks.gpu_steps import Step, all_steps, device_name
 from megatron_ext.runtime.ranks import host_cores
 
@@ -102,10 +103,13 @@ def main() -> int:
     parser.add_argument("steps", nargs="*", help=f"any of {', '.join(all_steps(rehearse=False))} [all]")
     parser.add_argument("--report", type=Path, default="runs/gpu-check.jsonl", help="appended to [%(default)s]")
     parser.add_argument("--minutes", type=float, default=9.5, help="the time for all steps together [%(default)s]")
+    parser.add_argument("--comparisons", action="store_true", help="with no step named, only those that compare values")
     parser.add_argument("--rehearse", action="store_true", help="tiny, on a CPU: this tests only the script")
     parser.add_argument("--here", action="store_true", help="run one step in this process, with no deadline or report")
     options = parser.parse_args()
     steps = all_steps(options.rehearse)
+    if options.comparisons:
+        options.steps = options.steps or [name for name in steps if name in comparisons.OURS | comparisons.UNDER_TE]
     if unknown := [name for name in options.steps if name not in steps]:
         parser.error(f"no step {unknown[0]}; the steps are {', '.join(steps)}")
     if not options.rehearse and not torch.cuda.device_count():

@@ -13,30 +13,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import commands, contenders, shapes
+from benchmarks import commands, comparisons, contenders, shapes
+from benchmarks.comparisons import BF16, FP8, GPT, OFFLOAD, TE, Figures
 from benchmarks.shapes import Flags
 from benchmarks.turns import Contender, race
 from data_tools.writer import TokenWriter
 from megatron_ext.architecture import architecture_of
-from megatron_ext.commands.verify import tolerances_of
 from megatron_ext.config.parse import to_argv
-from megatron_ext.config.resolve import resolve
 from megatron_ext.job import prepare
 from megatron_ext.planner import hardware, memory
 from megatron_ext.runtime import device as devices
 
-Figures = dict[str, float]
-
 EXAMPLES = Path(__file__).parent.parent / "examples"
-GPT = shapes.shape(2, 256, 4, 128, 1000, 4, 8) | {"train_iters": 6, "lr": 1e-3}
-LLAMA = GPT | shapes.LLAMA | {"num_query_groups": 2}
-BF16, TE = {"bf16": True}, {"transformer_impl": "transformer_engine"}
-BOUNDARIES = {"reset_position_ids": True, "reset_attention_mask": True, "eod_mask_loss": True}
-WINDOWS = {"window_size": (31, 0), "window_attn_skip_freq": 2, "norm_placement": "sandwich", "z_loss_coeff": 1e-4}
-EXPERTS = {"num_experts": 8, "moe_ffn_hidden_size": 32, "moe_router_pre_softmax": True, "moe_aux_loss_coeff": (1e-2,)}
-LATENT = {"multi_latent_attention": True, "qk_layernorm": True, "q_lora_rank": 64, "num_query_groups": 4}
-FP8, MUON = {"fp8_format": "hybrid"}, {"optimizer": "muon", "muon_extra_scale_factor": 0.2}
-OFFLOAD = {"cpu_offload": True, "recompute_granularity": "full"}
 GPT2_XL = shapes.shape(48, 1600, 25, 1024, 50_257, 10) | BF16 | {"train_iters": 3}
 _CAP_24_GB = """
 import torch
@@ -102,40 +90,11 @@ def learns(options: Flags) -> Figures:
     return {"first_loss": first, "valid_loss": last, "entropy_of_bytes": entropy}
 
 
-def _compare(run: list, reference: list, loss: float, norm: float) -> Figures:
-    worst = {}
-    for field, tolerance in (("loss", loss), ("grad_norm", norm)):
-        # A value that was not finite is None in the records, and NaN here.
-        ours, theirs = (np.array(commands.values(one, field), dtype=float) for one in (run, reference))
-        worst[f"{field}_error"] = error = float(np.abs(ours / theirs - 1).max())
-        if not error <= tolerance:
-            raise RuntimeError(f"{field} is off by {error:.1e}, and the tolerance is {tolerance:.0e}")
-    return worst
-
-
-def equals_cpu(model: Flags, options: Flags) -> Figures:
-    run, reference = commands.train(model | options), commands.train(model | {"distributed_backend": "gloo"})
-    return _compare(run, reference, *tolerances_of(resolve(model | options)))
-
-
-def fp8_is_near_bf16(options: Flags) -> Figures:
-    """A wrong scale shows at once in the gradient norm, which rounding to FP8 moves by only a few percent."""
-    return _compare(commands.train(LLAMA | BF16 | FP8 | options), commands.train(LLAMA | BF16), 1e-2, 1e-1)
-
-
 def fp8_gain() -> Figures:
     sides = {"bf16": shapes.WIDE_LAYERS, "fp8": shapes.WIDE_LAYERS | FP8}
     speeds, _ = race({name: Contender(contenders.ours, flags) for name, flags in sides.items()}, rounds=3)
     bf16, fp8 = (statistics.median(speeds[name]) for name in sides)
     return {"bf16_tokens_per_s": bf16, "fp8_tokens_per_s": fp8, "fp8_over_bf16": fp8 / bf16}
-
-
-def resumes_exactly() -> Figures:
-    flags = LLAMA | BF16 | {"deterministic_mode": True, "hidden_dropout": 0.1, "attention_dropout": 0.1}
-    with tempfile.TemporaryDirectory() as folder:
-        saved = flags | {"save": folder, "load": folder, "async_save": True}
-        resumed = commands.train(saved | {"exit_interval": 3}) + commands.train(saved)
-    return _compare(resumed, commands.train(flags), 0, 0)
 
 
 def offload_fits(flags: Flags, cap: str) -> Figures:
@@ -153,33 +112,12 @@ def all_steps(rehearse: bool) -> dict[str, Step]:
     measured = {"tiny": GPT} if rehearse else {name: flags | {"compile": True} for name, flags in shapes.GPU.items()}
     small, te = _SMALL if rehearse else {}, "transformer_engine"
     steps = {f"speed-{n}": Step(partial(speed, contenders.ours, f), 150, alone=True) for n, f in measured.items()}
-    steps |= {
-        "learns": Step(partial(learns, small), 240),
-        "fp32": Step(partial(equals_cpu, GPT, {}), 180),
-        "fp32-groups": Step(partial(equals_cpu, LLAMA, {}), 180),
-        "bf16-zero-1": Step(partial(equals_cpu, GPT, BF16 | {"zero_stage": 1, "overlap_param_gather": True}), 180),
-        "bf16-llama": Step(partial(equals_cpu, LLAMA, BF16), 180),
-        "fp16": Step(partial(equals_cpu, GPT, {"fp16": True, "initial_loss_scale": 1024}), 180),
-        "offload": Step(partial(equals_cpu, LLAMA, BF16 | OFFLOAD), 180),
-        "documents": Step(partial(equals_cpu, LLAMA | BOUNDARIES, BF16), 180),
-        "windows": Step(partial(equals_cpu, LLAMA | WINDOWS, BF16), 180),
-        "experts": Step(partial(equals_cpu, LLAMA | EXPERTS, BF16), 180),
-        # Most experts get no token here, and their gradients must be zeros.
-        "idle-experts": Step(partial(equals_cpu, LLAMA | EXPERTS | {"num_experts": 512, "seq_length": 16}, BF16), 180),
-        "latent-attention": Step(partial(equals_cpu, LLAMA | LATENT, BF16), 180),
-        "muon": Step(partial(equals_cpu, LLAMA | MUON, BF16), 180),
-        "fp8": Step(partial(fp8_is_near_bf16, {}), 180),
-        "resume": Step(resumes_exactly, 180),
-    }
+    steps["learns"] = Step(partial(learns, small), 240)
+    steps |= {name: Step(run, 180) for name, run in comparisons.OURS.items() if not (rehearse and "matmuls" in name)}
     if not rehearse:
-        steps |= {
-            "te-learns": Step(partial(learns, TE), 240, needs=te),
-            "te-gpt2": Step(partial(equals_cpu, GPT, BF16 | TE), 180, needs=te),
-            "te-llama": Step(partial(equals_cpu, LLAMA, BF16 | TE), 180, needs=te),
-            "te-fp32": Step(partial(equals_cpu, LLAMA, TE), 180, needs=te),
-            "te-fp8": Step(partial(fp8_is_near_bf16, TE), 180, needs=te),
-            "speed-fp8": Step(fp8_gain, 180, alone=True),
-        }
+        steps["te-learns"] = Step(partial(learns, TE), 240, needs=te)
+        steps |= {name: Step(run, 180, needs=te) for name, run in comparisons.UNDER_TE.items()}
+        steps["speed-fp8"] = Step(fp8_gain, 180, alone=True)
     for name, flags in measured.items():
         peer = partial(speed, contenders.transformers, flags)
         steps[f"transformers-{name}"] = Step(peer, 150, alone=True, needs="transformers")
