@@ -17,8 +17,8 @@ device.import_megatron(on_gpu=False)
 import megatron_ext.training.process  # noqa: E402, F401
 from tests import harness  # noqa: E402
 
-# `make gpu-dry-run` runs those, in an environment of its own.
-collect_ignore = ["dry_run"]
+# `make gpu-dry-run` and `make gpu-emulated` run those, in an environment of their own.
+collect_ignore = ["dry_run", "emulated"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -37,11 +37,16 @@ def assert_compiled_once(rank, graphs):
     assert rank.graphs == [graphs] * len(rank.steps)
 
 
+def _waits_by_design(config):
+    """Outside bf16, PyTorch's grouped matmul reads the groups' sizes and loops over them."""
+    loops_over_experts = config.model.num_experts and not config.precision.bf16
+    return config.memory.cpu_offload or config.parallel.no_overlap_p2p_communication or loops_over_experts
+
+
 def assert_sound(ranks):
     replay([rank.trace for rank in ranks])
     for number, rank in enumerate(ranks):
         assert_fused_attention(rank)
         assert rank.trace.calls("context") == [["context", str(number % GPUS_PER_NODE)]]
-        # Offload and batched sends wait by design.
-        if not (rank.config.memory.cpu_offload or rank.config.parallel.no_overlap_p2p_communication):
+        if not _waits_by_design(rank.config):
             assert_one_host_wait(rank)

@@ -4,14 +4,13 @@ import os
 
 import pytest
 
+from tests.dry_run.forks import allow_forks
 from tests.dry_run.null_device import build
 
 if os.environ.get("LD_PRELOAD") != str(build.LIBRARY):
     pytest.exit("these tests need the null device; run them with `make gpu-dry-run`", 2)
 
-os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "TORCH_CPP_LOG_LEVEL": "ERROR"}
-# Neither a thread pool nor CUDA survives a fork, so the imports must start neither.
-os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+allow_forks()
 pytest.register_assert_rewrite("tests.dry_run.checks", "tests.harness")
 
 from megatron_ext.runtime import device  # noqa: E402

@@ -1,4 +1,4 @@
-"""Runs a job on the null device, and brings back each rank's trace and what its allocator and compiler counted."""
+"""Runs a job with no GPU, and brings back each rank's trace and what its allocator and compiler counted."""
 
 import functools
 import os
@@ -76,7 +76,7 @@ def _route_evenly(config):
     dispatch.read_sizes = lambda sizes: read(sizes).fill_(rows // config.parallel.ep)
 
 
-def _observe(stem, look):
+def _observe(stem, look, has_values=False):
     """From here on, this process keeps its trace and its counts in files. The product's behaviour is unchanged."""
     os.environ["NULL_DEVICE_TRACE"] = f"{stem}.trace"
     rank, step, choose_schedule = Rank(), _as_section("step", Run.iterate), trainer.get_forward_backward_func
@@ -84,7 +84,7 @@ def _observe(stem, look):
     def iterate(run):
         if not rank.config and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
             trace.write("one-queue")
-        if not rank.config:
+        if not rank.config and not has_values:
             _route_evenly(run.config)
         step(run)
         counters = torch._dynamo.utils.counters
@@ -111,7 +111,7 @@ def _collect(stem, output):
     return rank
 
 
-def rehearse(flags, before=None, look=None):
+def rehearse(flags, before=None, look=None, has_values=False):
     """`pretrain_gpt.py` with all its ranks, which meet through the real store and gloo. `before` runs first."""
     size = flags.get("nproc", 1)
     with tempfile.TemporaryDirectory() as folder:
@@ -119,7 +119,7 @@ def rehearse(flags, before=None, look=None):
         def fork_ranks(count, work, *_):
             # Real GPU ranks start afresh. Forked, they skip ten seconds of imports each.
             def observed(ranks):
-                _observe(Path(folder, str(ranks.rank)), look)
+                _observe(Path(folder, str(ranks.rank)), look, has_values)
                 return work(replace(ranks, local_rank=ranks.rank % GPUS_PER_NODE, local_size=min(count, GPUS_PER_NODE)))
 
             return launch(count, observed, fork=True)
@@ -127,7 +127,7 @@ def rehearse(flags, before=None, look=None):
         def command():
             train.launch = fork_ranks
             if size == 1:
-                _observe(Path(folder, "0"), look)
+                _observe(Path(folder, "0"), look, has_values)
             return megatron_ext.__main__.main(["train", *argv_of(flags)])
 
         output = Process(command, before).wait().output

@@ -7,16 +7,13 @@ import torch
 
 from tests.covers import pairwise
 from tests.dry_run.checks import assert_sound
-from tests.dry_run.models import BF16, COMPILED, DOCUMENTS, EXPERTS, FP8, GPT, LATENT, LLAMA, MUON, OLMO, PLUGIN, TE
+from tests.dry_run.models import BF16, COMPILED, DOCUMENTS, EXPERTS, FP8, GPT, LATENT, LLAMA, MUON, OLMO, TE
 from tests.dry_run.rehearsal import rehearse
 from tests.harness import DROPOUT, OVERLAPS, layout
 
+# tests/emulated has those with fewer ranks, and checks their values too.
 LAYOUTS = {
-    "dp2": layout(dp=2),
-    "tp2": layout(tp=2, dp=2),
-    "tp2sp": layout(tp=2, sp=True),
-    "pp2": layout(pp=2, dp=2),
-    "pp2vpp2": layout(pp=2, vpp=2),
+    "tp2dp2": layout(tp=2, dp=2),
     "pp4vpp2": layout(pp=4, vpp=2),
     "3d": layout(tp=2, sp=True, pp=2, vpp=2, dp=2),
 }
@@ -43,11 +40,9 @@ OTHERS = {
     "fewer-groups-than-ranks": LLAMA | layout(tp=4, sp=True, qk_layernorm=True),
     "offload": GPT | layout(tp=2, sp=True, pp=2, dp=2, zero=3, cpu_offload=True),
     "bf16-moments": GPT | layout(dp=2, zero=1, use_precision_aware_optimizer=True, exp_avg_dtype="bf16"),
-    "bf16-gradients": GPT | layout(dp=2, zero=1, grad_reduce_in_bf16=True),
     "deterministic": LLAMA | DROPOUT | layout(tp=2, deterministic_mode=True),
     "olmo": OLMO | layout(tp=2, sp=True, pp=2, dp=2, zero=3),
     "parallel-residual": GPT | layout(tp=2, parallel_residual=True, activation="squared-relu"),
-    "plugin": LLAMA | PLUGIN | layout(tp=2, sp=True, pp=2),
     "te-with-later-parts": LLAMA
     | TE
     | {"swiglu": None, "activation": "geglu", "no_rope_freq": 2, "softmax_scale": 0.1},
@@ -61,7 +56,6 @@ OTHERS = {
     "muon": EXPERTS | MUON | layout(tp=2, sp=True, pp=2, dp=2, ep=2, zero=1, **OVERLAPS),
     "muon-hybrid-offload": GPT | MUON | layout(dp=4, zero=3, zero_shard_size=2, cpu_offload=True),
     "te-fp8-muon": LLAMA | TE | FP8 | MUON | layout(tp=2, sp=True, dp=2),
-    "experts-on-one-rank": EXPERTS | LATENT,
     "experts-on-16-ranks": EXPERTS | layout(tp=2, sp=True, pp=2, vpp=2, dp=4, ep=4, zero=1, **OVERLAPS),
     "experts-zero-3": EXPERTS | LATENT | layout(pp=2, dp=4, ep=2, zero=3, recompute_granularity="full"),
 }

@@ -2,32 +2,17 @@
 
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 
 from megatron_ext.checkpoint.tensors import Reader
+from tests.dry_run.fresh import pretrain, python
 from tests.dry_run.models import BF16, GPT, LLAMA, TE
 from tests.dry_run.rehearsal import rehearse
 from tests.dry_run.trace import Trace
-from tests.harness import ROOT, Recorded, argv_of, command, layout
+from tests.harness import Recorded, argv_of, command, layout
 
 WITHOUT_TE = {"PYTHONPATH": ""}
-
-
-def python(*argv, status=0, **variables):
-    """With a user's environment, not that which lets the other tests fork."""
-    for_forks = ("OMP_NUM_THREADS", "PYTORCH_NVML_BASED_CUDA_CHECK")
-    env = {name: value for name, value in os.environ.items() if name not in for_forks} | variables
-    done = subprocess.run([sys.executable, *map(str, argv)], cwd=ROOT, env=env, capture_output=True, text=True)
-    assert done.returncode == status, done.stdout + done.stderr
-    assert "Traceback" not in done.stderr
-    return done
-
-
-def pretrain(flags, **options):
-    return python("pretrain_gpt.py", *argv_of(flags), **options)
 
 
 @pytest.fixture(scope="module")
@@ -60,12 +45,6 @@ def test_gpt2_124m_trains_evaluates_saves_and_resumes(tmp_path, tokens, kind, en
     assert len(run.values("test_loss")) == 1
     assert len(run.values("mfu")) == 4
     assert "iter_0000004" in command("inspect", tmp_path / "c")
-
-
-def test_nproc_starts_each_rank_afresh(tmp_path):
-    output = pretrain(GPT | BF16 | layout(tp=2, save=tmp_path)).stdout
-    assert "2 × NVIDIA H100" in output
-    assert f"saved {tmp_path}/iter_0000003" in output
 
 
 def test_a_cpu_run_is_untouched_by_an_installed_transformer_engine(tmp_path):

@@ -4,6 +4,7 @@ python -m tests.dry_run.emulated_gpu.build COMMAND...
 """
 
 import os
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,11 @@ def environment():
     return null_device.environment(LIBRARY) | {
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
         "TRITON_INTERPRET": "1",
+        # Inductor would time each matmul with and without padding, and this device has no clock.
+        "TORCHINDUCTOR_SHAPE_PADDING": "0",
+        # Else glibc returns each large block of the interpreter's to the system, and takes it anew.
+        "MALLOC_MMAP_THRESHOLD_": str(2**25),
+        "MALLOC_TRIM_THRESHOLD_": str(2**28),
         "EMULATED_GPU_MAIL": str(MAIL),
         # As many as PyTorch can address, so that any --nproc has a card for each rank.
         "NULL_DEVICE_GPUS": "120",
@@ -51,5 +57,8 @@ def environment():
 
 
 if __name__ == "__main__":
+    cards = re.findall(r'^    \{"(.+?)"', (null_device.FOLDER / "cards.cpp").read_text(), re.MULTILINE)
+    if (card := os.environ.get("NULL_DEVICE_CARD", cards[0])) not in cards:
+        sys.exit(f"error: GPU={card} cannot be emulated; give one of {', '.join(cards)}")
     build()
     os.execvpe(sys.argv[1], sys.argv[1:], os.environ | environment())

@@ -59,6 +59,11 @@ def add_matmul(term, a, b, out_dtype=None, *, beta=1, alpha=1, out=None):
     return _into(out, torch.addmm(_wide(term), _wide(a), _wide(b), beta=beta, alpha=alpha))
 
 
+@reference(aten.baddbmm.default, aten.baddbmm.out)
+def add_batched_matmul(term, a, b, *, beta=1, alpha=1, out=None):
+    return _into(out, torch.baddbmm(_wide(term), _wide(a), _wide(b), beta=beta, alpha=alpha))
+
+
 @reference(aten._scaled_mm.default, aten._scaled_mm.out)
 def scaled_matmul(a, b, a_scale, b_scale, bias=None, result_scale=None, out_dtype=None, fast_sum=False, *, out=None):
     _require(result_scale is None and a_scale.numel() in (1, len(a)), "an FP8 matmul with scales by blocks")

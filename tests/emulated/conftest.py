@@ -1,0 +1,24 @@
+"""torch, megatron-core and Transformer Engine are imported once, here. Each rank is then a fork of this process."""
+
+import os
+
+import pytest
+
+from tests.dry_run.emulated_gpu import build
+from tests.dry_run.forks import allow_forks
+
+if os.environ.get("LD_PRELOAD") != str(build.LIBRARY):
+    pytest.exit("these tests need the emulated GPU; run them with `make gpu-emulated`", 2)
+
+allow_forks()
+pytest.register_assert_rewrite("tests.dry_run.checks", "tests.harness", "tests.emulated.runs")
+
+from megatron_ext.runtime import device  # noqa: E402
+from tests.emulated import cpu  # noqa: E402
+
+cpu.start()
+device.import_megatron(on_gpu=True)
+
+import torch._inductor.compile_fx  # noqa: E402, F401
+
+import megatron_ext.training.process  # noqa: E402, F401

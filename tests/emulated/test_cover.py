@@ -1,0 +1,80 @@
+"""Every two choices meet in some run, whose gradients equal the CPU's, tensor by tensor, and which has no race."""
+
+import os
+
+import pytest
+
+from tests.covers import pairwise
+from tests.dry_run.models import BF16, COMPILED, DOCUMENTS, FP8, LATENT, MUON, PLUGIN, TE
+from tests.emulated.models import EXPERTS, FIXED_ROUTES, FP16, GEMMA, GPT, LLAMA, MASKED, ODD, OLMO
+from tests.emulated.runs import assert_equals_cpu
+from tests.harness import OVERLAPS, layout
+
+MODELS = {
+    "gpt": GPT,
+    "llama": LLAMA | {"qk_layernorm": True},
+    "olmo": OLMO | ODD,
+    "experts": EXPERTS | LATENT,
+    "plugin": LLAMA | PLUGIN | {"swiglu": None, "activation": "mish-glu"},
+}
+LAYOUTS = {
+    "alone": layout(),
+    "dp2": layout(dp=2, global_batch_size=8),
+    "tp2": layout(tp=2),
+    "tp2overlap": layout(tp=2, sp=True, tp_comm_overlap=True),
+    "cp2": layout(cp=2),
+    "pp2vpp2dp2": layout(pp=2, vpp=2, dp=2, num_layers=4, global_batch_size=8),
+}
+FACTORS = [
+    MODELS,
+    LAYOUTS,
+    {f"zero{stage}": {"zero_stage": stage} for stage in range(4)},
+    {"": {}, "offload": {"cpu_offload": True}, "overlaps": OVERLAPS},
+    {"fp32": {}, "bf16": BF16, "fp16": FP16},
+    {"eager": {}, "te": TE, "compiled": COMPILED | {"eval_iters": 0}},
+    {"": {}, "selective": {"recompute_granularity": "selective"}, "full": {"recompute_granularity": "full"}},
+    {"": {}, "muon": MUON},
+]
+
+
+def is_allowed(flags):
+    only_ours = ("num_experts", "plugin", "norm_placement", "tp_comm_overlap", "context_parallel_size", "cpu_offload")
+    if "transformer_impl" in flags and (flags["zero_stage"] > 1 or flags.keys() & only_ours):
+        return False
+    return flags["zero_stage"] > 1 or "cpu_offload" not in flags
+
+
+def with_experts_spread(flags):
+    """Over two ranks if there are as many. Under TP they need sequence parallelism."""
+    more = {"moe_layer_freq": f"[0,1]*{flags['num_layers'] // 2}", "expert_model_parallel_size": min(2, flags["nproc"])}
+    more |= {"sequence_parallel": flags["tensor_model_parallel_size"] > 1}
+    return flags | more | (FIXED_ROUTES if flags.keys() & {"bf16", "fp16"} else {})
+
+
+@pytest.mark.parametrize("flags", pairwise(FACTORS, is_allowed))
+def test_each_pair_of_choices(flags):
+    assert_equals_cpu(with_experts_spread(flags) if "num_experts" in flags else flags)
+
+
+# What is too slow to meet every other choice, and what needs particular ones.
+OTHERS = {
+    "hybrid-zero-3": LLAMA | layout(dp=4, zero=3, zero_shard_size=2, global_batch_size=16),
+    "batched-sends": GPT | layout(pp=2, no_overlap_p2p_communication=True),
+    "bf16-gradients": GPT | BF16 | layout(dp=2, zero=1, grad_reduce_in_bf16=True, global_batch_size=8),
+    "wide-heads": LLAMA | BF16 | {"kv_channels": 320},
+    "te-sequence-parallel": GPT | TE | layout(tp=2, sp=True, apply_layernorm_1p=True),
+    "experts-with-biases": EXPERTS | FIXED_ROUTES | BF16 | {"disable_bias_linear": None},
+    "fp8-overlap-zero-3": LLAMA | FP8 | layout(tp=2, sp=True, zero=3, tp_comm_overlap=True),
+    "te-fp8": GPT | FP8 | TE | layout(tp=2, sp=True),
+    "documents-and-windows": GEMMA | DOCUMENTS | MASKED | {"seq_length": 160},
+    "gathered-keys": LLAMA | MASKED | layout(cp=2, cp_comm_type="allgather"),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_others(name):
+    assert_equals_cpu(OTHERS[name])
+
+
+def test_an_a100_attends_by_another_kernel():
+    assert_equals_cpu(LLAMA | BF16, lambda: os.environ.update(NULL_DEVICE_CARD="a100-80gb"))
