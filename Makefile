@@ -53,6 +53,7 @@ gpu-emulated: $(DRY_RUN_ENV)/.ready
 	$(ON_EMULATED_GPU) $(call gpu_tests,tests/emulated)
 
 emulate: $(DRY_RUN_ENV)/.ready
+	@echo 'On the emulated GPU the values are real, and the speeds mean nothing.'
 	@NULL_DEVICE_CARD=$(GPU) $(ON_EMULATED_GPU) $(DRY_RUN_ENV)/bin/python pretrain_gpt.py $(ARGS)
 
 ifeq ($(DEVICE),null)

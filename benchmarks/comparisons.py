@@ -112,7 +112,8 @@ OURS: dict[str, Callable[[], Figures]] = {
     "bf16-llama": partial(equals_cpu, LLAMA, BF16),
     "fp16": partial(equals_cpu, GPT, {"fp16": True, "initial_loss_scale": 1024}),
     "offload": partial(equals_cpu, LLAMA, BF16 | OFFLOAD),
-    "masks": partial(equals_cpu, LLAMA | DOCUMENTS | WINDOWS, BF16),
+    "documents": partial(equals_cpu, LLAMA | DOCUMENTS, BF16),
+    "windows": partial(equals_cpu, LLAMA | WINDOWS, BF16),
     "experts": partial(equals_cpu, LLAMA | EXPERTS | FIXED_ROUTES, BF16),
     # Most experts get no token here, and their gradients must be zeros.
     "idle-experts": partial(equals_cpu, LLAMA | EXPERTS | FIXED_ROUTES | {"num_experts": 96, "seq_length": 16}, BF16),

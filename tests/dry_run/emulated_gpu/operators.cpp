@@ -115,7 +115,7 @@ class WithValues : public c10::OperatorKernel {
     void compute(const c10::OperatorHandle& op, Stack& arguments, std::optional<uint64_t> seed) {
         const std::string& name = op.schema().name();
         if (!reference_ && !op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
-            fail("the operator " + name + " has no values; add them to references.py");
+            fail("the operator " + name + " has no values in references.py");
         }
         for (size_t index = 0; index < arguments.size(); index++) {
             const c10::AliasInfo* alias = op.schema().arguments()[index].alias_info();

@@ -35,7 +35,7 @@ def reference(*operators):
 
 def _require(condition, what):
     if not condition:
-        device.fail(f"{what} has no values; add them to references.py")
+        device.fail(f"{what} has no values in references.py")
 
 
 def _into(out, result):

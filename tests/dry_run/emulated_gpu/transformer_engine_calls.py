@@ -17,7 +17,7 @@ _FP8_TYPES = {"kFloat8E4M3": torch.float8_e4m3fn, "kFloat8E5M2": torch.float8_e5
 
 def _require(condition, what):
     if not condition:
-        device.fail(f"Transformer Engine's {what} has no values; add them to transformer_engine_calls.py")
+        device.fail(f"Transformer Engine's {what} has no values in transformer_engine_calls.py")
 
 
 def _is_quantized(tensor):

@@ -33,9 +33,7 @@ class Builder(triton_arithmetic.Builder):
         pointers = self.launch.reach(pointers, mask.data, writes=True)
         if value.dtype.scalar != tl.bfloat16:
             return super().create_atomic_rmw(operation, pointers, value, mask, *rest)
-        device.fail(
-            f"the atomic add in bf16 of {self.launch.name} has no values; sum in fp32, which is also more exact"
-        )
+        device.fail(f"the atomic add in bf16 of {self.launch.name} has no values, so sum in fp32")
 
 
 class Launch(interpreter.GridExecutor):

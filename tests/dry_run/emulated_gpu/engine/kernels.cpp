@@ -15,8 +15,8 @@ std::unique_lock<std::recursive_mutex> lock() {
 }
 
 void fail(const std::string& message) {
-    dprintf(STDERR_FILENO, "error: on the emulated GPU, %s\n", message.c_str());
     raise(SIGURG);  // device.py has Python print its stack at this signal
+    dprintf(STDERR_FILENO, "error: on the emulated GPU, %s; see docs/emulated-gpu.md\n", message.c_str());
     _exit(1);
 }
 
@@ -30,7 +30,7 @@ Muted& muted() {
 using namespace emulator;
 
 void engine::launch(const char* kernel, Stream) {
-    if (!muted().depth) fail(std::string("the kernel ") + kernel + " has no values; see docs/emulated-gpu.md");
+    if (!muted().depth) fail(std::string("the kernel ") + kernel + " has no values");
     muted().launches++;
 }
 

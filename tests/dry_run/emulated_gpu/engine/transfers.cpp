@@ -30,7 +30,7 @@ auto with_type(ncclDataType_t type, Function function) {
         case ncclBfloat16: return function(c10::BFloat16{});
         case ncclFloat32: return function(float{});
         case ncclFloat64: return function(double{});
-        default: fail("NCCL's type " + to_string(type) + " has no values; add it to transfers.cpp");
+        default: fail("NCCL's type " + to_string(type) + " has no values in transfers.cpp");
     }
 }
 
@@ -48,7 +48,7 @@ T combine(T total, T term, ncclRedOp_t reduction) {
         case ncclProd: return total * term;
         case ncclMax: return std::max(total, term);
         case ncclMin: return std::min(total, term);
-        default: fail("NCCL's reduction " + to_string(reduction) + " has no values; add it to transfers.cpp");
+        default: fail("NCCL's reduction " + to_string(reduction) + " has no values in transfers.cpp");
     }
 }
 
