@@ -53,7 +53,8 @@ gpu-emulated: $(DRY_RUN_ENV)/.ready
 	$(ON_EMULATED_GPU) $(call gpu_tests,tests/emulated)
 
 emulate: $(DRY_RUN_ENV)/.ready
-	@echo 'On the emulated GPU the values are real, and the speeds mean nothing.'
+	$(if $(ARGS),,$(error give pretrain_gpt.py's flags, as in: make emulate ARGS='--config examples/tiny.yaml'))
+	@echo 'On the emulated GPU the values are real, and the speeds and the advice on them mean nothing.'
 	@NULL_DEVICE_CARD=$(GPU) $(ON_EMULATED_GPU) $(DRY_RUN_ENV)/bin/python pretrain_gpt.py $(ARGS)
 
 ifeq ($(DEVICE),null)
@@ -73,6 +74,7 @@ else
 # Uses the Python that it finds, installs nothing, and needs no network.
 GPU_CHECK_NEEDS := torch megatron numpy psutil tqdm xxhash yaml
 gpu-check:
+	$(if $(filter command,$(origin DEVICE)),$(error DEVICE=$(DEVICE) is unknown here; give DEVICE=emulated, or none))
 	@$(PYTHON) -c 'import importlib.util as u, sys; lacks = [n for n in "$(GPU_CHECK_NEEDS)".split() if not u.find_spec(n)]; \
 		sys.exit(f"error: {sys.executable} lacks {lacks}; install them, or give PYTHON=..." if lacks else 0)'
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)

@@ -73,10 +73,9 @@ class RayJob(Recorded):
         super().__init__(folder / "metrics.jsonl")
         self.cluster, self._log = cluster, folder / "job.log"
         argv = ["ray", *argv_of(flags | {"metrics_file": self.metrics.name}), "--address", cluster.address, *options]
+        env = {"WANDB_MODE": "offline", "GLOO_OF_THE_DRIVER": "1"}
         with open(self._log, "w") as log:
-            self.driver = cluster.spawn(
-                "megatron_ext", *argv, env={"WANDB_MODE": "offline"}, cwd=folder, stdout=log, stderr=log
-            )
+            self.driver = cluster.spawn("megatron_ext", *argv, env=env, cwd=folder, stdout=log, stderr=log)
 
     @property
     def log(self):

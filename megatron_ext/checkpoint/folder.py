@@ -23,6 +23,8 @@ _NEXT_TRACKER = f".{TRACKER}.next"
 RUN_ID_FILE = "run_id.txt"
 # In a branch's folder from its first start: the checkpoint that it begins from.
 PARENT_FILE = "parent.json"
+# Marks what --save-wgrads-interval wrote, which would otherwise pass for weights.
+GRADIENTS_FILE = "gradients.json"
 _LOCK_WAIT_SECONDS = 2
 
 
@@ -37,6 +39,8 @@ def is_checkpoint(path: Path) -> bool:
 
 def other_format(path: Path) -> str | None:
     """What to tell of a checkpoint that is in a format which is not read."""
+    if (path / GRADIENTS_FILE).exists():
+        return f"{path} holds gradients, not weights; give the run's --save folder"
     if is_checkpoint(path):
         return None
     convert = "have Megatron-LM convert it, with --ckpt-convert-format torch_dist --ckpt-convert-save DIR"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.architecture import Architecture, Role
+from megatron_ext.checkpoint.folder import GRADIENTS_FILE
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.tensors import Reader, Stored, index_files
 from megatron_ext.common.errors import InputError
@@ -17,7 +18,6 @@ from megatron_ext.common.versions import is_readable
 from megatron_ext.runtime.device import HOST
 
 VERSION = 1
-_VERSION_FILE = "gradients.json"
 # A gradient that is zero but for rounding has no relative error. So none counts as smaller than this × the largest.
 _FLOOR = 1e-3
 
@@ -35,7 +35,7 @@ def partial_of(folder: Path) -> Path:
 def commit(folder: Path, stored: Iterable[Stored], iteration: int) -> None:
     """The tensors are in the partial folder. An iteration that is run again replaces its gradients."""
     partial = partial_of(folder)
-    version = {_VERSION_FILE: json.dumps({"version": VERSION}).encode() + b"\n"}
+    version = {GRADIENTS_FILE: json.dumps({"version": VERSION}).encode() + b"\n"}
     for name, content in (index_files(stored, iteration) | version).items():
         (partial / name).write_bytes(content)
     shutil.rmtree(folder, ignore_errors=True)
@@ -45,7 +45,7 @@ def commit(folder: Path, stored: Iterable[Stored], iteration: int) -> None:
 def read(folder: Path, architecture: Architecture) -> Gradients:
     """Each layer's and each expert's apart, so that a fault in one is not lost among the others."""
     try:
-        version = json.loads((folder / _VERSION_FILE).read_bytes())["version"]
+        version = json.loads((folder / GRADIENTS_FILE).read_bytes())["version"]
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(f"{folder} holds no gradients; run the job again, with --save-wgrads-interval") from None
     if not is_readable(version, VERSION):

@@ -114,7 +114,7 @@ def notes(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
         if "aux_loss" in kinds:
             yield "aux_loss is taken over each sample, as seq_aux_loss is, so that the layout cannot change it"
         if config.loss.moe_router_force_load_balancing:
-            yield "warning: with --moe-router-force-load-balancing no router has a say, so the model is of no use"
+            yield "warning: with --moe-router-force-load-balancing the routes are random, so the model is of no use"
         elif kinds <= {"none"} and not model.moe_router_enable_expert_bias:
             yield "nothing evens the experts' load; give --moe-aux-loss-coeff or --moe-router-enable-expert-bias"
     if checkpoint.ckpt_format != "torch_dist":

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 _FOR_EACH_RANK = 5
 # Libraries, logs, token files, CUDA and NCCL.
 _FOR_THE_REST = 256
+# Containers allow a billion, and some programs that a job starts try to close each of them.
+_ENOUGH = 2**20
 
 
 def raise_limit() -> None:
     """The soft limit is usually 1,024, and any process may raise it as far as the hard one."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH)), hard))
 
 
 def limit_problems(ranks: int) -> Iterator[str]:

@@ -12,7 +12,7 @@ from megatron_ext.checkpoint import gradients
 from megatron_ext.checkpoint.tensors import Reader
 from megatron_ext.common.errors import InputError
 from megatron_ext.job import prepare
-from tests.harness import EXPERTS, GPT, LLAMA, ROOT, argv_of, command, layout, train
+from tests.harness import EXPERTS, GPT, LLAMA, ROOT, argv_of, command, layout, refusal, train
 
 MOE = LLAMA | EXPERTS | {"train_iters": 1, "eval_iters": 0, "micro_batch_size": 1}
 FIXTURE = ROOT / "tests/fixtures/gradients-v1"
@@ -69,6 +69,14 @@ def test_a_run_outlives_gradients_that_cannot_be_saved(tmp_path):
     run = train(GPT | layout(dp=2, train_iters=2, save=tmp_path, save_wgrads_interval=2))
     assert "warning: the gradients of iteration 2 could not be saved" in run.output
     assert (tmp_path / "iter_0000002").is_dir()
+
+
+@pytest.mark.parametrize("folder", [FIXTURE / "wgrads", gradients.folder_of(FIXTURE, 1)], ids=["all", "one"])
+def test_they_are_never_taken_for_weights(folder, tmp_path):
+    flags = json.loads((FIXTURE / "flags.json").read_text())
+    assert "holds gradients, not weights" in refusal(flags | {"load": folder, "finetune": True})
+    for words in (["inspect"], ["export-hf", "--output", tmp_path / "model"]):
+        assert "holds gradients, not weights" in command(*words, folder, status=2)
 
 
 def test_check_counts_the_room_that_they_take(tmp_path):

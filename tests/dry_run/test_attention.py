@@ -55,5 +55,6 @@ def test_the_null_device_can_be_each_nvidia_card_of_the_planner(card):
         gpu, properties = hardware.find(card), torch.cuda.get_device_properties(0)
         assert properties.total_memory / 2**30 == pytest.approx(gpu.memory_gib, rel=0.02)
         assert ((properties.major, properties.minor) >= (8, 9)) == bool(gpu.fp8_tflops)
+        torch.ones(10**5, dtype=torch.int64, device="cuda").cumsum(0).sort()
 
     Process(describe, on(card)).wait()

@@ -25,6 +25,7 @@ plugin = Plugin("pace")
 
 @plugin.metric("pace")
 def pace(log_sum, picked):
+    assert "GLOO_OF_THE_DRIVER" in os.environ, "gloo's variables are passed on"
     assert not os.path.exists("crash"), "the planted crash"
     time.sleep(0.5 * os.path.exists("slow"))
     return picked

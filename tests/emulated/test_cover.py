@@ -66,7 +66,7 @@ OTHERS = {
     "experts-with-biases": EXPERTS | FIXED_ROUTES | BF16 | {"disable_bias_linear": None},
     "fp8-overlap-zero-3": LLAMA | FP8 | layout(tp=2, sp=True, zero=3, tp_comm_overlap=True),
     "te-fp8": GPT | FP8 | TE | layout(tp=2, sp=True),
-    "documents-and-windows": GEMMA | DOCUMENTS | MASKED | {"seq_length": 160},
+    "documents-and-windows": GEMMA | DOCUMENTS | MASKED | COMPILED | {"seq_length": 160},
     "gathered-keys": LLAMA | MASKED | layout(cp=2, cp_comm_type="allgather"),
 }
 

@@ -119,6 +119,20 @@ def test_a_triton_kernel_rounds_as_torch_does(dtype):
     passes(run)
 
 
+@pytest.mark.parametrize("as_operator", [False, True], ids=["bare", "operator"])
+def test_a_users_triton_kernel_runs_within_compiled_code(as_operator):
+    def launch_it(x: torch.Tensor) -> torch.Tensor:
+        kernel = torch.library.wrap_triton(scaled_copy) if as_operator else scaled_copy
+        kernel[(1,)](x, result := torch.empty_like(x), len(x), 256)
+        return result
+
+    def run():
+        function = torch.library.triton_op("test::launch_it", launch_it, mutates_args=()) if as_operator else launch_it
+        assert torch.compile(lambda x: function(x + 1) * 2)(torch.ones(3, device="cuda")).tolist() == [12] * 3
+
+    passes(run)
+
+
 def test_a_triton_kernel_is_held_to_its_tensors():
     def overrun():
         scaled_copy[(1,)](torch.ones(256, device="cuda"), torch.ones(200, device="cuda"), 201, 256)

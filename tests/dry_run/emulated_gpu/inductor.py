@@ -1,4 +1,4 @@
-"""Larger blocks for Inductor's kernels. The interpreter's time goes by programs, and hardly by their size."""
+"""Fits Inductor to the interpreter, whose time goes by the number of programs and hardly by their size."""
 
 from dataclasses import replace
 
@@ -31,6 +31,11 @@ def _enlarge_flex(choose, _, arguments, options):
 
 def install(heuristics):
     wrapt.wrap_function_wrapper(heuristics, "CachingAutotuner.run", _enlarge_rows)
+
+    @wrapt.when_imported("torch._functorch.config")
+    def keep_triton_operators_whole(config):
+        """Inductor cannot take an interpreted kernel out of its `torch.library.triton_op`."""
+        config.decompose_custom_triton_ops = False
 
     @wrapt.when_imported("torch._inductor.choices")
     def enlarge_flex(choices):

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton.language as tl
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
@@ -38,12 +39,14 @@ class Builder(triton_arithmetic.Builder):
 
 class Launch(interpreter.GridExecutor):
     def __call__(self, *arguments, **options):
+        tensors = [one for one in tree_leaves((arguments, options)) if isinstance(one, torch.Tensor)]
+        if any(map(is_fake, tensors)):  # the compiler asks an operator for its shapes
+            return
         self.name, self.stream = self.fn.__name__, torch.cuda.current_stream()
         device.trace_launch(self.name)
         # PyTorch has written some of its operators in Triton, and those get their values as its others do.
         if device.is_muted():
             return
-        tensors = [one for one in tree_leaves((arguments, options)) if isinstance(one, torch.Tensor)]
         if not all(tensor.is_cuda or tensor.is_pinned() for tensor in tensors):
             device.fail(f"the kernel {self.name} is given a tensor on the host")
         storages = [tensor.untyped_storage() for tensor in tensors]
@@ -104,6 +107,8 @@ def install(_):
     precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
     builder.options = replace(builder.options, sanitize_overflow=False, allowed_dot_input_precisions=precisions)
     interpreter.GridExecutor = Launch
+    # Dynamo can put a user's kernel into a graph only if it is compiled. Here the graph breaks around it.
+    interpreter.InterpretedFunction.run = torch._disable_dynamo(interpreter.InterpretedFunction.run)
     interpreter.FunctionRewriter.ast_transformer = Rewriter()
     _patch_language_once()
     triton_arithmetic.install()

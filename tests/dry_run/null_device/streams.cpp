@@ -174,7 +174,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
     attributes->numRegs = 32;
     cudaDeviceProp card;
     cudaGetDeviceProperties(&card, 0);
-    attributes->ptxVersion = attributes->binaryVersion = 10 * card.major + card.minor;
+    // PyTorch has no code of Ada's own, which runs that of 8.6. CUB refuses a version for which it was not compiled.
+    int version = 10 * card.major + card.minor;
+    attributes->ptxVersion = attributes->binaryVersion = version == 89 ? 86 : version;
     return cudaSuccess;
 }
 
