@@ -50,9 +50,10 @@ def read(folder: Path, architecture: Architecture) -> Gradients:
         raise InputError(f"{folder} holds no gradients; run the job again, with --save-wgrads-interval") from None
     if not is_readable(version, VERSION):
         raise InputError(f"{folder} is of a later release; upgrade megatron-ext")
-    reader, gradients = Reader(folder), {}
+    reader = Reader(folder)
     tensors = {key: torch.empty(boxes[0].global_shape, device=HOST) for key, boxes in reader.boxes.items()}
     reader.fill(Piece(key, tuple(whole.shape), (0,) * whole.dim(), whole) for key, whole in tensors.items())
+    gradients: Gradients = {}
     for stored in architecture.all_stored():
         if stored.weight.role is Role.STATE:
             continue

@@ -142,7 +142,7 @@ def name(device: torch.device) -> str:
 
 def shared_memory_bytes(device: torch.device) -> int:
     """What one block of a GPU's kernel can have."""
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 def generator(device: torch.device) -> torch.Generator:

@@ -16,7 +16,6 @@ from megatron_ext.config.resolve import resolve
 from megatron_ext.faults.collapse import PATIENCE
 from megatron_ext.model import router
 from megatron_ext.model.balance import Balance
-from megatron_ext.model.experts import GroupedLinear
 from megatron_ext.planner import memory
 from megatron_ext.runtime import cpu_shim
 from megatron_ext.zero import ddp
@@ -285,13 +284,6 @@ def test_verify_tells_a_near_tie_from_a_fault():
 )
 def test_refusals(change, words):
     assert words in refusal(MOE | change)
-
-
-def test_an_experts_bias_gets_its_gradient_summed_in_fp32():
-    """Summed in bf16, it would stop growing at 256 rows."""
-    layer, rows = GroupedLinear(2, 8, 8, bias=True).bfloat16(), torch.zeros(4096, 8, dtype=torch.bfloat16)
-    layer(rows, torch.tensor([1024, 4096], dtype=torch.int32)).sum().backward()
-    assert layer.bias.grad.tolist() == [1024] * 8 + [3072] * 8
 
 
 def test_forced_routes_stay_even_and_fixed_while_the_routers_learn():

@@ -1,4 +1,4 @@
-"""What cannot be compared with a CPU's run as a whole: FP8, routes in 16 bits, and dropout."""
+"""What a whole run cannot show closely: FP8, long sums and routes in 16 bits, and dropout."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from megatron.core import parallel_state
 from benchmarks import commands, fp8_matmuls
 from benchmarks.fp8_matmuls import Products
 from megatron_ext.checkpoint import gradients
+from megatron_ext.model.experts import GroupedLinear
 from megatron_ext.model.linear import Form, linear
 from megatron_ext.model.router import Routing
 from megatron_ext.runtime.launcher import launch
@@ -38,6 +39,17 @@ def test_under_tp_each_fp8_matmul_is_held_to_its_own_rounding(tmp_path, splits_i
         return int(max(errors.values()) > fp8_matmuls.TOLERANCE)
 
     print(Process(lambda: launch(2, work, fork=True)).wait().output)
+
+
+def test_an_experts_bias_gets_its_gradient_summed_in_fp32():
+    """Summed in bf16, it would stop growing at 256 rows."""
+
+    def sum_rows():
+        layer, rows = GroupedLinear(2, 8, 8, bias=True).cuda().bfloat16(), torch.zeros(4096, 8).cuda().bfloat16()
+        layer(rows, torch.tensor([1024, 4096]).int().cuda()).sum().backward()
+        assert layer.bias.grad.tolist() == [1024] * 8 + [3072] * 8
+
+    Process(sum_rows).wait()
 
 
 def test_experts_in_bf16_differ_from_fp32_only_by_the_tokens_that_take_another_route(tmp_path):

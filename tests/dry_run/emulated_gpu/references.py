@@ -1,4 +1,4 @@
-"""Values for the operators that a CPU lacks, or computes with less precision than a GPU does.
+"""Values for the operators that a CPU lacks, or computes with another precision than a GPU does.
 
 Each takes its operator's arguments, as host tensors. Its results may be wider than the operator's, and are rounded
 afterwards. A result of None leaves the real one as it is, which is NaN.
@@ -88,7 +88,20 @@ def grouped_matmul(a, b, ends=None, bias=None, out_dtype=None):
     return result
 
 
-# Other sums that a GPU keeps in fp32.
+# Other sums, with the precision that a GPU gives them.
+
+
+@reference(aten.index_add_.default)
+def index_add_in_place(target, axis, indices, rows, *, alpha=1):
+    """By atomic adds, each of which rounds the total to its type."""
+    for index, row in zip(indices.tolist(), rows.unbind(axis), strict=True):
+        target.select(axis, index).add_(row, alpha=alpha)
+    return target
+
+
+@reference(aten.index_add.default)
+def index_add(target, *arguments, **options):
+    return index_add_in_place(target.clone(), *arguments, **options)
 
 
 @reference(aten.embedding_dense_backward.default)

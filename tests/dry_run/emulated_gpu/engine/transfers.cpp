@@ -58,7 +58,9 @@ void reduce(const Transfer& call, const std::vector<std::string>& parts) {
         T* output = reinterpret_cast<T*>(values_at(call.output));
         for (size_t index = 0; index < call.count; index++) {
             T total = element(0, index);
-            for (size_t rank = 1; rank < parts.size(); rank++) total = combine(total, element(rank, index), call.reduction);
+            for (size_t rank = 1; rank < parts.size(); rank++) {
+                total = combine(total, element(rank, index), call.reduction);
+            }
             output[index] = call.reduction == ncclAvg ? T(total / T(parts.size())) : total;
         }
     });
@@ -127,9 +129,12 @@ void receive(const Transfer& call, const std::string& number, const std::vector<
     access(output, Use::WRITES, call.stream, call.kind);
     defer(output, call.stream, [=] {
         std::vector<std::string> parts;
-        for (int sender : senders) parts.push_back(collect(call, letter(call, number, sender, call.communicator->rank)));
+        for (int sender : senders) {
+            parts.push_back(collect(call, letter(call, number, sender, call.communicator->rank)));
+        }
         if (reduces) return reduce(call, parts);
-        for (size_t index = 0; index < parts.size(); index++) parts[index].copy(values_at(call.output) + index * size, size);
+        char* next = values_at(call.output);
+        for (const std::string& part : parts) next += part.copy(next, size);
     });
 }
 
