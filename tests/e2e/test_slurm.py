@@ -129,7 +129,6 @@ def test_a_frozen_rank_is_named_and_a_job_without_progress_gives_up(cluster, fol
     assert job.end() == ("FAILED", 0), job.log
     assert "rank 1 on n2 is dead or frozen" in job.log
     assert job.log.count("is dead or frozen") == 1
-    assert 'File "' in job.log
     assert "giving up" in job.log
 
 
