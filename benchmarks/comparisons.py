@@ -35,6 +35,7 @@ LATENT = {"multi_latent_attention": True, "qk_layernorm": True, "q_lora_rank": 6
 ON_CPU = {"distributed_backend": "gloo"}
 # How much further from fp32 a GPU's gradient in FP8 may be than a CPU's.
 _FP8_ERROR_RATIO = 1.5
+FP8_LOSS_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def compare_fp8(run: Outcome, on_cpu: Outcome, reference: Outcome) -> Figures:
     for name, error in ours.items():
         _held(f"the gradient of {name}", error, _FP8_ERROR_RATIO * theirs[name])
     figures = {"gradient_error": max(ours.values()), "gradient_error_on_cpu": max(theirs.values())}
-    return figures | _compare_curves(run.records, reference.records, 1e-2, 1e-1)
+    return figures | _compare_curves(run.records, reference.records, FP8_LOSS_TOLERANCE, 1e-1)
 
 
 def equals_cpu(model: Flags, options: Flags) -> Figures:
@@ -93,8 +94,8 @@ def fp8_matmuls_are_exact(layer: Callable[..., fp8_matmuls.Products]) -> Figures
     return {f"{name}_error": _held(f"the {name}", error, fp8_matmuls.TOLERANCE) for name, error in errors.items()}
 
 
-def resumes_exactly(options: Flags) -> Figures:
-    flags = LLAMA | BF16 | {"deterministic_mode": True, "hidden_dropout": 0.1, "attention_dropout": 0.1} | options
+def resumes_exactly() -> Figures:
+    flags = LLAMA | BF16 | {"deterministic_mode": True, "hidden_dropout": 0.1, "attention_dropout": 0.1}
     flags |= {"train_iters": 4}
     with tempfile.TemporaryDirectory() as folder:
         saved = flags | {"save": folder, "load": folder, "async_save": True}
@@ -121,7 +122,7 @@ OURS: dict[str, Callable[[], Figures]] = {
     "muon": partial(equals_cpu, LLAMA | MUON, BF16),
     "fp8-matmuls": partial(fp8_matmuls_are_exact, fp8_matmuls.ours),
     "fp8": partial(fp8_is_as_exact_as_on_a_cpu, {}),
-    "resume": partial(resumes_exactly, {}),
+    "resume": resumes_exactly,
 }
 UNDER_TE: dict[str, Callable[[], Figures]] = {
     "te-gpt2": partial(equals_cpu, GPT, BF16 | TE),

@@ -5,8 +5,6 @@ from tests.dry_run import models
 SMALL = {"num_layers": 2, "vocab_size": 250, "global_batch_size": 4, "seq_length": 32, "lr": 1e-4}
 GPT, LLAMA, OLMO, GEMMA = (model | SMALL for model in (models.GPT, models.LLAMA, models.OLMO, models.GEMMA))
 EXPERTS = models.EXPERTS | SMALL | {"num_experts": 12, "moe_layer_freq": "[0,1]"}
-# For 16 bits, where rounding would send some tokens to other experts than on the CPU.
-FIXED_ROUTES = {"moe_router_force_load_balancing": True}
 FP16 = {"fp16": True, "initial_loss_scale": 1024}
 # Heads that a GPU pads, and a length that no kernel's block divides.
 ODD = {"kv_channels": 20, "seq_length": 38}

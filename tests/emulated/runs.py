@@ -75,7 +75,8 @@ def assert_equals_cpu(flags, before=None):
     run, reference = on_gpu(flags, before), on_cpu(model_of(flags))
     config = prepare(argv_of(flags)).config
     if config.precision.fp8_format:
-        figures, loss = comparisons.compare_fp8(run, on_cpu(model_of(flags) | comparisons.FP8), reference), 1e-2
+        figures = comparisons.compare_fp8(run, on_cpu(model_of(flags) | comparisons.FP8), reference)
+        loss = comparisons.FP8_LOSS_TOLERANCE
     else:
         tolerances = _TOLERANCES[config.precision.name]
         figures, loss = comparisons.compare(run, reference, tolerances), tolerances.loss

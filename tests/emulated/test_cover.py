@@ -4,9 +4,10 @@ import os
 
 import pytest
 
+from benchmarks.comparisons import FIXED_ROUTES
 from tests.covers import pairwise
 from tests.dry_run.models import BF16, COMPILED, DOCUMENTS, FP8, LATENT, MUON, PLUGIN, TE
-from tests.emulated.models import EXPERTS, FIXED_ROUTES, FP16, GEMMA, GPT, LLAMA, MASKED, ODD, OLMO
+from tests.emulated.models import EXPERTS, FP16, GEMMA, GPT, LLAMA, MASKED, ODD, OLMO
 from tests.emulated.runs import assert_equals_cpu
 from tests.harness import OVERLAPS, layout
 

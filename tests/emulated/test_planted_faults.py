@@ -2,9 +2,10 @@
 
 import pytest
 
+from benchmarks.comparisons import FIXED_ROUTES
 from tests.dry_run.models import BF16, DOCUMENTS, FP8
 from tests.emulated import faults
-from tests.emulated.models import EXPERTS, FIXED_ROUTES, LLAMA, MASKED, ODD
+from tests.emulated.models import EXPERTS, LLAMA, MASKED, ODD
 from tests.emulated.runs import assert_equals_cpu
 from tests.harness import OVERLAPS, layout
 

@@ -77,10 +77,6 @@ class Builder(interpreter.InterpreterBuilder):
         return super().create_dot(widened(left), widened(right), total, *precision)
 
 
-def _tensor(data, dtype, is_block=True):
-    return tl.tensor(converted(data, dtype), tl.block_type(dtype, list(data.shape)) if is_block else dtype)
-
-
 class Reduction(interpreter.ReduceOps):
     def apply_impl(self, inputs):
         # The interpreter's own shortcuts would take a narrow type's bits for its value.
@@ -105,7 +101,8 @@ def _through_torch(function):
         operands = [interpreter.interpreter_semantic.to_tensor(operand) for operand in operands]
         result = function(*(_as_torch(widened(operand.handle).data) for operand in operands)).numpy()
         dtype = tl.int1 if result.dtype == bool else operands[0].dtype
-        return _tensor(result, dtype, any(operand.type.is_block() for operand in operands))
+        is_block = any(operand.type.is_block() for operand in operands)
+        return tl.tensor(converted(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype)
 
     return call
 
