@@ -21,7 +21,7 @@ from megatron_ext.metrics.records import Record
 Figures = dict[str, float]
 
 # With first weights this large, attention is far from even, and a fault in it shows.
-GPT = shapes.shape(2, 256, 4, 128, 1000, 2, 4) | {"train_iters": 3, "lr": 1e-4, "init_method_std": 1 / 16}
+GPT = shapes.shape(2, 256, 4, 128, 1000, 2, 4) | {"train_iters": 3, "lr": 1e-3, "init_method_std": 1 / 16}
 LLAMA = GPT | shapes.LLAMA | {"num_query_groups": 2}
 BF16, TE = {"bf16": True}, {"transformer_impl": "transformer_engine"}
 FP8, MUON = BF16 | {"fp8_format": "hybrid"}, {"optimizer": "muon", "muon_extra_scale_factor": 0.2}
@@ -117,7 +117,7 @@ OURS: dict[str, Callable[[], Figures]] = {
     "windows": partial(equals_cpu, LLAMA | WINDOWS, BF16),
     "experts": partial(equals_cpu, LLAMA | EXPERTS | FIXED_ROUTES, BF16),
     # Most experts get no token here, and their gradients must be zeros.
-    "idle-experts": partial(equals_cpu, LLAMA | EXPERTS | FIXED_ROUTES | {"num_experts": 96, "seq_length": 16}, BF16),
+    "idle-experts": partial(equals_cpu, LLAMA | EXPERTS | FIXED_ROUTES | {"num_experts": 512, "seq_length": 16}, BF16),
     "latent-attention": partial(equals_cpu, LLAMA | LATENT, BF16),
     "muon": partial(equals_cpu, LLAMA | MUON, BF16),
     "fp8-matmuls": partial(fp8_matmuls_are_exact, fp8_matmuls.ours),
