@@ -10,8 +10,8 @@ from megatron_ext.config.parse import to_argv
 from megatron_ext.metrics import records
 
 
-def python(*argv: object, env: dict[str, str] | None = None) -> str:
-    done = subprocess.run([sys.executable, *map(str, argv)], capture_output=True, text=True, env=env)
+def python(*argv: object) -> str:
+    done = subprocess.run([sys.executable, *map(str, argv)], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(
             f"{argv[:3]} ended with status {done.returncode}:\n{done.stdout[-2000:]}{done.stderr[-4000:]}"
