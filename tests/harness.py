@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import gc
 import json
 import multiprocessing
 import os
@@ -114,6 +115,7 @@ class Process:
 
     def _child(self, function, before):
         os.setsid()
+        gc.freeze()
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
         log = os.open(self.folder / "output", os.O_WRONLY | os.O_APPEND)
         os.dup2(log, 1)
