@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint format docs bench gpu-dry-run gpu-emulated emulate gpu-check
+.PHONY: demo test test-slow test-all lint format docs bench gpu-dry-run gpu-emulated emulate gpu-check
 
 # Without an NVIDIA GPU, CPU_TORCH is installed first. Where pip's index has only the build with gigabytes of CUDA,
 # add --index-url with PyTorch's CPU index to it.
@@ -17,8 +17,18 @@ $(READY): pyproject.toml
 demo: $(READY)
 	PYTHON=$(BIN)/python examples/demo.sh
 
+# Two workers, which suits two cores. With more cores, give ARGS='-n auto'.
+PYTEST_OPTIONS := -n 2 --dist worksteal -q
+
+# The quick tier needs no network, root or compiler.
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal -q $(ARGS)
+	$(BIN)/pytest $(PYTEST_OPTIONS) -m 'not slow' $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/pytest $(PYTEST_OPTIONS) -m slow $(ARGS)
+
+test-all: $(READY)
+	$(BIN)/pytest $(PYTEST_OPTIONS) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -38,7 +48,7 @@ DRY_RUN_ENV ?= .venv-dry-run
 DRY_RUN_TORCH ?= torch==2.14.1
 ON_NULL_DEVICE := $(DRY_RUN_ENV)/bin/python -m tests.dry_run.null_device.build
 ON_EMULATED_GPU := $(DRY_RUN_ENV)/bin/python -m tests.dry_run.emulated_gpu.build
-gpu_tests = $(DRY_RUN_ENV)/bin/pytest --confcutdir $(1) -o testpaths=$(1) -n 2 --dist worksteal -q $(ARGS)
+gpu_tests = $(DRY_RUN_ENV)/bin/pytest --confcutdir $(1) -o testpaths=$(1) $(PYTEST_OPTIONS) $(ARGS)
 # The card that `make emulate` presents: any of NVIDIA's that the planner lists.
 GPU ?= h100-80gb
 

@@ -42,7 +42,7 @@ def measure(folder: str, rounds: int) -> dict[str, list[float]]:
         progress, savers = restore(trainer, job.start, print).progress, {}
         for name, is_async in (("blocking save", False), ("async save", True)):
             config = replace(job.config, checkpoint=replace(job.config.checkpoint, async_save=is_async))
-            savers[name] = Saver(replace(job, config=config), trainer, Reporter(config, False), Folder(folder), "")
+            savers[name] = Saver(replace(job, config=config), trainer, Reporter(config, False), Folder(folder), "", {})
         for _ in range(rounds):
             for name, saver in savers.items():
                 progress.iteration += 1

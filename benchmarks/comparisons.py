@@ -15,6 +15,7 @@ from benchmarks.shapes import Flags
 from megatron_ext.architecture import architecture_of
 from megatron_ext.checkpoint import gradients
 from megatron_ext.commands.verify import Tolerances, tolerances_of
+from megatron_ext.config.parse import parse, to_argv
 from megatron_ext.config.resolve import resolve
 from megatron_ext.metrics.records import Record
 
@@ -45,10 +46,11 @@ class Outcome:
     gradients: gradients.Gradients
 
 
-def outcome_of(flags: Flags) -> Outcome:
+def outcome_of(flags: Flags, train: Callable[[Flags], list[Record]]) -> Outcome:
+    architecture = architecture_of(resolve(parse(to_argv(flags)).values))
     with tempfile.TemporaryDirectory() as folder:
-        records = commands.train(flags | {"save": folder, "save_wgrads_interval": 1, "no_save_optim": True})
-        return Outcome(records, gradients.read(gradients.folder_of(folder, 1), architecture_of(resolve(flags))))
+        records = train({"save": folder, "save_wgrads_interval": 1, "no_save_optim": True} | flags)
+        return Outcome(records, gradients.read(gradients.folder_of(folder, 1), architecture))
 
 
 def _held(what: str, error: float, tolerance: float) -> float:
@@ -82,11 +84,12 @@ def compare_fp8(run: Outcome, on_cpu: Outcome, reference: Outcome) -> Figures:
 
 
 def equals_cpu(model: Flags, options: Flags) -> Figures:
-    return compare(outcome_of(model | options), outcome_of(model | ON_CPU), tolerances_of(resolve(model | options)))
+    run, reference = (outcome_of(model | more, commands.train) for more in (options, ON_CPU))
+    return compare(run, reference, tolerances_of(resolve(model | options)))
 
 
 def fp8_is_as_exact_as_on_a_cpu(options: Flags) -> Figures:
-    return compare_fp8(*map(outcome_of, (LLAMA | FP8 | options, LLAMA | FP8 | ON_CPU, LLAMA | ON_CPU)))
+    return compare_fp8(*(outcome_of(LLAMA | more, commands.train) for more in (FP8 | options, FP8 | ON_CPU, ON_CPU)))
 
 
 def fp8_matmuls_are_exact(layer: Callable[..., fp8_matmuls.Products]) -> Figures:

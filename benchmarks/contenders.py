@@ -12,7 +12,7 @@ from benchmarks.plain import adamw, loss_of
 from benchmarks.turns import Step
 from megatron_ext.architecture import architecture_of
 from megatron_ext.config.schema import Config
-from megatron_ext.hf.config import to_hugging_face
+from megatron_ext.hf.config import choose, to_hugging_face
 from megatron_ext.job import Job
 from megatron_ext.runtime import device as devices
 
@@ -72,7 +72,7 @@ def transformers(job: Job, world: Any, experts: str = "") -> Iterator[Step]:
 
     config = job.config
     logging.set_verbosity_error()
-    fields = to_hugging_face(config.model, config.padded_vocab) | {"use_cache": False}
+    fields = to_hugging_face(config.model, config.padded_vocab, choose(config.model)[0]) | {"use_cache": False}
     if fields.get("activation_function") == "gelu_new":
         fields["activation_function"] = "gelu_pytorch_tanh"  # the same function, in one kernel
     options = {"attn_implementation": "sdpa"} | ({"experts_implementation": experts} if experts else {})
@@ -121,7 +121,7 @@ def stock(job: Job, world: Any) -> Iterator[Step]:
         cpu_shim.redirect(optimizer.clip_grads, utils)
         torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign,assignment]
     tensor_parallel.model_parallel_cuda_manual_seed(1)
-    core = core_config(config)
+    core = core_config(config, on_gpu=False)
     core.perform_initialization, core.calculate_per_token_loss = True, False
     core.activation_func = F.silu if model.swiglu else F.gelu
     if config.kernels.compile:

@@ -3,14 +3,14 @@
 import io
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from xopen import xopen
 
-from data_tools.inputs import KINDS, ending, survey
+from data_tools.inputs import KINDS, ending
 from megatron_ext.common.errors import InputError
 
 TEXT_UNITS = ("line", "paragraph", "file")
@@ -37,11 +37,6 @@ class Batch:
 
 class BadLine(ValueError):
     """One line is wrong, and the next may be fine."""
-
-
-def find_files(inputs: Sequence[str]) -> list[str]:
-    """In the order given, and by name within a glob or a folder. No file is taken twice."""
-    return survey(inputs).files
 
 
 def batches(path: str, reading: Reading) -> Iterator[Batch]:

@@ -40,9 +40,9 @@ class Task:
     reading: corpus.Reading
     tokenizer: schema.Tokenizer
     append_eod: bool
-    prepend_bos: bool = False
+    prepend_bos: bool
     # Its spelling, where it is not the tokenizer's own.
-    bos_token: str = ""
+    bos_token: str
 
 
 @dataclass(frozen=True)
@@ -218,7 +218,7 @@ def _holds(prefix: str, documents: int, token_bytes: int) -> bool:
     return all(os.path.exists(path) and os.path.getsize(path) >= size for path, size in sizes)
 
 
-def run(task: Task, inputs: Sequence[str], prefix: str, workers: int, part: tuple[int, int] | None = None) -> None:
+def run(task: Task, inputs: Sequence[str], prefix: str, workers: int, part: tuple[int, int] | None) -> None:
     problems: list[str] = []
     with collect(problems):
         found = survey(inputs)

@@ -1,32 +1,58 @@
 """torch and megatron-core are imported once, here. Each run is then a fork of this process, and starts at once."""
 
 import fcntl
-import os
 
-os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "TORCH_CPP_LOG_LEVEL": "ERROR"}
-# One thread, because a thread pool does not survive a fork.
-os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+from tests.forks import allow_forks
 
+allow_forks()
+
+import huggingface_hub.constants
 import pytest
 from hypothesis import settings
 
-from megatron_ext.runtime import device
+from megatron_ext.commands.train import import_for_cpu_ranks
 
-device.import_megatron(on_gpu=False)
+import_for_cpu_ranks()
+pytest.register_assert_rewrite("tests.harness", "tests.distributed.comparison")
 
-import megatron_ext.training.process  # noqa: E402, F401
-from tests import harness  # noqa: E402
+from tests import harness
+from tests.once import once, shared_folder  # noqa: F401
+from tests.processes import end_what_still_runs  # noqa: F401
 
 # `make gpu-dry-run` and `make gpu-emulated` run those, in an environment of their own.
 collect_ignore = ["dry_run", "emulated"]
+_QUICK_SECONDS = 60
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("mostly_slow") and any(item.callspec.indices.values()):
+            item.add_marker(pytest.mark.slow)
+        if not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.timeout(_QUICK_SECONDS))
+
+
+@pytest.fixture(autouse=True)
+def quick_tier_has_no_hub_and_no_compiler(request, monkeypatch, tmp_path_factory):
+    """A test that needs either then fails on every machine, and not only on one that lacks it."""
+    if not request.node.get_closest_marker("slow"):
+        cache = str(tmp_path_factory.getbasetemp() / "no-hub")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", cache)
+        for name, value in {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": cache, "CC": "no-cc", "CXX": "no-cxx"}.items():
+            monkeypatch.setenv(name, value)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
-    """A test marked `alone` waits for the other workers' tests, and they for it. Any two files serve as the locks."""
+    """A test marked `alone` waits for the other workers' tests, and they for it. Any two files serve as the locks.
+
+    This comes before pytest-timeout's hook, so the wait is no part of a test's time.
+    """
     with open(harness.__file__) as queue, open(__file__) as cores:
         fcntl.flock(queue, fcntl.LOCK_EX)
         fcntl.flock(cores, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
@@ -38,6 +64,6 @@ def pytest_runtest_protocol(item):
 
 
 @pytest.fixture(scope="session")
-def corpus(tmp_path_factory):
+def corpus():
     """Python's documentation topics: as JSON Lines, a tokenizer trained on them, and their tokens."""
-    return harness.make_corpus(tmp_path_factory.mktemp("corpus"))
+    return once("corpus", harness.make_corpus)

@@ -1,8 +1,14 @@
 """Pairwise covers: few cases, in which every two values of different factors still meet."""
 
-from itertools import combinations, product
+import math
+import random
+from collections import defaultdict
+from itertools import combinations, count, islice, product
 
 import pytest
+
+# Of more combinations than this, a seeded sample is tried. A pair that only one in 500 has is then met by 40.
+_MOST_CANDIDATES = 20_000
 
 
 def pairwise(factors, allowed=lambda flags: True):
@@ -11,10 +17,24 @@ def pairwise(factors, allowed=lambda flags: True):
     def flags_of(names):
         return {key: value for factor, name in zip(factors, names, strict=True) for key, value in factor[name].items()}
 
-    pairs = {names: set(combinations(enumerate(names), 2)) for names in product(*factors) if allowed(flags_of(names))}
-    unmet, cases = set().union(*pairs.values()), []
+    candidates = product(*factors)
+    if math.prod(map(len, factors)) > _MOST_CANDIDATES:
+        candidates = _sample([list(factor) for factor in factors])
+    # A candidate's pairs are the bits of one number.
+    bits = defaultdict(map((1).__lshift__, count()).__next__)
+    pairs = {
+        names: sum(bits[pair] for pair in combinations(enumerate(names), 2))
+        for names in islice(filter(lambda names: allowed(flags_of(names)), candidates), _MOST_CANDIDATES)
+    }
+    unmet, cases = sum(bits.values()), []
     while unmet:
-        names = max(pairs, key=lambda names: len(pairs[names] & unmet))
-        unmet -= pairs[names]
+        names = max(pairs, key=lambda names: (pairs[names] & unmet).bit_count())
+        unmet &= ~pairs[names]
         cases.append(pytest.param(flags_of(names), id="-".join(filter(None, names))))
     return cases
+
+
+def _sample(choices):
+    chance = random.Random(0)
+    while True:
+        yield tuple(names[int(chance.random() * len(names))] for names in choices)

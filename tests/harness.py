@@ -1,23 +1,13 @@
 """Runs the real commands, each in a process of its own."""
 
-import faulthandler
-import functools
-import gc
 import json
-import multiprocessing
-import os
 import pickle
-import signal
-import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 from pydoc_data.topics import topics
 from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -25,6 +15,7 @@ import data_tools.__main__
 import megatron_ext.__main__
 from data_tools.writer import TokenWriter
 from megatron_ext.common.errors import InputError
+from megatron_ext.config import schema
 from megatron_ext.config.parse import to_argv
 from megatron_ext.data.loader import load
 from megatron_ext.data.sampler import Position, Sampler
@@ -34,9 +25,14 @@ from megatron_ext.runtime import device
 from megatron_ext.runtime.launcher import launch
 from megatron_ext.runtime.meeting import connect
 from megatron_ext.runtime.world import join
+from megatron_ext.training.persistence import gradients
 from megatron_ext.training.trainer import Trainer
+from tests.once import once
+from tests.processes import Process
 
 ROOT = Path(__file__).parent.parent
+# Not that of the `corpus` fixture.
+OTHER_TOKENIZER = ROOT / "tests/fixtures/v1/tok.model"
 
 # No size is a power of two, the vocabulary needs padding, and the limit is low enough that clipping always acts.
 GPT = {
@@ -81,6 +77,11 @@ LATENT |= {"group_query_attention": None, "num_query_groups": None}
 UNTIED = {"untie_embeddings_and_output_weights": True}
 DROPOUT = {"attention_dropout": 0.1, "hidden_dropout": 0.1}
 OVERLAPS = {"overlap_grad_reduce": True, "overlap_param_gather": True, "ddp_bucket_size": 5000}
+DOCUMENTS = {"reset_attention_mask": True, "reset_position_ids": True, "eod_mask_loss": True}
+FULL, SELECTIVE = {"recompute_granularity": "full"}, {"recompute_granularity": "selective"}
+BF16_MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
+MUON = {"optimizer": "muon", "muon_extra_scale_factor": 0.2, "muon_use_nesterov": True}
+_HOW_IT_RUNS = schema.names_in(schema.Parallel, schema.Memory, schema.Kernels, schema.Precision, schema.Checkpoint)
 
 
 def layout(tp=1, pp=1, vpp=1, dp=1, sp=False, zero=0, ep=1, cp=1, **more):
@@ -97,78 +98,14 @@ def layout(tp=1, pp=1, vpp=1, dp=1, sp=False, zero=0, ep=1, cp=1, **more):
     }
 
 
+def model_of(flags):
+    """The flags of the same run on one process in fp32."""
+    return {name: value for name, value in flags.items() if name not in _HOW_IT_RUNS}
+
+
 def argv_of(flags):
     """A value of None takes a flag out."""
     return to_argv({name: value for name, value in flags.items() if value is not None})
-
-
-class Process:
-    """`function` in a fork with a process group of its own. `before` runs there first, to break something."""
-
-    def __init__(self, function, before=None):
-        self._folder = tempfile.TemporaryDirectory()
-        self.folder = Path(self._folder.name)
-        (self.folder / "output").touch()
-        self._process = multiprocessing.get_context("fork").Process(target=self._child, args=(function, before))
-        self._process.start()
-        self.pid = self._process.pid
-
-    def _child(self, function, before):
-        os.setsid()
-        gc.freeze()
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-        log = os.open(self.folder / "output", os.O_WRONLY | os.O_APPEND)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        sys.stdout, sys.stderr = (open(fd, "w", buffering=1, closefd=False) for fd in (1, 2))  # noqa: SIM115
-        faulthandler.register(signal.SIGPROF, 2)
-        if before:
-            before()
-        sys.exit(function())
-
-    @property
-    def output(self):
-        return (self.folder / "output").read_text(errors="replace")
-
-    def members(self):
-        """The live processes of its group."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(OSError, psutil.Error):
-                if os.getpgid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
-                    found.append(process)
-        return found
-
-    def until(self, condition, seconds=120):
-        deadline = time.monotonic() + seconds
-        while not condition():
-            if time.monotonic() > deadline or (self._process.exitcode is not None and not condition()):
-                for member in self.members():  # each of its ranks in turn prints where it stands
-                    with suppress(psutil.Error):
-                        member.send_signal(signal.SIGPROF)
-                        time.sleep(0.2)
-                self.kill()
-                pytest.fail(f"the awaited moment never came:\n{self.output}")
-            time.sleep(0.002)
-
-    def kill(self):
-        with suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
-        self._process.join()
-        while self.members():
-            time.sleep(0.01)
-
-    def end(self, seconds=400):
-        """Its exit status."""
-        self.until(lambda: self._process.exitcode is not None or time.sleep(0.02), seconds)
-        return self._process.exitcode
-
-    def wait(self, status=0, seconds=400):
-        self.end(seconds)
-        # Not an assertion, which a test that expects a comparison to fail would take for its own.
-        if self._process.exitcode != status or (status == 2 and "Traceback" in self.output):
-            pytest.fail(f"exit status {self._process.exitcode}, where {status} was expected:\n{self.output}")
-        return self
 
 
 def command(*argv, status=0, before=None):
@@ -194,6 +131,15 @@ class Recorded:
         return [record for record in self.records if record.get("event") == name]
 
 
+class Kept(Recorded):
+    """A run that has ended, without its files."""
+
+    records = ()
+
+    def __init__(self, records, output):
+        self.records, self.output = records, output
+
+
 class Training(Process, Recorded):
     def __init__(self, flags, before=None):
         self._scratch = tempfile.TemporaryDirectory()
@@ -205,22 +151,26 @@ class Training(Process, Recorded):
         self.until(lambda: any("loss" in r and r["iteration"] >= iteration for r in self.records))
         return self
 
+    def kept(self):
+        return Kept(self.records, self.output)
+
 
 def train(flags, status=0, before=None):
     return Training(flags, before).wait(status)
 
 
+def save_only_first_gradients():
+    save = gradients.save_if_due
+    gradients.save_if_due = lambda trainer, iteration, *rest: iteration == 1 and save(trainer, iteration, *rest)
+
+
 def one_process(flags):
     """The run to compare with. Each is made once."""
-    return _one_process(json.dumps(flags, sort_keys=True, default=str))
-
-
-@functools.cache
-def _one_process(flags):
-    return train(json.loads(flags))
+    return once(["one process", flags], lambda _: train(flags).kept())
 
 
 def assert_same_run(run, reference, loss=1e-5, norm=1e-4):
+    """By their curves. For a layout, `tests.distributed.comparison` compares each gradient too."""
     if min(len(one.values("loss")) for one in (run, reference)) < 3:
         pytest.fail("a run that is compared has fewer than three iterations")
     tolerances = {"loss": loss, "grad_norm": norm, "valid_loss": loss, "test_loss": loss, "lr": 0}
@@ -259,7 +209,8 @@ def batches(job, trainer, count):
 
 def step(trainer, rows, number=1):
     measures = trainer.compute_gradients(rows, trainer.config.batch.global_batch_size, number)
-    trainer.update(measures, number, trainer.config.schedule.lr, trainer.config.schedule.lr)
+    schedule = trainer.config.schedule
+    trainer.update(measures, number, schedule.lr, schedule.decoupled_lr or schedule.lr)
     return measures
 
 

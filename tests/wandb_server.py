@@ -2,16 +2,17 @@
 
 import gzip
 import json
-import threading
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.processes import Process
 
 
 class Runs:
     def __init__(self):
-        self.rows, self.exit_codes, self.keys = defaultdict(list), defaultdict(list), set()
-        self.refuses = False
+        self.rows, self.exit_codes = defaultdict(list), defaultdict(list)
 
     def answer(self, query, variables):
         name = variables.get("name")
@@ -44,19 +45,18 @@ class Runs:
 
 
 @contextmanager
-def serve():
-    """Gives the address, and the runs."""
+def serve(refuses=False):
+    """Gives the address, and a function that fetches the rows and exit codes. Its threads are in a process apart."""
     runs = Runs()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self._reply(200, {})
+            self._reply(200, vars(runs) if self.path == "/held" else {})
 
         def do_POST(self):
             content = self.rfile.read(int(self.headers["Content-Length"]))
             body = json.loads(gzip.decompress(content) if self.headers["Content-Encoding"] == "gzip" else content)
-            runs.keys.add(self.headers["Authorization"])
-            if runs.refuses:
+            if refuses:
                 self._reply(401, {"errors": [{"message": "user is not logged in"}]})
             elif self.path.endswith("file_stream"):
                 runs.take_stream(self.path.split("/")[-2], body)
@@ -75,8 +75,14 @@ def serve():
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", runs
-        finally:
-            server.shutdown()
+        process = Process(server.serve_forever)
+
+    def held():
+        with closing(HTTPConnection(*server.server_address)) as connection:
+            connection.request("GET", "/held")
+            return json.load(connection.getresponse())
+
+    try:
+        yield f"http://127.0.0.1:{server.server_port}", held
+    finally:
+        process.kill()

@@ -10,11 +10,10 @@ from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.part import Part
 from megatron_ext.architecture.usage import Usage
 from megatron_ext.architecture.weight import Init, Role, Split, Weight, linear
-from megatron_ext.architecture.whole import EMBEDDING, LAYERS, OUTPUT, Architecture, Stored
+from megatron_ext.architecture.whole import EMBEDDING, OUTPUT, Architecture, Stored
 
 __all__ = [
     "EMBEDDING",
-    "LAYERS",
     "MLP",
     "OUTPUT",
     "Architecture",

@@ -73,28 +73,40 @@ class Attention(Part):
         groups = groups if usage.gathers_keys else math.lcm(groups, usage.cp)
         return self.heads * self.channels / usage.tp, 2 * groups * self.channels
 
+    def _projection_kept(self, usage: Usage) -> int:
+        """By all TP ranks together. Where they share a group, each has gathered the whole."""
+        return self.inner_width * (usage.tp if self.groups < usage.tp else 1)
+
+    def _norm_copies(self, norm: Norm, usage: Usage) -> float:
+        """Beside the norm's input. Across TP ranks, an eager LayerNorm keeps it centred and then scaled too."""
+        is_stepwise = norm.centers and self.norms_across_heads and usage.tp > 1 and not usage.compiled
+        return 8 / usage.width if is_stepwise else norm.copies_kept(usage) - 1
+
     def _saved_under_cp(self, usage: Usage) -> float:
         """Attention's inputs as they arrive, and its output both before and after it is put together again."""
         queries, keys_and_values = self.attended_widths(usage)
         values = 3 * queries + keys_and_values * (usage.cp if usage.gathers_keys else 1)
         if self.qk_norm:
             normed = (self.heads + max(self.groups, usage.tp)) * self.channels / usage.tp
-            values += self.inner_width / usage.tp + (self.qk_norm.copies_kept(usage) - 1) * normed
+            values += self._projection_kept(usage) / usage.tp + self._norm_copies(self.qk_norm, usage) * normed
+        elif usage.gathers_keys and not self.rope:  # the queries are still a view of the projection
+            values += self._projection_kept(usage) / usage.tp - queries
         return usage.width * values
 
     def saved_bytes(self, usage: Usage) -> float:
         if usage.cp > 1:
             return self._saved_under_cp(usage)
         queries, keys = self.heads * self.channels, max(self.groups, usage.tp) * self.channels
-        regrouped = queries if queries != keys else 0
+        # The queries of several groups are copied to lie together.
+        regrouped = queries if queries != keys and self.groups > usage.tp else 0
         # The fused projection, attention's own output, and a copy of whatever was rotated or regrouped.
-        values: float = queries + 2 * keys + queries
+        values: float = self._projection_kept(usage) + queries
         values += queries + keys if self.rope or self.qk_norm else regrouped
         if self.qk_norm:
-            values += regrouped + (self.qk_norm.copies_kept(usage) - 1) * (queries + keys)
+            values += regrouped + self._norm_copies(self.qk_norm, usage) * (queries + keys)
         elif self.rope and not usage.te:  # the values are copied too, and the fused projection is let go
-            values -= queries + keys
-        if usage.on_gpu and regrouped and repeats_keys(self.channels, usage.width):
+            values -= self._projection_kept(usage) - keys
+        if usage.on_gpu and queries != keys and repeats_keys(self.channels, usage.width):
             # Keys and values are as wide as the queries there, and nothing refers to the fused projection any longer.
             values = 4 * queries + (queries + 2 * keys if self.qk_norm else 0)
         if usage.attention_dropout and not usage.on_gpu and not usage.selective:

@@ -21,9 +21,9 @@ class Usage:
     selective: bool
     attention_dropout: bool
     hidden_dropout: bool
-    cp: int = 1
-    gathers_keys: bool = False
-    fp8: bool = False
+    cp: int
+    gathers_keys: bool
+    fp8: bool
 
     @staticmethod
     def of(config: Config, on_gpu: bool, gathers_keys: bool = False) -> "Usage":

@@ -81,7 +81,7 @@ class Weight:
             return (*self.shape[:-1], self.shape[-1] // tp)
         return self.shape
 
-    def local_size(self, tp: int, ep: int = 1) -> int:
+    def local_size(self, tp: int, ep: int) -> int:
         return math.prod(self.local_shape(tp, ep))
 
     def under(self, prefix: str, key_prefix: str = "") -> "Weight":

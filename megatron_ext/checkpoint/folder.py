@@ -180,7 +180,7 @@ class Folder:
         in_time = (found for found in self.iterations() if found >= interval and found % interval < save_interval)
         return set({found // interval: found for found in in_time}.values())
 
-    def prune(self, keep: int, spare: int | None = None, milestones: Collection[int] = ()) -> None:
+    def prune(self, keep: int, spare: int | None, milestones: Collection[int]) -> None:
         for iteration in (old for old in self.iterations()[keep:] if old != spare and old not in milestones):
             # Renamed first, so that a crash cannot leave half a checkpoint under a checkpoint's name.
             shutil.rmtree(self.checkpoint(iteration).rename(self.path / f".iter_{iteration:07}.removed"))

@@ -15,8 +15,9 @@ from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
-from megatron_ext.config.parse import Parsed, parse, to_argv
+from megatron_ext.config.parse import parse, to_argv
 from megatron_ext.config.resolve import resolve
+from megatron_ext.config.setting import Parsed
 from megatron_ext.validation import MODEL_REQUIRED
 
 RATE_FLAGS = [name for name in schema.names_in(schema.Schedule) if not name.endswith("scheduler")]
@@ -85,11 +86,11 @@ def _with_megatrons_arguments(start: Start, path: Path, given: Mapping[str, Any]
     return replace(start, stated=stated, notes=[*start.notes, *(f"warning: {doubt}" for doubt in doubts)])
 
 
-def find_start(flags: schema.Checkpoint, env: Mapping[str, str] = os.environ) -> Start:
-    if flags.save and not flags.eval_only and (own := _written_by_this_job(flags.save, env)):
+def find_start(flags: schema.Checkpoint) -> Start:
+    if flags.save and not flags.eval_only and (own := _written_by_this_job(flags.save)):
         return own
     if flags.branch_from:
-        return _branch_start(flags, env)
+        return _branch_start(flags)
     in_place = same_folder(flags.load, flags.save)
     if flags.load and not (in_place and not Folder(flags.load).is_used()):
         # The step is the pretrained folder's. Applied here, it would rewind the run at each start.
@@ -119,7 +120,7 @@ def find_start(flags: schema.Checkpoint, env: Mapping[str, str] = os.environ) ->
     return start
 
 
-def _branch_start(flags: schema.Checkpoint, env: Mapping[str, str]) -> Start:
+def _branch_start(flags: schema.Checkpoint) -> Start:
     source, own = Path(flags.branch_from), Folder(flags.save)
     if not flags.save or any(same_folder(flags.save, folder) for folder in (source, *_run_folder(source))):
         raise InputError("--branch-from needs a --save folder of the branch's own; give one")
@@ -129,7 +130,7 @@ def _branch_start(flags: schema.Checkpoint, env: Mapping[str, str]) -> Start:
         raise InputError(f"--branch-from and {other} each say where to start; give one")
     if own.is_used():
         resuming = replace(flags, branch_from="", load=flags.save, ckpt_step=None, no_load_optim=False)
-        start = find_start(resuming, env)
+        start = find_start(resuming)
         _require_same_parent(start.parent, flags)
         return start
     # The parent may have saved again since this branch's first start.
@@ -164,10 +165,10 @@ def _require_same_parent(parent: dict[str, Any] | None, flags: schema.Checkpoint
 _NEED_CHECKPOINT = ("exit_on_missing_checkpoint", "finetune", "eval_only")
 
 
-def _written_by_this_job(save: str, env: Mapping[str, str]) -> Start | None:
+def _written_by_this_job(save: str) -> Start | None:
     """A job that SLURM or Ray starts again goes on from its own checkpoints, whatever and however it first loaded."""
-    requeued = env.get("SLURM_RESTART_COUNT", "0") != "0"
-    job = env.get("MEGATRON_EXT_JOB_ID") or (requeued and env.get("SLURM_JOB_ID"))
+    requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    job = os.environ.get("MEGATRON_EXT_JOB_ID") or (requeued and os.environ.get("SLURM_JOB_ID"))
     if not job or not Folder(save).is_used():
         return None
     start = open_start("--save", save)

@@ -25,12 +25,12 @@ def commit(
     stored: list[Stored],
     manifest: Manifest,
     tokenizer: Tokenizer,
-    carried: dict[str, bytes] | None = None,
+    carried: dict[str, bytes],
 ) -> None:
     """`manifest` lists the files of tensors, which are in the partial folder and synced."""
     partial, small = folder.partial(iteration), index_files(stored, iteration)
     small |= {f"{manifests.TOKENIZER_FOLDER}/{name}": content for name, content in tokenizer.files().items()}
-    small |= {f"{manifests.CARRIED_FOLDER}/{name}": content for name, content in (carried or {}).items()}
+    small |= {f"{manifests.CARRIED_FOLDER}/{name}": content for name, content in carried.items()}
     manifest = replace(
         manifest, files=manifest.files | {name: manifests.checksum(data) for name, data in small.items()}
     )

@@ -172,8 +172,7 @@ def main(argv: Sequence[str]) -> None:
     job = prepare(
         flags,
         options.world_size or parallel.nproc or parallel.grid(1).ranks_per_batch,
-        options.gpus_per_node,
-        gpu,
+        hardware.machine_of(None if parallel.distributed_backend == "gloo" else gpu, options.gpus_per_node),
         lambda config: [
             *_device_problems(config, machine),
             *_disk_problems(config),

@@ -77,7 +77,7 @@ def import_for_cpu_ranks() -> None:
     import megatron_ext.training.process  # noqa: F401
 
 
-def start(job: Job, ranks: Ranks, stopping: Stopping, store: "Store | None" = None) -> int:
+def start(job: Job, ranks: Ranks, stopping: Stopping, store: "Store | None") -> int:
     stopping.listen(job.config.faults.exit_signal)
     _quiet_torch()
     from megatron_ext.runtime import device

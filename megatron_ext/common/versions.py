@@ -1,7 +1,7 @@
 """Every stored format has a version, and its reader takes all versions up to its own."""
 
 # The package's own.
-RELEASE = "0.1.0"
+RELEASE = "0.2.0"
 
 
 def is_readable(version: object, newest: int) -> bool:

@@ -6,14 +6,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Coordinates:
-    """One rank's place along each axis."""
+    """One rank's place in the grid."""
 
     tp: int
-    cp: int
     dp: int
     pp: int
-    # Which experts it holds. EP cuts up the ranks of a stage in its own way, across TP, CP and DP.
-    ep: int
     # Its number among the ranks that hold the same weights, and among those that hold the same experts.
     weight_copy: int
     expert_copy: int
@@ -56,9 +53,8 @@ class Grid:
     def coordinates(self, rank: int) -> Coordinates:
         stage, in_stage = divmod(rank, self.ranks_per_stage)
         weight_copy, tp = divmod(in_stage, self.tp)
-        dp, cp = divmod(weight_copy, self.cp)
-        expert_copy, ep = divmod(in_stage, self.ep)
-        return Coordinates(tp, cp, dp, stage, ep, weight_copy, expert_copy)
+        # EP cuts up the ranks of a stage in its own way, across TP, CP and DP.
+        return Coordinates(tp, weight_copy // self.cp, stage, weight_copy, in_stage // self.ep)
 
     def sharing_weights(self, rank: int) -> range:
         return self._every(self.tp, rank)

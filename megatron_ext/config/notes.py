@@ -80,7 +80,7 @@ def notes(config: Config, given: Mapping[str, Any]) -> Iterator[str]:
             "without --load",
         ),
         (not config.evaluation.eval_tasks, tasks, "without --eval-tasks"),
-        (not config.logging.eval_iters, (*per_source, "validation_set_names"), "with --eval-iters 0"),
+        (not config.evaluation.eval_iters, (*per_source, "validation_set_names"), "with --eval-iters 0"),
         (config.evaluation.full_validation, per_source[:1], "with --full-validation"),
         (config.evaluation.multiple_validation_sets, per_source[:1], "with --multiple-validation-sets"),
         (checkpoint.eval_only, ("save",), "with --eval-only"),

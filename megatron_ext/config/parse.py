@@ -14,9 +14,8 @@ from megatron_ext.config import fates, plugins
 from megatron_ext.config.flag import Flag, parse_switch, spell
 from megatron_ext.config.schema import FLAGS
 from megatron_ext.config.setting import Parsed, Setting, field_name
-from megatron_ext.config.yaml_file import CONFIG_VERSION, read_settings
+from megatron_ext.config.yaml_file import read_settings
 
-__all__ = ["CONFIG_VERSION", "Parsed", "Setting", "parse", "to_argv"]
 # How alike two names must be, from 0 to 1, for one to be taken for a slip of the other.
 _NEAR_SPELLING = 0.8
 _MOST_SUGGESTIONS = 20

@@ -12,7 +12,7 @@ _NAMES = {name: names_in(section) for name, section in SECTIONS.items()}
 
 
 def resolve(given: Mapping[str, Any], world_size: int = 1, vocab: int = 0) -> Config:
-    """Never fails: `validate` reports what is missing or does not fit."""
+    """Never fails: `validation` reports what is missing or does not fit."""
     values = _DEFAULTS | dict(given)
     _resolve_model(values)
     _resolve_layout(values, world_size)

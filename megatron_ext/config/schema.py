@@ -1,5 +1,6 @@
-"""Every flag, declared once. The parser, the YAML keys, `--help` and the reference page come from here.
+"""Every flag, declared once, here or in `model_flags.py`.
 
+The parser, the YAML keys, `--help` and the reference page come from these declarations.
 A default of 0 or "" that the flag itself would refuse means "not given"; `resolve` fills in those that are derived.
 """
 
@@ -9,111 +10,27 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from megatron_ext.config import model_flags
 from megatron_ext.config.flag import Flag, flag
 from megatron_ext.config.grid import Grid
-from megatron_ext.config.plugins import NO_PLUGINS, Plugins
+from megatron_ext.config.plugins import Plugins
 
-weights = partial(flag, defines_weights=True)
 path = partial(flag, path=True)
 _SIGNALS = tuple(f"SIG{name}" for name in ("TERM", "INT", "HUP", "USR1", "USR2", "QUIT", "ALRM", "XCPU", "URG", "CONT"))
 
 
 @dataclass(frozen=True)
-class Model:
-    num_layers: int = weights(0, "Transformer layers. Required.", below=10_000)
-    hidden_size: int = weights(0, "Width of the residual stream. Required.", below=2**20)
-    ffn_hidden_size: int = weights(
-        0, "Width of the MLP: 4h, or with SwiGLU 8h/3 rounded down to a multiple of 64.", below=2**24
-    )
-    num_attention_heads: int = weights(0, "Query heads. Required.", below=2**16)
-    kv_channels: int = weights(0, "Width of a head: hidden size over heads, unless given.", below=2**20)
-    group_query_attention: bool = flag(False, "Share keys and values within groups of query heads.")
-    num_query_groups: int = weights(
-        0, "Key and value heads under --group-query-attention: 1, unless given.", below=2**16
-    )
-    seq_length: int = flag(0, "Tokens in a sample. Required.", below=2**24)
-    max_position_embeddings: int = weights(0, "Longest sequence: --seq-length, unless given.")
-    position_embedding_type: str = weights(
-        "learned_absolute",
-        "How positions are encoded. yarn is rope with --rope-type yarn.",
-        choices=("learned_absolute", "rope", "none", "yarn"),
-    )
-    rotary_base: int = weights(10_000, "RoPE's base frequency.")
-    rotary_percent: float = weights(1.0, "Share of each head that RoPE rotates.")
-    use_rope_scaling: bool = weights(False, "Stretch RoPE's low frequencies, as Llama 3.1 does.")
-    rope_scaling_factor: float = weights(8.0, "The stretch of --use-rope-scaling.", least=1)
-    normalization: str = weights("LayerNorm", "The norm.", choices=("LayerNorm", "RMSNorm"))
-    norm_epsilon: float = weights(1e-5, "The norm's epsilon.")
-    apply_layernorm_1p: bool = weights(False, "Store each norm's gain minus one.")
-    qk_layernorm: bool = weights(False, "Normalise each head's queries and keys.")
-    swiglu: bool = weights(False, "Use a gated SiLU MLP in place of GELU.")
-    gelu_form: str = weights(
-        "",
-        "GELU's and GeGLU's formula: tanh, or exact under --disable-bias-linear, as in Megatron-LM.",
-        choices=("tanh", "exact"),
-    )
-    disable_bias_linear: bool = weights(False, "Leave the biases out of the linear layers.")
-    add_qkv_bias: bool = weights(False, "Keep the query, key and value bias under --disable-bias-linear.")
-    untie_embeddings_and_output_weights: bool = weights(False, "Give the output layer its own weights.")
-    make_vocab_size_divisible_by: int = flag(128, "Pad the vocabulary to a multiple of this times TP.", below=2**24)
-    attention_dropout: float = flag(0.1, "Dropout on attention weights.", below=1)
-    hidden_dropout: float = flag(0.1, "Dropout on the embedding and on each residual branch.", below=1)
-    init_method_std: float = flag(0.02, "Spread of the first weights; output projections get it over sqrt(2 × layers).")
-    seed: int = flag(1234, "Seeds the first weights, the data order and dropout.", least=0)
-    output_init_method_std: float | None = flag(None, "Spread of the output projections' first weights, unscaled.")
-    activation: str = weights(
-        "", "The MLP's activation: gelu unless given, swiglu, geglu, quick-geglu, squared-relu, or a plugin's."
-    )
-    norm_placement: str = weights(
-        "pre", "A norm on each branch's input, on its output, or on both.", choices=("pre", "post", "sandwich")
-    )
-    qk_layernorm_across_heads: bool = weights(False, "Normalize a token's queries, and its keys, over all heads.")
-    parallel_residual: bool = weights(False, "Give attention and the MLP the same input, and add both outputs.")
-    embedding_scale: float = weights(1.0, "Multiply the embedding's output by this.", least=1e-30)
-    softmax_scale: float | None = weights(
-        None, "Multiply attention's logits by this: 1 / sqrt(a head's width), unless given.", least=1e-30
-    )
-    window_size: tuple[int, ...] = weights((), "LEFT,0: a token sees itself and the LEFT tokens before it.", least=0)
-    window_attn_skip_freq: str = weights(
-        "", "N: each N-th layer has no window. Or a list with 1 for each layer that has one.", pattern=True
-    )
-    window_rotary_base: int = weights(0, "Layers with a window take this RoPE base, and no scaling.")
-    no_rope_freq: str = weights(
-        "", "N: each N-th layer has no RoPE. Or a list with 1 for each layer that has none.", pattern=True
-    )
-    rotary_seq_len_interpolation_factor: float | None = weights(None, "Divide RoPE's positions by this.", least=1)
-    rope_type: str = weights("", "yarn stretches RoPE as YaRN does.", choices=("rope", "yarn"))
-    rotary_scaling_factor: float = weights(1.0, "YaRN: the stretch.", least=1)
-    yarn_original_max_position_embeddings: int = weights(4096, "YaRN: the length before the stretch.")
-    yarn_beta_fast: float = weights(32.0, "YaRN: channels that turn this often in that length stay.", least=1e-30)
-    yarn_beta_slow: float = weights(1.0, "YaRN: channels that turn this seldom are fully stretched.", least=1e-30)
-    no_yarn_correction_range_round_to_int: bool = weights(False, "YaRN: leave the bounds between the two unrounded.")
-    mscale: float = weights(1.0, "YaRN: rotated channels are multiplied by 1 + 0.1 × this × ln(stretch).")
-    mscale_all_dim: float = weights(0.0, "YaRN: and divided by the same expression of this.")
-    num_experts: int = weights(0, "Experts in each layer that has them.", below=2**14)
-    moe_layer_freq: str = weights(
-        "", "N: the first of every N layers has experts. Or a list with 1 for each layer that has them.", pattern=True
-    )
-    moe_ffn_hidden_size: int = weights(0, "Width of an expert: --ffn-hidden-size, unless given.", below=2**24)
-    moe_shared_expert_intermediate_size: int = weights(0, "Width of an MLP that every token passes too.", below=2**24)
-    moe_shared_expert_gate: bool = weights(False, "Multiply that MLP's output by a learned sigmoid.")
-    moe_router_topk: int = weights(2, "Experts for each token.")
-    moe_router_score_function: str = weights("softmax", "From logits to scores.", choices=("softmax", "sigmoid"))
-    moe_router_pre_softmax: bool = weights(False, "Take the softmax over all experts, not over the chosen ones.")
-    moe_router_topk_scaling_factor: float | None = weights(None, "Multiply the experts' sum by this.", least=1e-30)
-    moe_router_num_groups: int = weights(0, "Part the experts into this many groups.")
-    moe_router_group_topk: int = weights(0, "Choose a token's experts within its best groups, this many.")
-    moe_router_group_score_topk: int = weights(
-        0, "A group's score is the sum of this many of its best: top-k over group top-k, unless given."
-    )
-    moe_router_enable_expert_bias: bool = weights(False, "Even the load with a bias on the choice of experts.")
-    multi_latent_attention: bool = weights(False, "Make queries, keys and values from narrow latents.")
-    q_lora_rank: int = weights(0, "Latent attention: width of the queries' latent; none, unless given.", below=2**20)
-    kv_lora_rank: int = weights(32, "Latent attention: width of the keys' and values' latent.", below=2**20)
-    qk_head_dim: int = weights(128, "Latent attention: a query's channels without RoPE.", below=2**20)
-    qk_pos_emb_head_dim: int = weights(64, "Latent attention: a query's channels with RoPE.", below=2**20)
-    v_head_dim: int = weights(128, "Latent attention: a value's channels.", below=2**20)
-    latent_norm_epsilon: float | None = weights(None, "Epsilon of the latents' norms: --norm-epsilon, unless given.")
+class Model(
+    model_flags.RandomnessFlags,
+    model_flags.ExpertFlags,
+    model_flags.MLPFlags,
+    model_flags.NormFlags,
+    model_flags.PositionFlags,
+    model_flags.LatentAttentionFlags,
+    model_flags.AttentionFlags,
+    model_flags.SizeFlags,
+):
+    """A dataclass lists the fields of its last base first."""
 
     @property
     def tied(self) -> bool:
@@ -133,41 +50,66 @@ class Loss:
     z_loss_coeff: float = flag(0.0, "Add this times the squared log-sum-exp of each token's logits to the loss.")
     moe_router_load_balancing_type: tuple[str, ...] = flag(
         ("aux_loss",),
-        "Balance the experts' load over each sample, over the global batch, or both. aux_loss is seq_aux_loss.",
+        "Balance the experts' load over each sample, over the global batch, or both. aux_loss means seq_aux_loss.",
         choices=("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
     )
-    moe_aux_loss_coeff: tuple[float, ...] = flag((0.0,), "The weight of each of those losses, in every layer.")
+    moe_aux_loss_coeff: tuple[float, ...] = flag((0.0,), "The weight of each balance loss, in every layer.")
     moe_z_loss_coeff: float = flag(0.0, "Add this times the squared log-sum-exp of each router's logits.")
-    moe_router_bias_update_rate: float = flag(1e-3, "The step of the experts' bias after each update.")
+    moe_router_bias_update_rate: float = flag(1e-3, "The step by which the experts' bias moves after each update.")
     moe_router_force_load_balancing: bool = flag(False, "Route by fixed random logits. For benchmarks and tests only.")
 
 
 @dataclass(frozen=True)
-class Extensions:
-    plugin: tuple[str, ...] = path((), "Python files or modules with your own parts, loss terms, metrics and flags.")
+class Data:
+    data_path: tuple[str, ...] = path((), "Token files: `P`, `P1 P2` weighted by size, or `w1 P1 w2 P2`.")
+    split: str = flag("969,30,1", "Proportions of each --data-path's documents for training, validation and test.")
+    train_data_path: tuple[str, ...] = path((), "Training files, in place of --data-path.")
+    valid_data_path: tuple[str, ...] = path((), "Validation files, with --train-data-path.")
+    test_data_path: tuple[str, ...] = path((), "Test files, with --train-data-path.")
+    data_args_path: str = path("", "A text file that holds the value of --data-path.")
+    mock_data: bool = flag(False, "Train on seeded random tokens.")
+    num_workers: int = flag(2, "Threads that read batches ahead of training; at most 4 are used.", least=0, below=257)
+    reset_position_ids: bool = flag(False, "Count positions from the start of each document.")
+    reset_attention_mask: bool = flag(False, "Keep attention inside each document.")
+    eod_mask_loss: bool = flag(False, "Take no loss where the input is the end-of-document token.")
+    mean_document_length: int = flag(
+        4096, "The mean number of tokens in a document. The planner uses it under --reset-attention-mask."
+    )
 
 
 @dataclass(frozen=True)
-class Kernels:
-    transformer_impl: str = flag(
-        "local", "Our tuned layers, or megatron-core's TE spec.", choices=("local", "transformer_engine")
+class Tokenizer:
+    tokenizer_type: str = flag(
+        "",
+        "The kind of tokenizer. By default it follows from the other tokenizer flags.",
+        choices=(
+            "SentencePieceTokenizer",
+            "GPTSentencePieceTokenizer",
+            "Llama2Tokenizer",
+            "HuggingFaceTokenizer",
+            "GPT2BPETokenizer",
+            "NullTokenizer",
+        ),
     )
-    compile: bool | None = flag(None, "Use torch.compile. On for a GPU and off for a CPU, unless given.")
-    deterministic_mode: bool = flag(False, "Use only kernels that repeat bit for bit.")
-
-    @property
-    def te(self) -> bool:
-        return self.transformer_impl == "transformer_engine"
-
-    def compiles(self, on_gpu: bool) -> bool:
-        """Our layers whole, or the small fusions between Transformer Engine's; and the loss."""
-        return on_gpu if self.compile is None else self.compile
+    tokenizer_model: str = path("", "A SentencePiece model, or a Hugging Face name, folder or tokenizer.json.")
+    vocab_file: str = path("", "GPT-2's vocab.json.")
+    merge_file: str = path("", "GPT-2's merges.txt.")
+    vocab_size: int = flag(
+        0,
+        "NullTokenizer takes the ids below this, and ends documents with this id. Otherwise it enlarges the model's.",
+        below=2**31,
+    )
+    eod_token: str = flag(
+        "", "The token that ends a document, as it is spelled. The default is the tokenizer's end token."
+    )
 
 
 @dataclass(frozen=True)
 class Batch:
-    micro_batch_size: int = flag(0, "Samples in one forward pass of one rank. Required.", below=2**24)
-    global_batch_size: int = flag(0, "Samples in one update: microbatch × DP, unless given.", below=2**24)
+    micro_batch_size: int = flag(0, "Number of samples in one forward pass of one rank. Required.", below=2**24)
+    global_batch_size: int = flag(
+        0, "Number of samples in one update. The default is the microbatch size × DP.", below=2**24
+    )
     rampup_batch_size: tuple[int, ...] = flag(
         (), "START STEP SAMPLES: grow the global batch from START, by STEP, over SAMPLES samples.", least=0
     )
@@ -201,36 +143,38 @@ class Batch:
 class Optimizer:
     optimizer: str = flag(
         "adam",
-        "AdamW; or Muon for the blocks' matrices and AdamW for the rest. dist_muon is muon.",
+        "adam is AdamW. muon and dist_muon use Muon for the blocks' matrices, and AdamW for the rest.",
         choices=("adam", "muon", "dist_muon"),
     )
-    adam_beta1: float = flag(0.9, "Decay of the first moment.", below=1)
-    adam_beta2: float = flag(0.999, "Decay of the second moment.", below=1)
+    adam_beta1: float = flag(0.9, "Decay rate of Adam's first moment.", below=1)
+    adam_beta2: float = flag(0.999, "Decay rate of Adam's second moment.", below=1)
     adam_eps: float = flag(1e-8, "Adam's epsilon.", least=1e-30)
-    weight_decay: float = flag(0.01, "Weight decay; not on biases and norms.")
+    weight_decay: float = flag(0.01, "Weight decay. Biases and norms never decay.")
+    no_embedding_weight_decay: bool = flag(False, "Leave the embeddings, and so a tied output layer, out of the decay.")
     clip_grad: float = flag(1.0, "Clip the gradient to this norm; 0 turns clipping off.")
     use_precision_aware_optimizer: bool = flag(False, "Allow Adam's moments to be stored in bf16.")
-    exp_avg_dtype: str = flag("fp32", "Storage of the first moment.", choices=("fp32", "bf16"))
-    exp_avg_sq_dtype: str = flag("fp32", "Storage of the second moment.", choices=("fp32", "bf16"))
-    no_embedding_weight_decay: bool = flag(False, "Leave the embeddings, and so a tied output layer, out of the decay.")
-    muon_momentum: float = flag(0.9, "Decay of Muon's momentum.", below=1)
+    exp_avg_dtype: str = flag("fp32", "The type in which the first moment is stored.", choices=("fp32", "bf16"))
+    exp_avg_sq_dtype: str = flag("fp32", "The type in which the second moment is stored.", choices=("fp32", "bf16"))
+    muon_momentum: float = flag(0.9, "Decay rate of Muon's momentum.", below=1)
     muon_use_nesterov: bool = flag(False, "Use Nesterov's form of the momentum.")
     muon_no_split_qkv: bool = flag(False, "Orthogonalize queries, keys and values as one matrix.")
     muon_scale_mode: str = flag(
         "spectral",
-        "Scale an update by the root of: its longer side; outputs over inputs; or that, but at least 1.",
+        "Scale each update by sqrt(max(rows, columns)), sqrt(rows / columns), or sqrt(max(1, rows / columns)).",
         choices=("spectral", "unit_rms_norm", "shape_scaling"),
     )
-    muon_extra_scale_factor: float = flag(1.0, "And by this. With 0.2 and spectral, AdamW's rate suits Muon.")
-    muon_num_ns_steps: int = flag(5, "Newton-Schulz iterations.", below=100)
+    muon_extra_scale_factor: float = flag(
+        1.0, "Also scale each update by this. With 0.2 and spectral, AdamW's learning rate suits Muon."
+    )
+    muon_num_ns_steps: int = flag(5, "Number of Newton-Schulz iterations.", below=100)
     muon_fp32_matmul_prec: str = flag(
         "",
-        "Iterate in bf16 (low, medium) or in fp32 (high, highest): in fp32 only in an fp32 run, unless given.",
+        "Iterate in bf16 (low, medium) or in fp32 (high, highest). By default only an fp32 run uses fp32.",
         choices=("low", "medium", "high", "highest"),
     )
     muon_tp_mode: str = flag(
         "duplicated",
-        "Matrices are always orthogonalized whole; blockwise gets a note.",
+        "Accepted for Megatron-LM's scripts. Matrices are always orthogonalized whole.",
         choices=("blockwise", "duplicated", "distributed"),
     )
 
@@ -244,22 +188,26 @@ class Schedule:
     lr: float | None = flag(None, "Peak learning rate. Required.")
     min_lr: float = flag(0.0, "Learning rate at the end of the decay.")
     decoupled_lr: float | None = flag(None, "Peak learning rate of the word embedding and the output layer.")
-    decoupled_min_lr: float | None = flag(None, "Their final learning rate: --min-lr, unless given.")
+    decoupled_min_lr: float | None = flag(
+        None, "Final learning rate of the word embedding and the output layer. The default is --min-lr."
+    )
     lr_decay_style: str = flag(
         "linear", "Shape of the decay.", choices=("constant", "linear", "cosine", "inverse-square-root", "WSD")
     )
-    lr_decay_iters: int = flag(0, "Iteration at which the decay ends: the run's last, unless given.")
-    lr_decay_samples: int = flag(0, "The same in samples, with --train-samples.")
+    lr_decay_iters: int = flag(0, "The iteration at which the decay ends. The default is the run's last.")
+    lr_decay_samples: int = flag(0, "The sample at which the decay ends, with --train-samples.")
     lr_warmup_iters: int = flag(0, "Iterations of linear warm-up.", least=0)
-    lr_warmup_samples: int = flag(0, "The same in samples, with --train-samples.", least=0)
-    lr_warmup_fraction: float | None = flag(None, "The warm-up as a share of the decay's length.", below=1)
+    lr_warmup_samples: int = flag(0, "Samples of linear warm-up, with --train-samples.", least=0)
+    lr_warmup_fraction: float | None = flag(
+        None, "Length of the warm-up, as a fraction of the decay's length.", below=1
+    )
     lr_warmup_init: float = flag(0.0, "Learning rate at the start of the warm-up.")
     lr_wsd_decay_iters: int = flag(0, "Iterations in WSD's final decay.")
-    lr_wsd_decay_samples: int = flag(0, "The same in samples, with --train-samples.")
+    lr_wsd_decay_samples: int = flag(0, "Samples in WSD's final decay, with --train-samples.")
     lr_wsd_decay_style: str = flag(
         "exponential", "Shape of WSD's final decay.", choices=("exponential", "linear", "cosine", "minus_sqrt")
     )
-    override_opt_param_scheduler: bool = flag(False, "On a resume, follow these flags, as always, but without a note.")
+    override_opt_param_scheduler: bool = flag(False, "On a resume, follow the given schedule without printing a note.")
     use_checkpoint_opt_param_scheduler: bool = flag(False, "On a resume, keep the checkpoint's schedule.")
 
 
@@ -268,21 +216,23 @@ class Precision:
     bf16: bool = flag(False, "Compute in bfloat16 over fp32 master weights.")
     fp16: bool = flag(False, "Compute in float16 over fp32 master weights, with loss scaling.")
     loss_scale: float | None = flag(None, "A fixed fp16 loss scale, in place of the dynamic one.", least=1e-30)
-    initial_loss_scale: float = flag(2.0**32, "First dynamic loss scale.", least=1e-30)
-    min_loss_scale: float = flag(1.0, "Lowest dynamic loss scale.", least=1e-30)
+    initial_loss_scale: float = flag(2.0**32, "Initial value of the dynamic loss scale.", least=1e-30)
+    min_loss_scale: float = flag(1.0, "Lowest value of the dynamic loss scale.", least=1e-30)
     loss_scale_window: int = flag(1000, "Iterations without overflow after which the scale doubles.")
-    hysteresis: int = flag(2, "Overflows before the scale halves.")
+    hysteresis: int = flag(2, "Number of overflows after which the loss scale halves.")
     accumulate_allreduce_grads_in_fp32: bool = flag(
-        False, "Sum gradients in fp32. Always so, except under --grad-reduce-in-bf16."
+        False, "Sum gradients in fp32. They always are, except under --grad-reduce-in-bf16."
     )
     grad_reduce_in_bf16: bool = flag(False, "Sum gradients in bf16, to halve their traffic.")
-    calculate_per_token_loss: bool = flag(False, "Average the loss over the global batch's tokens. Always so.")
+    calculate_per_token_loss: bool = flag(False, "Average the loss over the global batch's tokens. It always is.")
     fp8_format: str = flag(
-        "", "Train the blocks' dense matmuls in FP8: all in E4M3, or gradients in E5M2.", choices=("e4m3", "hybrid")
+        "",
+        "Run the blocks' dense matmuls in FP8. e4m3 uses E4M3 throughout, and hybrid uses E5M2 for gradients.",
+        choices=("e4m3", "hybrid"),
     )
     fp8_recipe: str = flag(
         "delayed",
-        "What shares a scale. delayed runs as tensorwise. The last two need Transformer Engine.",
+        "How FP8 tensors are scaled. delayed runs as tensorwise.",
         choices=("delayed", "tensorwise", "blockwise", "mxfp8"),
     )
 
@@ -299,37 +249,48 @@ class Precision:
 @dataclass(frozen=True)
 class Parallel:
     nproc: int = flag(0, "Start this many ranks on this machine.", below=257)
+    distributed_backend: str = flag(
+        "",
+        "gloo trains on CPUs even where there is a GPU. nccl uses the GPUs if there are any.",
+        choices=("nccl", "gloo"),
+    )
     auto_parallel: bool = flag(False, "Take the planner's best layout for the ranks at hand, keeping the flags given.")
-    tensor_model_parallel_size: int = flag(1, "TP: ranks that share each layer.")
-    pipeline_model_parallel_size: int = flag(1, "PP: stages that share the stack of layers.")
+    tensor_model_parallel_size: int = flag(
+        1, "Tensor parallelism (TP): the number of ranks that each layer is split over."
+    )
+    sequence_parallel: bool = flag(False, "Split norms, dropout and the residual stream over the TP ranks too.")
+    tp_comm_overlap: bool = flag(False, "Run sequence parallelism's transfers in pieces, beside their matmuls.")
+    pipeline_model_parallel_size: int = flag(
+        1, "Pipeline parallelism (PP): the number of stages that the layers are split over."
+    )
+    num_virtual_stages_per_pipeline_rank: int = flag(
+        1, "Interleave the pipeline, with this many chunks on each rank (VPP)."
+    )
     num_layers_per_virtual_pipeline_stage: int = flag(0, "Interleave the pipeline, in chunks of this many layers.")
-    num_virtual_stages_per_pipeline_rank: int = flag(1, "VPP: interleave the pipeline, with this many chunks a rank.")
     decoder_first_pipeline_num_layers: int = flag(0, "Layers on the first stage, where it differs from the rest.")
     decoder_last_pipeline_num_layers: int = flag(0, "Layers on the last stage, where it differs from the rest.")
     account_for_embedding_in_pipeline_split: bool = flag(False, "Count the embedding as a layer when splitting.")
     account_for_loss_in_pipeline_split: bool = flag(False, "Count the loss as a layer when splitting.")
-    sequence_parallel: bool = flag(False, "Split norms, dropout and the residual stream over the TP ranks too.")
+    no_overlap_p2p_communication: bool = flag(
+        False, "Wait for each of the pipeline's sends, and batch them on GPUs. Try it if a pipeline hangs."
+    )
+    context_parallel_size: int = flag(
+        1, "Context parallelism (CP): the number of ranks that each sample's tokens are split over."
+    )
+    cp_comm_type: tuple[str, ...] = flag(
+        (),
+        "a2a exchanges tokens for heads, and allgather gathers the keys. The default is a2a where the heads divide.",
+        choices=("a2a", "allgather", "all_gather", "p2p", "a2a+p2p"),
+    )
+    expert_model_parallel_size: int = flag(
+        1, "Expert parallelism (EP): the number of ranks that each layer's experts are split over."
+    )
     use_distributed_optimizer: bool = flag(False, "Shard the optimizer over the DP ranks: --zero-stage 1.")
     overlap_grad_reduce: bool = flag(False, "Reduce gradients during the backward pass.")
     overlap_param_gather: bool = flag(False, "Gather the updated weights during the next forward pass.")
-    ddp_bucket_size: int = flag(0, "Parameters in an overlapped transfer: 40 million or more, unless given.")
-    distributed_backend: str = flag(
-        "", "gloo trains on CPUs even beside a GPU; nccl uses the GPUs if there are any.", choices=("nccl", "gloo")
+    ddp_bucket_size: int = flag(
+        0, "Number of parameters in each overlapped transfer. The default is 40 million or more."
     )
-    distributed_timeout_minutes: float = flag(
-        10.0, "End the job when a rank is silent or stuck for this long.", least=0.05, below=10**6
-    )
-    no_overlap_p2p_communication: bool = flag(
-        False, "Wait for each of the pipeline's sends, and on GPUs batch them. Slower; try it if a pipeline hangs."
-    )
-    expert_model_parallel_size: int = flag(1, "EP: ranks that share out each layer's experts, from among TP × CP × DP.")
-    context_parallel_size: int = flag(1, "CP: ranks that share out each sample's tokens.")
-    cp_comm_type: tuple[str, ...] = flag(
-        (),
-        "a2a trades tokens for heads; allgather gathers the keys. Otherwise a2a where the heads divide.",
-        choices=("a2a", "allgather", "all_gather", "p2p", "a2a+p2p"),
-    )
-    tp_comm_overlap: bool = flag(False, "Run sequence parallelism's transfers in pieces, beside their matmuls.")
 
     @property
     def tp(self) -> int:
@@ -374,87 +335,80 @@ class Parallel:
 @dataclass(frozen=True)
 class Memory:
     zero_stage: int = flag(
-        0, "Shard over DP: 1 the optimizer, 2 also gradients, 3 also weights.", choices=(0, 1, 2, 3), least=0
+        0,
+        "Shard over DP. Stage 1 shards the optimizer, 2 also the gradients, and 3 also the weights.",
+        choices=(0, 1, 2, 3),
+        least=0,
     )
-    zero_shard_size: int = flag(0, "Stages 2 and 3: shard within groups of this many DP ranks; all, unless given.")
+    zero_shard_size: int = flag(
+        0, "At stages 2 and 3, shard within groups of this many DP ranks. By default all ranks form one group."
+    )
     cpu_offload: bool = flag(False, "Keep the sharded state in host memory, and update it there.")
     recompute_activations: bool = flag(False, "The same as --recompute-granularity selective.")
     recompute_granularity: str = flag(
-        "none", "Recompute the cheap parts of each layer, or whole layers.", choices=("none", "selective", "full")
+        "none",
+        "Recompute the cheap parts of each layer (selective), or whole layers (full).",
+        choices=("none", "selective", "full"),
     )
     recompute_method: str = flag(
-        "uniform", "Full: all layers in groups, or only each chunk's first layers.", choices=("uniform", "block")
+        "uniform",
+        "Under full recomputation, recompute all layers in groups (uniform), or each chunk's first layers (block).",
+        choices=("uniform", "block"),
     )
-    recompute_num_layers: int = flag(1, "Full: the layers in a group (uniform), or the layers recomputed (block).")
+    recompute_num_layers: int = flag(
+        1, "The number of layers in each group (uniform), or recomputed in each chunk (block)."
+    )
 
 
 @dataclass(frozen=True)
-class Data:
-    data_path: tuple[str, ...] = path((), "Token files: `P`, `P1 P2` weighted by size, or `w1 P1 w2 P2`.")
-    split: str = flag("969,30,1", "Shares of each --data-path's documents for training, validation and test.")
-    train_data_path: tuple[str, ...] = path((), "Training files, in place of --data-path.")
-    valid_data_path: tuple[str, ...] = path((), "Validation files, with --train-data-path.")
-    test_data_path: tuple[str, ...] = path((), "Test files, with --train-data-path.")
-    data_args_path: str = path("", "A text file that holds the value of --data-path.")
-    mock_data: bool = flag(False, "Train on seeded random tokens.")
-    num_workers: int = flag(2, "Threads that read batches ahead of training; at most 4 are used.", least=0, below=257)
-    reset_position_ids: bool = flag(False, "Count positions from the start of each document.")
-    reset_attention_mask: bool = flag(False, "Keep attention inside each document.")
-    eod_mask_loss: bool = flag(False, "Take no loss where the input is the end-of-document token.")
-    mean_document_length: int = flag(4096, "For the planner: the tokens in a document, under --reset-attention-mask.")
-
-
-@dataclass(frozen=True)
-class Tokenizer:
-    tokenizer_type: str = flag(
-        "",
-        "The kind of tokenizer: told from the other tokenizer flags, unless given.",
-        choices=(
-            "SentencePieceTokenizer",
-            "GPTSentencePieceTokenizer",
-            "Llama2Tokenizer",
-            "HuggingFaceTokenizer",
-            "GPT2BPETokenizer",
-            "NullTokenizer",
-        ),
+class Kernels:
+    transformer_impl: str = flag(
+        "local", "Use our own layers (local), or Transformer Engine's.", choices=("local", "transformer_engine")
     )
-    tokenizer_model: str = path("", "A SentencePiece model, or a Hugging Face name, folder or tokenizer.json.")
-    vocab_file: str = path("", "GPT-2's vocab.json.")
-    merge_file: str = path("", "GPT-2's merges.txt.")
-    vocab_size: int = flag(
-        0,
-        "NullTokenizer: ids below this, which itself ends a document. Others: a larger model vocabulary.",
-        below=2**31,
-    )
-    eod_token: str = flag("", "The token that ends a document, as it is spelled: the tokenizer's own, unless given.")
+    compile: bool | None = flag(None, "Use torch.compile. By default it is on for a GPU and off for a CPU.")
+    deterministic_mode: bool = flag(False, "Use only kernels that repeat bit for bit.")
+
+    @property
+    def te(self) -> bool:
+        return self.transformer_impl == "transformer_engine"
+
+    def compiles(self, on_gpu: bool) -> bool:
+        """Our layers whole, or the small fusions between Transformer Engine's; and the loss."""
+        return on_gpu if self.compile is None else self.compile
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     save: str = path("", "Write checkpoints in this folder: at each interval, on a stop, and at the end.")
     save_interval: int = flag(0, "Iterations between checkpoints.")
-    keep_checkpoints: int = flag(0, "Keep only this many of the newest checkpoints: all, unless given.")
+    keep_checkpoints: int = flag(0, "Keep only this many of the newest checkpoints. By default all are kept.")
+    save_retain_interval: int = flag(
+        0, "Keep the checkpoints at multiples of this iteration. Of the others, keep --keep-checkpoints, or else one."
+    )
     async_save: bool = flag(False, "Go on training while a checkpoint is written, from a copy in host memory.")
     no_save_optim: bool = flag(False, "Leave Adam's state out of checkpoints.")
-    load: str = path("", "Go on from this folder's latest checkpoint. If it is --save and empty, start a new run.")
-    ckpt_step: int | None = flag(
-        None, "Load this iteration, not the latest: of --branch-from, --pretrained-checkpoint or --load.", least=0
-    )
-    finetune: bool = flag(False, "Take only the weights from --load, and start at iteration 1.")
-    pretrained_checkpoint: str = path("", "Fine-tune from this folder while --load has no checkpoint.")
-    no_load_optim: bool = flag(False, "Go on with a fresh Adam state.")
-    no_load_rng: bool = flag(False, "Changes nothing: dropout follows from the seed and the iteration.")
-    exit_on_missing_checkpoint: bool = flag(False, "Refuse to start a new run, even where --load is --save.")
+    save_wgrads_interval: int = flag(0, "Iterations between saves of every weight's gradient, in wgrads/ under --save.")
     ckpt_format: str = flag(
         "torch_dist",
         "Checkpoints are always torch_dist; another value gets a note.",
         choices=("torch_dist", "torch", "torch_dcp", "fsdp_dtensor", "zarr"),
     )
+    load: str = path("", "Go on from this folder's latest checkpoint. If it is --save and empty, start a new run.")
+    ckpt_step: int | None = flag(
+        None,
+        "Load this iteration of --branch-from, --pretrained-checkpoint or --load, in place of the latest.",
+        least=0,
+    )
+    finetune: bool = flag(False, "Take only the weights from --load, and start at iteration 1.")
+    pretrained_checkpoint: str = path("", "Fine-tune from this folder while --load has no checkpoint.")
+    branch_from: str = path("", "Start a new run from this run's whole state, unless --save already has a checkpoint.")
     eval_only: bool = flag(False, "Load, evaluate, record and exit.")
-    use_checkpoint_args: bool = flag(False, "Take the model's flags from a Megatron-LM checkpoint, as ours always do.")
-    branch_from: str = path("", "Go on from this run's whole state as a new run, while --save has no checkpoint.")
-    save_retain_interval: int = flag(0, "Keep these milestones for good; of the rest, --keep-checkpoints, or else one.")
-    save_wgrads_interval: int = flag(0, "Iterations between saves of every weight's gradient, in wgrads/ under --save.")
+    use_checkpoint_args: bool = flag(
+        False, "Take the model's flags from a Megatron-LM checkpoint. Our own checkpoints always supply them."
+    )
+    no_load_optim: bool = flag(False, "Go on with a fresh Adam state.")
+    no_load_rng: bool = flag(False, "Has no effect, since dropout follows from the seed and the iteration.")
+    exit_on_missing_checkpoint: bool = flag(False, "Refuse to start a new run, even where --load is --save.")
 
 
 @dataclass(frozen=True)
@@ -462,75 +416,86 @@ class Faults:
     exit_interval: int = flag(0, "Save and stop at each multiple of this iteration.")
     exit_duration_in_mins: float | None = flag(None, "Save and stop after this long.", least=1e-6)
     exit_margin_in_mins: float = flag(
-        5.0, "Save and stop this long before SLURM's time limit; at most a quarter of it."
+        5.0, "Save and stop this long before SLURM's time limit. The margin is at most a quarter of the limit."
     )
-    exit_signal_handler: bool = flag(False, "Save and stop on USR1, USR2, TERM, HUP or Ctrl-C. Always so.")
+    exit_signal: str = flag("SIGTERM", "One more signal on which to save and stop.", choices=_SIGNALS)
+    exit_signal_handler: bool = flag(
+        False, "Save and stop on USR1, USR2, TERM, HUP or Ctrl-C. The trainer always does."
+    )
+    distributed_timeout_minutes: float = flag(
+        10.0, "End the job when a rank is silent or stuck for this long.", least=0.05, below=10**6
+    )
     spike_factor: float | None = flag(
         None, "Skip an update whose gradient norm is this many times the recent median, and allow rollbacks.", least=1
     )
     skip_patience: int = flag(10, "After this many skips in a row, roll back, or else end the run.")
-    max_rollbacks: int = flag(3, "Rollbacks in the whole run, under --spike-factor.", least=0)
-    exit_signal: str = flag("SIGTERM", "One more signal on which to save and stop.", choices=_SIGNALS)
+    max_rollbacks: int = flag(3, "The most rollbacks in the whole run, under --spike-factor.", least=0)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    eval_interval: int = flag(1000, "Iterations between evaluations. There is also one at the end.")
+    eval_iters: int = flag(100, "Global batches in an evaluation. 0 turns evaluation off.", least=0, below=10**7)
+    eval_samples_per_source: int = flag(
+        512, "The most samples on which each source's own validation loss is measured.", below=10**9
+    )
+    multiple_validation_sets: bool = flag(False, "Give each source all of --eval-iters, and print each one's loss.")
+    validation_set_names: tuple[str, ...] = flag((), "A name for each validation source. The default is its path.")
+    full_validation: bool = flag(False, "Evaluate on all of the validation data, whatever --eval-iters says.")
+    eval_tasks: tuple[str, ...] = path((), "Tasks of lm-evaluation-harness to score: names, YAML files or folders.")
+    eval_tasks_interval: int = flag(0, "Iterations between scorings of the tasks. The default is --eval-interval.")
+    eval_tasks_limit: int = flag(0, "Score only this many documents of each task. By default all are scored.")
+    eval_tasks_fewshot: int | None = flag(
+        None, "Number of solved examples before each question. The default is the task's own.", least=0, below=10**4
+    )
 
 
 @dataclass(frozen=True)
 class Logging:
-    eval_interval: int = flag(1000, "Iterations between evaluations; there is also one at the end.")
-    eval_iters: int = flag(100, "Global batches in an evaluation; 0 turns evaluation off.", least=0, below=10**7)
     log_interval: int = flag(100, "Iterations between lines of the log.")
     log_throughput: bool = flag(False, "Add TFLOP/s per rank to each line.")
     log_params_norm: bool = flag(False, "Record the norm of the weights.")
+    log_layer_norms: bool = flag(False, "Record each layer's gradient, weight and update norm, at --log-interval.")
     metrics_file: str = path("", "Append one JSON record for each iteration and event.")
     tensorboard_dir: str = path("", "Log to TensorBoard, in this folder.")
     wandb_project: str = flag("", "Log to Weights & Biases, in this project.")
     wandb_exp_name: str = flag("", "The W&B run's name.")
     wandb_entity: str = flag("", "The W&B team or user.")
-    wandb_save_dir: str = path("", "Where W&B keeps its files: --save, or else the working folder, unless given.")
+    wandb_save_dir: str = path("", "Where W&B keeps its files. The default is --save, or else the working folder.")
     profile: bool = flag(False, "Write a PyTorch trace of some iterations, and print where their time went.")
     profile_step_start: int = flag(10, "The trace starts after this iteration.", least=0)
     profile_step_end: int = flag(12, "The trace ends with this iteration.")
     profile_ranks: tuple[int, ...] = flag((0,), "The ranks to trace.", least=0)
     profile_dir: str = path("profile", "The folder for the traces.")
-    log_layer_norms: bool = flag(False, "Record each layer's gradient, weight and update norm, at --log-interval.")
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    eval_samples_per_source: int = flag(512, "Most samples behind each source's own validation loss.", below=10**9)
-    multiple_validation_sets: bool = flag(False, "Give each source all of --eval-iters, and print each one's loss.")
-    validation_set_names: tuple[str, ...] = flag((), "A name for each validation source: its path, unless given.")
-    full_validation: bool = flag(False, "Evaluate on all of the validation data, whatever --eval-iters says.")
-    eval_tasks: tuple[str, ...] = path((), "Tasks of lm-evaluation-harness to score: names, YAML files or folders.")
-    eval_tasks_interval: int = flag(0, "Iterations between scorings of the tasks: --eval-interval, unless given.")
-    eval_tasks_limit: int = flag(0, "Score only this many documents of each task: all, unless given.")
-    eval_tasks_fewshot: int | None = flag(
-        None, "Solved examples before each question: the task's own number, unless given.", least=0, below=10**4
-    )
+class Extensions:
+    plugin: tuple[str, ...] = path((), "Python files or modules with your own parts, loss terms, metrics and flags.")
 
 
 @dataclass(frozen=True)
 class Config:
     model: Model
-    kernels: Kernels
+    loss: Loss
+    data: Data
+    tokenizer: Tokenizer
     batch: Batch
     optimizer: Optimizer
     schedule: Schedule
     precision: Precision
     parallel: Parallel
     memory: Memory
-    data: Data
-    tokenizer: Tokenizer
+    kernels: Kernels
     checkpoint: Checkpoint
     faults: Faults
+    evaluation: Evaluation
     logging: Logging
-    # Not flags: the ranks at hand, and the tokens that the model can predict.
-    world_size: int = 1
-    vocab: int = 0
-    loss: Loss = dataclasses.field(default_factory=Loss)
-    extensions: Extensions = dataclasses.field(default_factory=Extensions)
-    # Not a section either: the values of the flags that the plugins declare.
-    plugins: Plugins = NO_PLUGINS
-    evaluation: Evaluation = dataclasses.field(default_factory=Evaluation)
+    extensions: Extensions
+    # Not sections: the ranks at hand, the tokens that the model can predict, and the values of the plugins' flags.
+    world_size: int
+    vocab: int
+    plugins: Plugins
 
     @cached_property
     def grid(self) -> Grid:

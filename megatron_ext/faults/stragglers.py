@@ -55,16 +55,16 @@ class Pace:
 
 
 class Stragglers:
-    def __init__(self, tp: int) -> None:
-        self._tp = tp
+    def __init__(self, group: int) -> None:
+        self._group = group
         self._streaks: Counter[tuple[int, str]] = Counter()
 
     def update(self, table: np.ndarray, seconds: float) -> list[tuple[list[int], str]]:
         """`table` has a row for each rank: `Pace.take`, then its wait for data. Returns those newly found slow."""
         slow = {}
-        # The ranks of a TP group wait for each other inside a layer, so layers can only convict a whole group.
+        # The ranks of a TP, CP or EP group wait for each other inside a layer, so layers can only convict all of it.
         for work, rows, width in (
-            ("its layers take", table[:: self._tp, 0:2], self._tp),
+            ("its layers take", table[:: self._group, 0:2], self._group),
             ("its update takes", table[:, 2:4], 1),
         ):
             known = np.sort(rows[np.isfinite(rows[:, 0]), 0])

@@ -215,8 +215,12 @@ def _unless_stuck(action: Callable[[], Any], seconds: float = _SILENCE_SECONDS) 
             result.append(action())
 
     thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(seconds)
+    try:
+        thread.start()
+    except RuntimeError:  # the rank has run out of memory, and has none for a thread's stack
+        run()
+    else:
+        thread.join(seconds)
     return result[0] if result else None
 
 

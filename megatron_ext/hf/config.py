@@ -39,7 +39,7 @@ def from_hugging_face(config: dict[str, Any]) -> tuple[dict[str, Any], int]:
         raise InputError(f"cannot be imported: a field of its config.json is of the wrong kind ({error})") from None
 
 
-def _config_as(family: Family, model: Model, vocab: int) -> dict[str, Any]:
+def to_hugging_face(model: Model, vocab: int, family: Family) -> dict[str, Any]:
     return family.write(model) | {
         "model_type": family.model_type,
         "architectures": [family.class_name],
@@ -54,7 +54,7 @@ def what_it_lacks(family: Family, model: Model) -> list[str]:
 
     So a new flag or activation cannot be exported as something else: it is refused until a family writes it.
     """
-    parsed = parse(to_argv(from_hugging_face(_config_as(family, model, 1))[0]))
+    parsed = parse(to_argv(from_hugging_face(to_hugging_face(model, 1, family))[0]))
     again = replace(resolve(parsed.values).model, apply_layernorm_1p=model.apply_layernorm_1p)
     lost = [_as_typed(name, getattr(model, name)) for name in differences(model, again)]
     if family.needs_whole_heads and model.hidden_size % model.num_attention_heads:
@@ -88,12 +88,3 @@ def choose(model: Model, qwen_tokenizer: bool = True, preferred: str = "") -> tu
     raise InputError(
         f"no Hugging Face family has this model. The nearest is {family.title}, which has no: {'; '.join(lacking)}"
     )
-
-
-def as_exported(model: Model, qwen_tokenizer: bool) -> Model:
-    """The model with the biases that Hugging Face's form of it cannot leave out."""
-    return choose(model, qwen_tokenizer)[1]
-
-
-def to_hugging_face(model: Model, vocab: int, family: Family | None = None) -> dict[str, Any]:
-    return _config_as(family or choose(model)[0], model, vocab)

@@ -36,7 +36,7 @@ def _tensor(reader: Reader, link: Link, gain_offset: int, dtype: torch.dtype) ->
         reader.fill(link.pieces(tensor))
     if link.role is Role.STATE:  # a router's bias, whose steps are too small for 16 bits
         return tensor
-    return (tensor + gain_offset if link.is_gain else tensor).to(dtype)
+    return (tensor + gain_offset if link.role is Role.GAIN else tensor).to(dtype)
 
 
 def _write_weights(

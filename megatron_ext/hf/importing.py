@@ -86,7 +86,7 @@ def _pieces(source: str, weights: Weights, table: list[Link]) -> Iterator[Piece]
         yield from link.pieces(tensor)
 
 
-def import_model(source: str, save: str, say: Say = lambda note: None) -> tuple[Config, Tokenizer]:
+def import_model(source: str, save: str, say: Say) -> tuple[Config, Tokenizer]:
     target = Folder(save)
     if target.is_used():
         raise InputError(f"--save {save} already holds checkpoints; give another folder")

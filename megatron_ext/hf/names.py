@@ -8,7 +8,6 @@ from torch import Tensor
 from megatron_ext.architecture import Role, Stored, describe
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.config.schema import Model
-from megatron_ext.hf.config import choose
 from megatron_ext.hf.family import Family, Name
 
 
@@ -20,27 +19,23 @@ class Link:
     key: str
     global_shape: tuple[int, ...]
     # Its index along the stored tensor's leading axes.
-    layer: tuple[int, ...]
+    index: tuple[int, ...]
     # Our rows, in their order.
     rows: list[range]
     # GPT-2 stores its layers' matrices as [in, out].
-    transposed: bool = False
-    role: Role = Role.MATRIX
+    transposed: bool
+    role: Role
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = (sum(map(len, self.rows)), *self.global_shape[len(self.layer) + 1 :])
+        shape = (sum(map(len, self.rows)), *self.global_shape[len(self.index) + 1 :])
         return shape[::-1] if self.transposed else shape
-
-    @property
-    def is_gain(self) -> bool:
-        return self.role is Role.GAIN
 
     def pieces(self, theirs: Tensor) -> Iterator[Piece]:
         parts = (theirs.T if self.transposed else theirs).split([len(rows) for rows in self.rows])
         for rows, part in zip(self.rows, parts, strict=True):
-            offset = (*self.layer, rows.start, *[0] * (part.dim() - 1))
-            yield Piece(self.key, self.global_shape, offset, part[(None,) * len(self.layer)])
+            offset = (*self.index, rows.start, *[0] * (part.dim() - 1))
+            yield Piece(self.key, self.global_shape, offset, part[(None,) * len(self.index)])
 
 
 def _rows(part: str, model: Model, total: int) -> list[range]:
@@ -52,9 +47,8 @@ def _rows(part: str, model: Model, total: int) -> list[range]:
     return [range(start + within[x][0], start + within[x][1]) for x in part for start in range(0, total, stride)]
 
 
-def links(model: Model, vocab: int, family: Family | None = None) -> Iterator[Link]:
+def links(model: Model, vocab: int, family: Family) -> Iterator[Link]:
     """Every tensor of the Hugging Face model that equals `model`."""
-    family = family or choose(model)[0]
     for stored in describe(model, vocab).all_stored():
         prefix = "" if stored.layer is None else f"{family.layer_prefix}{stored.layer}."
         module, _, ending = stored.weight.name.rpartition(".")

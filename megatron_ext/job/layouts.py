@@ -11,9 +11,10 @@ from megatron_ext.checkpoint.start import with_checkpoint
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.config import schema
-from megatron_ext.config.parse import Parsed, parse
+from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
+from megatron_ext.config.setting import Parsed
 from megatron_ext.planner import caveats, report, search
 from megatron_ext.planner.hardware import Machine
 from megatron_ext.tokenizer import load_tokenizer

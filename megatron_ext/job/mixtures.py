@@ -132,7 +132,7 @@ def _other_samples(stored: dict[str, Any], config: Config) -> Iterator[str]:
 
 
 def _cost(selection: Selection, config: Config) -> Iterator[str]:
-    flags, asked = config.evaluation, config.logging.eval_iters * config.batch.global_batch_size
+    flags, asked = config.evaluation, config.evaluation.eval_iters * config.batch.global_batch_size
     if not (flags.full_validation or flags.multiple_validation_sets) and (own := selection.own.sum()) > 2 * asked:
         yield (
             f"an evaluation reads {own:,} samples for its sources' own losses, and only {asked:,} for --eval-iters; "

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from megatron_ext import validation
 from megatron_ext.checkpoint import branch, growth
@@ -15,9 +15,10 @@ from megatron_ext.common.files import unwritable
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config.flag import spell
 from megatron_ext.config.notes import notes
-from megatron_ext.config.parse import Parsed, parse
+from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
+from megatron_ext.config.setting import Parsed
 from megatron_ext.data.datasets import SPLITS, Datasets, open_datasets
 from megatron_ext.data.held_out import HeldOut
 from megatron_ext.job import mixtures
@@ -37,8 +38,8 @@ class Job:
     # What the user should know before the run starts.
     notes: list[str]
     # By split: what evaluations read, and the mixtures as checkpoints keep them.
-    held_out: dict[str, HeldOut] = field(default_factory=dict)
-    mixtures: dict[str, list[dict]] = field(default_factory=dict)
+    held_out: dict[str, HeldOut]
+    mixtures: dict[str, list[dict]]
 
     @property
     def data_digest(self) -> str:
@@ -49,14 +50,12 @@ class Job:
 def prepare(
     argv: Sequence[str],
     world_size: int = 1,
-    ranks_per_node: int = 0,
-    gpu: hardware.GPU | None = None,
-    more_checks: Callable[[Config], Iterable[str]] = lambda config: (),
     machine: hardware.Machine | None = None,
+    more_checks: Callable[[Config], Iterable[str]] = lambda config: (),
 ) -> Job:
     """Raises one `InputError` with all that is wrong. `more_checks` runs once the model and the layout are sound.
 
-    --auto-parallel plans for `machine`, or else for nodes of `gpu`, or else for nodes like this one.
+    --auto-parallel plans for `machine`, or else for this one.
     """
     parsed = parse(argv)
     typed, problems = parsed.values, parsed.problems
@@ -74,8 +73,8 @@ def prepare(
             config = replace(config, vocab=max(tokenizer.size, config.tokenizer.vocab_size))
     if config.parallel.auto_parallel:
         if not machine:
-            gpu = None if config.parallel.distributed_backend == "gloo" else gpu or hardware.detect()
-            machine = hardware.machine_of(gpu, ranks_per_node or config.world_size)
+            gpu = None if config.parallel.distributed_backend == "gloo" else hardware.detect()
+            machine = hardware.machine_of(gpu, config.world_size)
         with collect(problems):
             config = _auto_parallel(config, parsed, machine)
     problems += contradictions(start, config, tokenizer)
@@ -126,10 +125,10 @@ def _auto_parallel(config: Config, parsed: Parsed, machine: hardware.Machine) ->
 
 def _open_data(config: Config, tokenizer: Tokenizer | None) -> Datasets:
     if not config.checkpoint.eval_only:
-        return open_datasets(config, tokenizer, SPLITS if config.logging.eval_iters else SPLITS[:1])
+        return open_datasets(config, tokenizer, SPLITS if config.evaluation.eval_iters else SPLITS[:1])
     data = config.data
     is_named = data.data_path or data.data_args_path or data.mock_data or data.valid_data_path or data.test_data_path
-    if config.evaluation.eval_tasks and not (is_named and config.logging.eval_iters):
+    if config.evaluation.eval_tasks and not (is_named and config.evaluation.eval_iters):
         return {}
     datasets = open_datasets(config, tokenizer, SPLITS[1:])
     if not any(datasets.values()):

@@ -23,7 +23,7 @@ _EVENTS: dict[str, Callable[[Record], str]] = {
 
 
 class Console:
-    def __init__(self, settings: Logging, lists_all_sources: bool = False) -> None:
+    def __init__(self, settings: Logging, lists_all_sources: bool) -> None:
         self._settings, self._lists_all_sources = settings, lists_all_sources
         self._bar: tqdm | None = None
         self._last_iteration = 0

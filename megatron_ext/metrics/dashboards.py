@@ -91,7 +91,7 @@ def _set_empty_starts_aside(folder: Path, run_id: str) -> None:
 
 
 class Wandb:
-    def __init__(self, config: Config, run_id: str, say: Callable[[str], None], parent: Record | None = None) -> None:
+    def __init__(self, config: Config, run_id: str, say: Callable[[str], None], parent: Record | None) -> None:
         os.environ.setdefault("WANDB_SILENT", "true")
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb

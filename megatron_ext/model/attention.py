@@ -29,7 +29,7 @@ def rotate(x: Tensor, rope: Rope) -> Tensor:
     return torch.cat([*turned, rest] if rest.shape[-1] else turned, dim=-1)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float, scale: float | None = None) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float, scale: float | None) -> Tensor:
     """Inputs and output are [samples, tokens, heads, channels], the order in memory that the kernels prefer."""
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     grouped = query.shape[1] != key.shape[1]
@@ -79,7 +79,7 @@ def _attend_fused(
 
 
 def attend_apart(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float, tp_rank: int, scale: float | None = None
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float, scale: float | None, tp_rank: int
 ) -> Tensor:
     """Attention whose dropout has a stream of this TP rank's own, while the main stream stays equal across ranks.
 
@@ -93,10 +93,6 @@ def attend_apart(
     finally:
         generator.set_state(state)
         torch.rand(1, device=query.device)
-
-
-def document_mask(documents: Tensor, sparse: bool) -> Mask:
-    return causal_mask(documents.shape[1], documents, None, documents.device, sparse)
 
 
 def causal_mask(

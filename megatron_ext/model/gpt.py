@@ -31,7 +31,7 @@ from megatron_ext.model.tally import Tally
 from megatron_ext.runtime import device as devices
 
 
-def core_config(config: Config, on_gpu: bool = False) -> TransformerConfig:
+def core_config(config: Config, on_gpu: bool) -> TransformerConfig:
     model, parallel, dtype = config.model, config.parallel, devices.DTYPES[config.precision.name]
     return TransformerConfig(
         num_layers=model.num_layers,
@@ -82,7 +82,7 @@ def _batches_p2p(parallel: Parallel) -> bool:
     return parallel.no_overlap_p2p_communication and not (parallel.pp == 2 and parallel.vpp > 1)
 
 
-def build_chunks(config: Config, device: torch.device, tally: Tally | None = None) -> list["GPT"]:
+def build_chunks(config: Config, device: torch.device, tally: Tally) -> list["GPT"]:
     """This rank's chunks. Their weights have shapes but no storage yet, except under Transformer Engine."""
     core = core_config(config, devices.is_gpu(device))
     stages = range(config.parallel.vpp) if config.parallel.vpp > 1 else [None]
@@ -98,7 +98,7 @@ def compiles(config: Config, device: torch.device) -> bool:
 
 class GPT(GPTModel):
     def __init__(
-        self, run: Config, core: TransformerConfig, stage: int | None, device: torch.device, tally: Tally | None = None
+        self, run: Config, core: TransformerConfig, stage: int | None, device: torch.device, tally: Tally
     ) -> None:
         model, on_gpu = run.model, devices.is_gpu(device)
         if run.kernels.te:
@@ -122,7 +122,7 @@ class GPT(GPTModel):
             vp_stage=stage,
         )
         self.architecture, self.device = architecture_of(run), device
-        self.run, self.on_gpu = run, on_gpu
+        self.run = run
         self.uses_embedding_as_head = model.tied and self.pre_process and self.post_process
         if self.post_process:
             self.output_layer = Head(
@@ -130,11 +130,12 @@ class GPT(GPTModel):
                 run.padded_vocab,
                 run.vocab,
                 on_gpu,
+                loss_terms(run),
+                tally,
                 config=core,
                 init_method=core.init_method,
                 skip_weight_param_allocation=self.uses_embedding_as_head,
             )
-            self.output_layer.terms, self.output_layer.tally = loss_terms(run), tally
         self.attentions = [] if run.kernels.te else [layer.block.attention for layer in self.decoder.layers]
         self.context = context_of(run)
         self.tables = {
@@ -190,7 +191,7 @@ class GPT(GPTModel):
         last = [self.decoder.final_layernorm, self.output_layer] if self.post_process else []
         return [*first, *self.decoder.layers, *last]
 
-    def forward(self, batch: Microbatch, scale: float | None = 1.0, timer: Callable[..., Any] | None = None) -> Tensor:
+    def forward(self, batch: Microbatch, scale: float | None, timer: Callable[..., Any] | None = None) -> Tensor:
         """Hidden states for the next stage or, on the last, what `Head` makes of them."""
         with timer("layers", len(self.decoder.layers)) if timer else nullcontext():
             hidden, labels, mask = (self._te_body if self.run.kernels.te else self._body)(batch)

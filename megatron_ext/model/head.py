@@ -41,14 +41,22 @@ def _into_gradient(
 
 
 class Head(ColumnParallelLinear):
-    def __init__(self, hidden_size: int, padded_vocab: int, vocab: int, on_gpu: bool, **arguments: Any) -> None:
+    def __init__(
+        self,
+        hidden_size: int,
+        padded_vocab: int,
+        vocab: int,
+        on_gpu: bool,
+        terms: list[Term],
+        tally: Tally,
+        **arguments: Any,
+    ) -> None:
         super().__init__(hidden_size, padded_vocab, bias=False, **arguments)
         self.first_column = self.tp_group.rank() * self.output_size_per_partition
         self.real_columns = max(0, vocab - self.first_column)
         self.chunk = lambda tokens: loss_chunk_tokens(tokens, self.output_size_per_partition, on_gpu)
         # Beside the cross-entropy, and where their sums go.
-        self.terms: list[Term] = []
-        self.tally: Tally | None = None
+        self.terms, self.tally = terms, tally
         self.statistics: Callable[..., Tensor] = _statistics
         self.into_gradient: Callable[..., None] = _into_gradient
         self.accumulates = False
@@ -130,7 +138,7 @@ class Head(ColumnParallelLinear):
             loss = log_sum - picked
             for term in self.terms:
                 values = term.of_token(log_sum, picked)
-                if self.tally and self.tp_group.rank() == 0:
+                if self.tp_group.rank() == 0:
                     self.tally.add(term.name, (values.detach() * mask).sum(), mask.sum())
                 if term.weight:
                     loss = loss + term.weight * values

@@ -1,16 +1,14 @@
 """The first weights: a function of the seed, the checkpoint name and the place in the whole tensor."""
 
 from concurrent.futures import Executor
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import torch
 
-from megatron_ext.architecture import Architecture, Init, Stored, describe
+from megatron_ext.architecture import Architecture, Init, Stored
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.common.seeds import derive_seed
-from megatron_ext.config.schema import Model
 from megatron_ext.runtime.device import HOST
 
 # A matrix is drawn in tiles with a stream each, so that a rank draws little more than it keeps. Changing the tile
@@ -18,14 +16,7 @@ from megatron_ext.runtime.device import HOST
 _TILE_ROWS, _TILE_COLUMNS = 128, 512
 
 
-def initialize(piece: Piece, model: Model, threads: Executor | None = None) -> None:
-    """For a piece that is known only by its key."""
-    architecture = describe(replace(model, untie_embeddings_and_output_weights=True), 0)
-    stored = next(s for s in architecture.all_stored() if (s.key, s.index) == (piece.key, piece.offset[: len(s.index)]))
-    draw(piece, stored, architecture, model.seed, threads)
-
-
-def draw(piece: Piece, stored: Stored, architecture: Architecture, seed: int, threads: Executor | None = None) -> None:
+def draw(piece: Piece, stored: Stored, architecture: Architecture, seed: int, threads: Executor) -> None:
     """NumPy lets go of the interpreter's lock while it draws, so `threads` draw tiles side by side."""
     if (std := architecture.spreads.get(stored.weight.init)) is None:
         piece.data.fill_(1 if stored.weight.init is Init.ONES else 0)
@@ -54,6 +45,6 @@ def draw(piece: Piece, stored: Stored, architecture: Architecture, seed: int, th
 
     rows = range(top - top % _TILE_ROWS, bottom, _TILE_ROWS)
     columns = range(left - left % _TILE_COLUMNS, right, _TILE_COLUMNS)
-    list((threads.map if threads else map)(draw_tile, product(rows, columns)))
+    list(threads.map(draw_tile, product(rows, columns)))
     if staged is not piece.data:
         piece.data.copy_(staged)

@@ -89,7 +89,7 @@ class Layer(TransformerLayer):
 
     @torch.compiler.disable
     def _attend_with_dropout(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> Tensor:
-        arguments = (query, key, value, mask, self.attention_dropout, self.tp_rank, self.softmax_scale)
+        arguments = (query, key, value, mask, self.attention_dropout, self.softmax_scale, self.tp_rank)
         if self.unfused_dropout and self.selective:
             return checkpoint(attend_apart, *arguments, use_reentrant=False)
         return attend_apart(*arguments)

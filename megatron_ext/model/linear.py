@@ -35,9 +35,9 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(weight.local_shape(parallel.tp)))
         self.bias = nn.Parameter(torch.empty(bias.local_shape(parallel.tp))) if bias else None
         ranks = 1 if weight.split is Split.NONE else parallel.tp
-        self.sequence_parallel = parallel.sequence_parallel and ranks > 1
-        overlaps = self.sequence_parallel and parallel.tp_comm_overlap
-        self._evaluating = Form(ranks, weight.split is Split.INPUTS, self.sequence_parallel, overlaps)
+        sequence_parallel = parallel.sequence_parallel and ranks > 1
+        overlaps = sequence_parallel and parallel.tp_comm_overlap
+        self._evaluating = Form(ranks, weight.split is Split.INPUTS, sequence_parallel, overlaps)
         self.form = self._evaluating._replace(fp8=fp8)
 
     def accumulate(self) -> None:

@@ -1,12 +1,12 @@
 """Where each of this rank's weights lies in the whole model, by its checkpoint name."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_ext.architecture import EMBEDDING, OUTPUT, Role, Split, Stored
+from megatron_ext.architecture import OUTPUT, Role, Split, Stored
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.model.gpt import GPT
 
@@ -26,10 +26,7 @@ class Block:
 class Placement:
     """One of this rank's weights, as a part of a stored tensor."""
 
-    key: str
-    # Layers are stacked along a first axis. The vocabulary's padding is no part of the whole.
-    global_shape: tuple[int, ...]
-    layer: tuple[int, ...]
+    stored: Stored
     local_shape: tuple[int, ...]
     first_column: int
     # Two for a gated MLP's first matrix, whose halves are split over TP apart, and one for each expert.
@@ -40,12 +37,6 @@ class Placement:
     # One of the two copies of a tied embedding, on the first and the last stage; and whether it is the last's.
     tied_across_stages: bool
     tied_copy: bool
-    # The weight's role and how it starts.
-    stored: Stored = field(default=None, kw_only=True)  # type: ignore[assignment]
-
-    @property
-    def is_vocabulary(self) -> bool:
-        return self.key in (EMBEDDING, OUTPUT)
 
     @property
     def of_experts(self) -> bool:
@@ -68,8 +59,8 @@ class Placement:
                 data = flat[start - span.start :][: shape[0] * shape[1]]
                 offset = (block.global_row + row - block.local_row, self.first_column + column)
                 axes = len(self.local_shape)
-                data = data.view((1,) * len(index := self.layer + block.index) + shape[:axes])
-                yield Piece(self.key, self.global_shape, index + offset[:axes], data)
+                data = data.view((1,) * len(index := self.stored.index + block.index) + shape[:axes])
+                yield Piece(self.stored.key, self.stored.shape, index + offset[:axes], data)
                 start += data.numel()
 
 
@@ -92,9 +83,7 @@ def whole(stored: Stored, blocks: tuple[Block, ...] = (), local_shape: tuple[int
     """Of a tensor that TP does not split: all of it, unless `blocks` are given."""
     local_shape = local_shape or stored.weight.shape
     return Placement(
-        key=stored.key,
-        global_shape=stored.shape,
-        layer=stored.index,
+        stored=stored,
         local_shape=local_shape,
         first_column=0,
         blocks=blocks or (Block(0, 0, local_shape[0]),),
@@ -102,7 +91,6 @@ def whole(stored: Stored, blocks: tuple[Block, ...] = (), local_shape: tuple[int
         summed_over_tp=False,
         tied_across_stages=False,
         tied_copy=False,
-        stored=stored,
     )
 
 
@@ -126,9 +114,7 @@ def _place(stored: Stored, local_shape: tuple[int, ...], chunk: GPT) -> Placemen
     sees_a_part = weight.meets_split_values or (parallel.sequence_parallel and weight.role is not Role.POSITIONS)
     tied = weight.role is Role.EMBEDDING and chunk.architecture.tied and parallel.pp > 1
     return Placement(
-        key=stored.key,
-        global_shape=stored.shape,
-        layer=stored.index,
+        stored=stored,
         local_shape=local_shape,
         first_column=rank * local_shape[1] if weight.split is Split.INPUTS else 0,
         blocks=tuple(Block(i * rows, i * whole_rows + first_row, real_rows) for i in range(weight.sections)),
@@ -136,5 +122,4 @@ def _place(stored: Stored, local_shape: tuple[int, ...], chunk: GPT) -> Placemen
         summed_over_tp=sees_a_part and not is_split and parallel.tp > 1,
         tied_across_stages=tied,
         tied_copy=tied and chunk.post_process,
-        stored=stored,
     )

@@ -64,7 +64,7 @@ class CoreAttention(nn.Module):
         """From three of [tokens, samples, heads, channels] to [tokens, samples, heads × channels]."""
         query, key, value = (x.transpose(0, 1) for x in (query, key, value))
         if self.training and self.dropout:
-            mixed = attend_apart(query, key, value, None, self.dropout, self.tp_rank, self.scale)
+            mixed = attend_apart(query, key, value, None, self.dropout, self.scale, self.tp_rank)
         else:
             mixed = attend(query, key, value, None, 0.0, self.scale)
         return mixed.transpose(0, 1).flatten(2)

@@ -43,11 +43,6 @@ class AdamW:
             group.first.append(self.moments["exp_avg"][-1])
             group.second.append(self.moments["exp_avg_sq"][-1])
 
-    def tensors(self) -> Iterator[Tensor]:
-        yield from (shard.master for shard in self._shards)
-        for moments in self.moments.values():
-            yield from moments
-
     def step(
         self,
         gradients: list[Tensor],
@@ -55,7 +50,7 @@ class AdamW:
         number: int,
         lr: float,
         vocabulary_lr: float,
-        observe: Observer | None = None,
+        observe: Observer | None,
     ) -> None:
         """Update number `number`, from 1. The kernel multiplies each gradient by `factor` as it reads it."""
         for rule, group in self._groups.items():

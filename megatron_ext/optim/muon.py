@@ -49,7 +49,7 @@ class Muon:
         number: int,
         lr: float,
         vocabulary_lr: float,
-        observe: Observer | None = None,
+        observe: Observer | None,
     ) -> None:
         beta = self._config.muon_momentum
         if gradients:

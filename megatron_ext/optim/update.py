@@ -40,10 +40,6 @@ class Update:
             indices = [index for index, rule in enumerate(rules) if rule == name]
             self._steps.append((make([self._shards[index] for index in indices]), indices))
 
-    @property
-    def moments(self) -> dict[str, list[Tensor]]:
-        return {name: tensors for step, _ in self._steps for name, tensors in step.moments.items()}
-
     def state(self) -> Iterator[tuple[str, Shard, Tensor]]:
         """Each flat tensor of state, with its name and its shard."""
         for step, indices in self._steps:
@@ -61,7 +57,7 @@ class Update:
         number: int,
         lr: float,
         vocabulary_lr: float,
-        observe: Observer | None = None,
+        observe: Observer | None,
     ) -> None:
         """Update number `number`, from 1, by the gradients times `factor`."""
         for step, indices in self._steps:

@@ -29,7 +29,7 @@ class Memory:
     # Logits, the gradients flowing through one layer, and transfers under way.
     workspace: int
     # Offloaded state and the copy that --async-save writes from. It is no part of the total.
-    host: int = 0
+    host: int
     # What the activations may grow by when this rank's experts are the popular ones. It too is no part of the total.
     uneven_routing: int = 0
 
@@ -66,13 +66,13 @@ class Stage:
     head: int
     parameters: int
     # Each chunk's blocks; each kind of block with its count; and each weight, with how many of its size the rank has.
-    blocks: list[tuple[Block, ...]] = field(default_factory=list, compare=False)
-    kinds: list[tuple[Block, int]] = field(default_factory=list, compare=False)
-    weights: list[tuple[Weight, int, int]] = field(default_factory=list, compare=False)
+    blocks: list[tuple[Block, ...]] = field(compare=False)
+    kinds: list[tuple[Block, int]] = field(compare=False)
+    weights: list[tuple[Weight, int, int]] = field(compare=False)
     # The optimizer's state for all of them, beside the master weights.
-    moment_bytes: int = 0
+    moment_bytes: int
     # Of `parameters`, those of experts.
-    experts: int = 0
+    experts: int
 
     def share(self, whole_bytes: int, ranks: int, expert_ranks: int) -> int:
         """One rank's share of some state of all its parameters. Experts are shared among ranks of their own."""
@@ -128,11 +128,6 @@ def _parameters(weights: Iterable[tuple[Weight, int, int]]) -> int:
 
 def fullest(config: Config, on_gpu: bool = True) -> Memory:
     return max((estimate(config, stage, on_gpu) for stage in stages(config)), key=lambda memory: memory.total)
-
-
-def moment_bytes(config: Config) -> int:
-    """Adam's two moments, for one parameter."""
-    return BYTES[config.optimizer.exp_avg_dtype] + BYTES[config.optimizer.exp_avg_sq_dtype]
 
 
 def checkpoint_bytes(config: Config) -> int:

@@ -11,6 +11,7 @@ from megatron_ext.config.schema import FLAGS
 from megatron_ext.planner.hardware import Machine
 from megatron_ext.planner.search import Plan, headroom
 
+_MOST_SHOWN = 3
 _ALWAYS_STATED = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "zero_stage")
 
 
@@ -94,11 +95,11 @@ def _why(plans: list[Plan], shown: list[Plan], machine: Machine) -> str:
     return "\n   ".join(["Why the first wins:", *(reasons or ["No other layout fits."])])
 
 
-def best_few(plans: list[Plan], machine: Machine, most: int = 3) -> str:
+def best_few(plans: list[Plan], machine: Machine) -> str:
     """Layouts that differ in more than the microbatch or the recomputation."""
     distinct: dict[tuple[int, ...], Plan] = {}
     for plan in plans:
-        if plan.fits and len(distinct) < most:
+        if plan.fits and len(distinct) < _MOST_SHOWN:
             grid = plan.config.grid
             distinct.setdefault((grid.tp, grid.cp, grid.pp, grid.ep, plan.config.memory.zero_stage), plan)
     shown = list(distinct.values())

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from megatron_ext.architecture import Block, Experts, Usage, architecture_of, muon
-from megatron_ext.architecture.usage import overlap_pieces
+from megatron_ext.architecture.usage import BYTES, overlap_pieces
 from megatron_ext.config.schema import Config
 from megatron_ext.planner import memory
 from megatron_ext.planner.hardware import Machine
@@ -75,7 +75,7 @@ def _all_to_all(machine: Machine, size: float, ranks: int, stride: int = 1) -> f
 
 def _routing(config: Config, machine: Machine, experts: Experts, again: float) -> tuple[float, float]:
     """What experts cost beyond a dense part of their active size: narrow matmuls, copies, and the all-to-all."""
-    parallel, mlp, width = config.parallel, experts.expert, memory.BYTES[config.precision.name]
+    parallel, mlp, width = config.parallel, experts.expert, BYTES[config.precision.name]
     rows, local = experts.router.topk * config.microbatch_tokens / parallel.tp, experts.router.experts / parallel.ep
     dense = _matmul_speed(config, machine, min(config.microbatch_tokens, mlp.hidden / parallel.tp**0.5))
     grouped = _matmul_speed(config, machine, min(rows / local, mlp.hidden, mlp.inner_width))
@@ -172,7 +172,7 @@ def head_in_layers(config: Config, machine: Machine) -> float:
 
 def _data_parallel(config: Config, machine: Machine, stage: Stage, microbatch: float) -> tuple[float, float]:
     """Exposed seconds on each microbatch, and once in a step."""
-    zero, parallel, width = config.memory.zero_stage, config.parallel, memory.BYTES[config.precision.name]
+    zero, parallel, width = config.memory.zero_stage, config.parallel, BYTES[config.precision.name]
     grid, gradient_width = config.grid, 2 if config.precision.grad_reduce_in_bf16 else 4
     reduce = gather = across_replicas = 0.0
     for count, holders, shards, stride in (
@@ -221,7 +221,7 @@ def muon_seconds(config: Config, machine: Machine, stage: Stage) -> float:
         dealt = 0
         for weight, together, count in sorted(jobs, key=lambda job: -job[1] * muon.flops_of(job[0], config.optimizer)):
             rounds = math.ceil((dealt + count) / (tp * copies)) - math.ceil(dealt / (tp * copies))
-            size = together * math.prod(weight.shape[-2:]) * memory.BYTES[precision]
+            size = together * math.prod(weight.shape[-2:]) * BYTES[precision]
             speed = _matmul_speed(config, machine, min(weight.shape[-2:]), precision)
             ways = _all_to_all(machine, size, shards, stride) + _all_to_all(machine, size, tp)
             seconds += rounds * (together * muon.flops_of(weight, config.optimizer) / speed + 2 * ways)

@@ -154,10 +154,6 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if is_gpu(device) else tensor.to(device)
 
 
-def host_buffer(like: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(like.shape, dtype=like.dtype, device=HOST, pin_memory=is_gpu(like.device))
-
-
 def host_buffers(likes: list[torch.Tensor]) -> list[torch.Tensor]:
     """A zeroed twin of each flat tensor, all in one block of host memory.
 

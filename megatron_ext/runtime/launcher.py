@@ -16,7 +16,7 @@ from typing import Any
 from megatron_ext.common.errors import complain
 from megatron_ext.runtime.ranks import Ranks
 
-STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
+_STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 # After a rank is killed, the others get this long to report where it was.
 _GRACE_SECONDS = 8
 _PR_SET_PDEATHSIG = 1
@@ -25,7 +25,7 @@ _PR_SET_PDEATHSIG = 1
 def stop_signals(exit_signal: str) -> set[signal.Signals]:
     """A hang-up too, unless `nohup` has it ignored."""
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    return {*STOP_SIGNALS, *hang_up, signal.Signals[exit_signal]}
+    return {*_STOP_SIGNALS, *hang_up, signal.Signals[exit_signal]}
 
 
 def launch(count: int, work: Callable[[Ranks], int], fork: bool, exit_signal: str = "SIGTERM") -> int:

@@ -13,7 +13,7 @@ from megatron_ext.runtime.ranks import Ranks
 
 def group_timeout(config: Config) -> timedelta:
     """Later than the watchdog's, which can say who is at fault."""
-    return timedelta(minutes=config.parallel.distributed_timeout_minutes + 1)
+    return timedelta(minutes=config.faults.distributed_timeout_minutes + 1)
 
 
 def connect(config: Config, ranks: Ranks) -> dist.Store:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,15 +26,14 @@ class World:
     device: torch.device
     tp: dist.ProcessGroup
     pp: dist.ProcessGroup
-    # The ranks that hold the same weights.
+    # The ranks that hold the same weights, and those that hold the same experts.
     dp: dist.ProcessGroup
+    expert_dp: dist.ProcessGroup
     # The first and last stage, which both hold a tied embedding. None elsewhere.
     embedding: dist.ProcessGroup | None
     # All ranks, over gloo, for Python objects: it costs no GPU memory and never waits for the GPU.
     host: dist.ProcessGroup
-    grid: Grid = field(default=Grid(1))
-    # The ranks that hold the same experts.
-    expert_dp: Any = None
+    grid: Grid
 
     @property
     def place(self) -> Coordinates:
@@ -105,10 +104,10 @@ def join(config: Config, ranks: Ranks, device: torch.device, store: dist.Store, 
         tp=parallel_state.get_tensor_model_parallel_group(),
         pp=parallel_state.get_pipeline_model_parallel_group(),
         dp=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        expert_dp=parallel_state.get_expert_data_parallel_group(),
         embedding=parallel_state.get_embedding_group(check_initialized=False) if parallel.pp > 1 else None,
         host=dist.new_group(backend=backend or "gloo", timeout=timeout),
         grid=config.grid,
-        expert_dp=parallel_state.get_expert_data_parallel_group(),
     )
     # Not on the error path, where the other ranks may never get here.
     parallel_state.destroy_model_parallel()

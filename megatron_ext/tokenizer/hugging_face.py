@@ -25,7 +25,7 @@ def named_token(settings: dict[str, Any], key: str) -> str | None:
 class HuggingFace(Tokenizer):
     kind = "HuggingFaceTokenizer"
 
-    def __init__(self, definition: bytes, settings: dict, source: str, eod_token: str = "") -> None:
+    def __init__(self, definition: bytes, settings: dict, source: str, eod_token: str) -> None:
         import tokenizers
 
         try:

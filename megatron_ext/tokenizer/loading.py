@@ -63,7 +63,7 @@ def load_tokenizer(flags: schema.Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def stored_flags(kind: str, size: int, folder: Path, eod_token: str = "") -> schema.Tokenizer:
+def stored_flags(kind: str, size: int, folder: Path, eod_token: str) -> schema.Tokenizer:
     """The flags that open a tokenizer whose `files` were written to `folder`."""
     if kind == "NullTokenizer":
         return schema.Tokenizer(kind, vocab_size=size - 1, eod_token=eod_token)

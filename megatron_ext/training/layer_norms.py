@@ -28,7 +28,7 @@ class LayerNorms:
         by_layer = np.zeros((3, len(self._names)))
         if self._shards:
             weights = self._squares([shard.master for shard in self._shards])
-            changes = self._trainer.replicas.counted(torch.stack(list(self._changes.values())))
+            changes = self._trainer.ownership.counted(torch.stack(list(self._changes.values())))
             by_shard = np.array(torch.stack([self._gradients, weights, changes]).tolist())
             np.add.at(by_layer.T, [self._place(shard) for shard in self._shards], by_shard.T)
         norms = np.sqrt(self._trainer.world.sum_numbers(by_layer)).tolist()
@@ -36,7 +36,7 @@ class LayerNorms:
         return {field: dict(zip(self._names, row, strict=True)) for field, row in zip(fields, norms, strict=True)}
 
     def _squares(self, tensors: list[Tensor]) -> Tensor:
-        return self._trainer.replicas.counted(squares(tensors)) if tensors else torch.zeros(0)
+        return self._trainer.ownership.counted(squares(tensors)) if tensors else torch.zeros(0)
 
     def _place(self, shard: Shard) -> int:
         stored = shard.placement.stored

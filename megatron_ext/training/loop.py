@@ -121,7 +121,7 @@ class Run:
         self.stop_reason = "as its data cannot be read"
 
     def _evaluate_when_due(self) -> None:
-        iteration, interval = self.progress.iteration, self.config.logging.eval_interval
+        iteration, interval = self.progress.iteration, self.config.evaluation.eval_interval
         for kind, every in (("valid", interval), ("tasks", self.config.evaluation.eval_tasks_interval or interval)):
             if iteration < self.last and iteration % every == 0 and not self._evaluate(kind, heeds_time_limit=True):
                 return

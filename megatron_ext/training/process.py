@@ -46,10 +46,10 @@ def _agree_on_data(job: Job, ranks: Ranks, store: dist.Store) -> None:
         )
 
 
-def run_rank(job: Job, ranks: Ranks, stopping: Stopping, store: dist.Store | None = None) -> int:
+def run_rank(job: Job, ranks: Ranks, stopping: Stopping, store: dist.Store | None) -> int:
     config = job.config
     store = store or connect(config, ranks)
-    watchdog = Watchdog(store, ranks, 60 * config.parallel.distributed_timeout_minutes, stopping.was_signalled)
+    watchdog = Watchdog(store, ranks, 60 * config.faults.distributed_timeout_minutes, stopping.was_signalled)
     reporter = Reporter(config, leads=ranks.rank == 0)
     if config.logging.wandb_project or config.logging.tensorboard_dir:
         watchdog.before_leaving(reporter.abort, _ABORT_SECONDS)

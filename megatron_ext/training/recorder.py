@@ -35,7 +35,7 @@ class Recorder:
         self._save_seconds = self._reported_save_seconds = self._waited = 0.0
         self.step_seconds = 0.0
 
-    def start(self, progress: Progress, last: int, run_id: str, parent: dict | None = None) -> None:
+    def start(self, progress: Progress, last: int, run_id: str, parent: dict | None) -> None:
         config, settings = self._config, self._config.logging
         if settings.wandb_project:
             self._reporter.add("W&B", partial(Wandb, config, run_id, self._reporter.say, parent))

@@ -23,7 +23,10 @@ _LEAST_CORES = 4
 
 
 def summary(job: Job, trainer: Trainer, progress: Progress, origin: Path | None) -> str:
-    """A collective: every rank tells what it holds."""
+    """A collective: every rank tells what it holds. Only rank 0 gets the text."""
+    holdings = _holdings(trainer)
+    if not trainer.world.leads:
+        return ""
     config, model, device = job.config, job.config.model, trainer.world.device
     lines = {
         "model": (
@@ -62,7 +65,7 @@ def summary(job: Job, trainer: Trainer, progress: Progress, origin: Path | None)
     return "\n".join(
         [
             text.table([*lines.items()], ""),
-            _holdings(trainer),
+            holdings,
             *data_table(job, progress),
             *(f"note: {note}" for note in notes),
         ]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -49,7 +49,7 @@ class Measures:
     # Whether any rank raised each of the flags that were passed in.
     flags: tuple[bool, ...]
     # The mean of each named term.
-    terms: dict[str, float] = field(default_factory=dict)
+    terms: dict[str, float]
 
     @property
     def finite(self) -> bool:
@@ -67,13 +67,13 @@ class Trainer:
         kind = FSDP if config.memory.zero_stage > 1 else DDP
         self.weights: DataParallel = kind(self.chunks, config, world)
         self.optimizer = Update(self.weights, config, world)
-        self.replicas = Ownership(self.weights.shards, config, world)
+        self.ownership = Ownership(self.weights.shards, config, world)
         self.balance = Balance(config, world.device) if architecture_of(config).expert_layers else None
         for chunk in self.chunks:
             chunk.balance = self.balance
         stored = self.balance.stored() if self.balance else ()
         self._routers = [(prefix, Shard(whole(one), range(len(row)), row)) for prefix, one, row in stored]
-        self.replicas.owned |= {shard for _, shard in self._routers if world.leads}
+        self.ownership.owned |= {shard for _, shard in self._routers if world.leads}
         ends = world.pp.rank() in (0, config.parallel.pp - 1)
         self.reads_data = (
             ends or config.data.reset_attention_mask or (config.data.reset_position_ids and config.model.rope)
@@ -136,12 +136,12 @@ class Trainer:
         with self.weights.watch(self.measure_state) if self._first_step else nullcontext():
             totals = self._loss_totals(self._run_pipeline(rows, samples, scale), rows)
         self.gradients = self.weights.gradients()
-        self.replicas.sum_gradients(self.gradients)
+        self.ownership.sum_gradients(self.gradients)
         if self._first_step:
             self._first_step = False
             self.measure_state()
         raised = devices.upload(torch.tensor(flags(), dtype=torch.float64, device=devices.HOST), self.world.device)
-        square = self.replicas.squared_norm(self.gradients)
+        square = self.ownership.squared_norm(self.gradients)
         reports = self.balance.reports.flatten() if self.balance else totals[:0]
         shares = torch.cat([reports, totals, square[None], raised, *self.tally.totals()])
         sums, self._reports = self.sum_everywhere(shares), shares[: len(reports)]
@@ -161,12 +161,6 @@ class Trainer:
         if self.balance:
             self.balance.update(self._reports)
         self.weights.publish()
-
-    def evaluate(self, batches: Iterator[Rows | None]) -> float:
-        """The mean loss over the unmasked tokens of all `batches`."""
-        totals = sum((self.score(rows)[:2].sum((1, 2)) for rows in batches), np.zeros(2))
-        loss, tokens = self.world.sum_numbers(totals)
-        return loss / max(tokens, 1)
 
     def score(self, rows: Rows | None) -> np.ndarray:
         """For each token of one global batch's `rows`: its loss, a 1, and a 1 if its label is not the likeliest.
@@ -189,7 +183,7 @@ class Trainer:
         return scores
 
     def weight_norm(self) -> float:
-        square = self.replicas.squared_norm([shard.master for shard in self.weights.shards])
+        square = self.ownership.squared_norm([shard.master for shard in self.weights.shards])
         return math.sqrt(self.sum_everywhere(square[None])[0])
 
     def sum_everywhere(self, values: Tensor) -> list[float]:

@@ -1,14 +1,10 @@
 """What is wrong with a set of flags. Each check yields messages that name the flags and values that would work."""
 
-from megatron_ext.config.fixes import multiples, nearest
 from megatron_ext.validation.context import context_problems
 from megatron_ext.validation.experts import expert_layout_problems
 from megatron_ext.validation.flags import conflicts, missing, schedule_problems
-from megatron_ext.validation.kernels import fp8_problems, gpu_problems
+from megatron_ext.validation.kernels import gpu_problems
 from megatron_ext.validation.layout import (
-    PP,
-    TP,
-    batch_problems,
     layout_problems,
     pipeline_problems,
     recompute_problems,
@@ -19,19 +15,13 @@ from megatron_ext.validation.model import MODEL_REQUIRED, model_problems
 
 __all__ = [
     "MODEL_REQUIRED",
-    "PP",
-    "TP",
-    "batch_problems",
     "conflicts",
     "context_problems",
     "expert_layout_problems",
-    "fp8_problems",
     "gpu_problems",
     "layout_problems",
     "missing",
     "model_problems",
-    "multiples",
-    "nearest",
     "pipeline_problems",
     "recompute_problems",
     "schedule_problems",

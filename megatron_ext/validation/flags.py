@@ -71,10 +71,10 @@ def conflicts(config: Config, given: Collection[str]) -> Iterator[str]:
             config.schedule.override_opt_param_scheduler and config.schedule.use_checkpoint_opt_param_scheduler
         ),
         "--eval-only has nothing to do with --eval-iters 0; raise it": (
-            config.checkpoint.eval_only and not (config.logging.eval_iters or config.evaluation.eval_tasks)
+            config.checkpoint.eval_only and not (config.evaluation.eval_iters or config.evaluation.eval_tasks)
         ),
         "--eval-iters 0 turns off the evaluation that --full-validation asks for; remove one": (
-            config.evaluation.full_validation and not config.logging.eval_iters
+            config.evaluation.full_validation and not config.evaluation.eval_iters
         ),
         "--mock-data has no end for --full-validation to reach; remove one": (
             config.evaluation.full_validation and config.data.mock_data

@@ -8,7 +8,7 @@ from megatron_ext.architecture import describe
 from megatron_ext.config.fixes import fixes, multiples, nearest
 from megatron_ext.config.flag import spell
 from megatron_ext.config.layout import stage_layers
-from megatron_ext.config.plugins import NO_PLUGINS, Plugins
+from megatron_ext.config.plugins import Plugins
 from megatron_ext.config.resolve import ACCOUNTING_FLAGS, END_STAGE_FLAGS
 from megatron_ext.config.schema import FLAGS, Config, Model, Parallel
 from megatron_ext.validation.context import CP, context_problems
@@ -18,7 +18,7 @@ TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 _MOST_RAMP_STAGES = 100_000
 
 
-def tensor_problems(model: Model, parallel: Parallel, plugins: Plugins = NO_PLUGINS) -> Iterator[str]:
+def tensor_problems(model: Model, parallel: Parallel, plugins: Plugins) -> Iterator[str]:
     parts = [part for block, _ in describe(model, 0, plugins).kinds for part in (block.attention, block.feed_forward)]
 
     def not_split_by(tp: int) -> dict[str, int]:

@@ -69,9 +69,9 @@ class DataParallel(ABC):
     def tensors(self) -> Iterator[Tensor]:
         """Every weight and gradient held at this moment, beside the shards."""
 
+    @abstractmethod
     def sharings(self) -> list[Sharing]:
         """For an update that needs whole matrices."""
-        raise NotImplementedError
 
     def watch(self, look: Callable[[], None]) -> AbstractContextManager[None]:
         """Call `look` at the moments of a step when `tensors` holds the most, if that changes within a step."""

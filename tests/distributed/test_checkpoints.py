@@ -27,6 +27,7 @@ from tests.harness import (
     DROPOUT,
     GPT,
     LLAMA,
+    OTHER_TOKENIZER,
     OVERLAPS,
     ROOT,
     UNTIED,
@@ -69,19 +70,20 @@ def names(path):
     return sorted(entry.name for entry in path.glob("*iter_*"))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "options",
     [
+        layout(dp=2, zero=1, fp16=True, initial_loss_scale=2**20, loss_scale_window=3, async_save=True),
         {},
         layout(tp=2, pp=2, vpp=2, zero=1, async_save=True, **OVERLAPS),
         layout(dp=2, zero=1, bf16=True),
         layout(dp=2, zero=3, bf16=True, use_precision_aware_optimizer=True, exp_avg_dtype="bf16"),
-        {"fp16": True, "initial_loss_scale": 2**20, "loss_scale_window": 3},
     ],
     ids=str,
 )
 def test_a_resumed_run_is_bit_identical(kept, options):
-    flags = GPT | DROPOUT | options | {"eval_interval": 3}
+    flags = GPT | DROPOUT | options | {"eval_interval": 3, "micro_batch_size": 6}
     first = train(flags | kept | {"exit_interval": 6})
     assert "so this is a new run" in first.output
     assert len(first.values("loss")) == 6
@@ -90,21 +92,20 @@ def test_a_resumed_run_is_bit_identical(kept, options):
     assert resumed.events("start")[1]["iteration"] == 7
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("model", [GPT, LLAMA | UNTIED], ids=["gpt", "llama"])
 def test_one_run_through_four_layouts(kept, model):
-    length = {"train_iters": 12, "micro_batch_size": 1}
+    length = {"train_iters": 8}
     paddings = {prepare(argv_of(model | layout(tp=tp))).config.padded_vocab for tp in (1, 4)}
     assert len(paddings) == 2
-    train(model | length | kept | {"exit_interval": 3})
-    for parallel in (layout(tp=2, pp=2, vpp=2, dp=2, zero=1), layout(dp=3, zero=3), layout(tp=4)):
+    train(model | length | kept | {"exit_interval": 2})
+    for parallel in (
+        layout(pp=2, vpp=2, dp=2, zero=1),
+        layout(dp=3, zero=3, micro_batch_size=4),
+        layout(tp=4, micro_batch_size=12),
+    ):
         # The model and the tokenizer come from the checkpoint.
-        run = train(
-            RUN_FLAGS
-            | length
-            | kept
-            | parallel
-            | {"exit_interval": 3, "micro_batch_size": {8: 3, 3: 2, 4: 6}[parallel["nproc"]]}
-        )
+        run = train(RUN_FLAGS | length | kept | parallel | {"exit_interval": 2})
     assert_same_run(run, one_process(model | length))
     for path in kept["save"].glob("iter_*"):
         for key, boxes in Reader(path).boxes.items():
@@ -112,12 +113,12 @@ def test_one_run_through_four_layouts(kept, model):
 
 
 def test_lost_optimizer_state_would_be_noticed(saved):
-    with pytest.raises(AssertionError):
-        resumed = train(saved | {"no_load_optim": True})
-        assert resumed.values("loss") == pytest.approx(one_process(GPT).values("loss")[4:], rel=1e-5)
-    assert resumed.values("loss")[0] == pytest.approx(one_process(GPT).values("loss")[4], rel=1e-5)
+    resumed, unbroken = train(saved | {"no_load_optim": True}).values("loss"), one_process(GPT).values("loss")[4:]
+    assert resumed[0] == pytest.approx(unbroken[0], rel=1e-5)
+    assert resumed[1] != pytest.approx(unbroken[1], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_killed_twenty_times_a_run_ends_as_the_unbroken_one(kept):
     def slow_disk():
         real = os.fsync
@@ -156,7 +157,7 @@ def test_a_damaged_checkpoint_is_named_set_aside_and_passed_over(saved, damage, 
     damage(saved["save"] / "iter_0000004" / name)
     assert f"damaged: {name}" in command("inspect", saved["save"], status=1)
     assert damage is flip or "will start from iter_0000002" in command("check", *argv_of(saved))
-    run = train(saved | layout(dp=2, keep_checkpoints=1))
+    run = train(saved | layout(dp=2 if damage is flip else 1, keep_checkpoints=1, micro_batch_size=6))
     assert f"iter_0000004 is damaged ({name}" in run.output
     assert run.values("loss") == pytest.approx(one_process(GPT).values("loss")[2:], rel=1e-5)
     assert names(saved["save"]) == ["iter_0000004.damaged", "iter_0000010"]
@@ -240,7 +241,7 @@ def test_tokenizers_are_compared_by_content(kept, corpus, tmp_path):
     moved = shutil.copy(corpus.tokenizer, tmp_path / "moved.model")
     assert prepare(argv_of(flags | {"tokenizer_model": moved})).tokenizer.size == 600
     assert prepare(argv_of(flags | {"tokenizer_model": None})).tokenizer.size == 600
-    assert "the tokenizer is HuggingFaceTokenizer" in refusal(flags | {"tokenizer_model": "openai-community/gpt2"})
+    assert "the tokenizer is SentencePieceTokenizer" in refusal(flags | {"tokenizer_model": OTHER_TOKENIZER})
 
 
 def test_the_schedule_on_a_resume(saved):
@@ -290,7 +291,7 @@ def test_loading_runs_no_code(tmp_path):
 
 def stock_model(config):
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
-    core = core_config(config)
+    core = core_config(config, on_gpu=False)
     core.perform_initialization = True
     core.activation_func = (
         torch.nn.functional.silu if config.model.swiglu else partial(torch.nn.functional.gelu, approximate="tanh")
@@ -311,6 +312,7 @@ def stock_loss(model, job, trainer):
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(rows.labels).flatten()).item()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("model", [GPT, LLAMA | UNTIED], ids=["gpt", "llama"])
 def test_checkpoints_pass_both_ways_with_stock_megatron_core(model, tmp_path):
     def save(job, trainer):

@@ -1,28 +1,23 @@
-"""Context parallelism against one process, what it sends and keeps, and a longer context for a trained model."""
+"""Context parallelism's two forms, and a longer context for a trained model."""
 
 import json
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.activations import peak_saved_bytes
 from megatron_ext.architecture.context import gathers_keys, own_runs
 from megatron_ext.checkpoint import manifest
 from megatron_ext.config.resolve import resolve
-from megatron_ext.model import context
-from megatron_ext.planner import memory
 from megatron_ext.training.persistence.restore import restore
+from tests.distributed.test_planted_faults import no_exchange_of_heads
 from tests.harness import (
+    DOCUMENTS,
     DROPOUT,
-    EXPERTS,
     GPT,
-    LATENT,
     LLAMA,
-    OVERLAPS,
     ROOT,
     argv_of,
     assert_same_run,
@@ -32,15 +27,12 @@ from tests.harness import (
     on_ranks,
     one_process,
     refusal,
-    step,
     train,
     write_tokens,
 )
 
 FORMS = ["a2a", "allgather"]
-LONG = {"seq_length": 24, "train_iters": 5}
-WINDOWS = {"window_size": "4,0", "window_attn_skip_freq": 2}
-BOUNDARIES = {"reset_attention_mask": True, "reset_position_ids": True, "eod_mask_loss": True}
+LONG = {"seq_length": 24, "train_iters": 5, "micro_batch_size": 6}
 
 
 @pytest.fixture(scope="module")
@@ -49,54 +41,17 @@ def documents(tmp_path_factory):
     random = np.random.RandomState(0)
     texts = [np.append(random.randint(202, size=random.randint(1, 30)), 202) for _ in range(400)]
     prefix = write_tokens(tmp_path_factory.mktemp("documents") / "p", texts)
-    return LONG | BOUNDARIES | {"mock_data": None, "data_path": prefix, "split": "8,1,1"}
+    return LONG | DOCUMENTS | {"mock_data": None, "data_path": prefix, "split": "8,1,1"}
 
 
-CASES = {
-    "cp2": (LLAMA, layout(cp=2, zero=2, recompute_granularity="selective")),
-    "cp3-learned-positions": (GPT | WINDOWS, layout(cp=3, zero=1)),
-    "cp4-experts": (LLAMA | EXPERTS | LATENT, layout(cp=4, ep=2, zero=3, recompute_granularity="full")),
-    "cp2-tp2-pp2-vpp2": (LLAMA | EXPERTS, layout(cp=2, tp=2, sp=True, pp=2, vpp=2, ep=4, zero=1, **OVERLAPS)),
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("name", CASES)
-def test_with_documents_that_cross_the_cuts_it_equals_one_process(name, form, documents):
-    model, parallel = CASES[name]
-    assert_same_run(train(model | documents | parallel | {"cp_comm_type": form}), one_process(model | documents))
-
-
-@pytest.mark.parametrize(
-    ("change", "parallel", "form"),
-    [
-        ({}, layout(cp=3, dp=2, zero=3, zero_shard_size=3, micro_batch_size=1), "all-to-all"),
-        (WINDOWS, layout(cp=2, tp=2, pp=2), "all-to-all"),
-        ({}, layout(cp=2, tp=4, cp_comm_type="p2p"), "all-gather"),
-    ],
-    ids=["keys-repeated", "no-sequence-parallelism", "heads-do-not-divide"],
-)
-def test_on_whole_samples_the_trainer_picks_the_form(change, parallel, form):
-    run = train(LLAMA | LONG | change | parallel)
-    assert_same_run(run, one_process(LLAMA | LONG | change))
+@pytest.mark.parametrize(("heads", "form"), [(12, "all-to-all"), (3, "all-gather")])
+def test_the_trainer_picks_the_form_by_the_heads(heads, form):
+    run = train(GPT | layout(cp=2, num_attention_heads=heads, cp_comm_type="p2p", train_iters=1, eval_iters=0))
     assert f"CP by {form}" in run.output
-    assert ("--cp-comm-type p2p: here" in run.output) == ("cp_comm_type" in parallel)
+    assert "--cp-comm-type p2p: here" in run.output
 
 
-def causal_from_the_first_key():
-    context.GatheringKeys.mask = lambda *_: [None, None]
-
-
-def nothing_sent():
-    context._all_to_all = torch.clone
-
-
-@pytest.mark.parametrize(("fault", "form"), [(causal_from_the_first_key, "allgather"), (nothing_sent, "a2a")])
-def test_a_fault_would_be_noticed(fault, form):
-    with pytest.raises(AssertionError):
-        assert_same_run(train(LLAMA | LONG | layout(cp=2, cp_comm_type=form), before=fault), one_process(LLAMA | LONG))
-
-
+@pytest.mark.slow
 def test_a_run_changes_cp_at_each_resume_and_keeps_its_curve(tmp_path, documents):
     flags = LLAMA | documents | {"save": tmp_path, "load": tmp_path, "exit_interval": 2, "metrics_file": tmp_path / "m"}
     for parallel in (layout(cp=3, zero=1), layout(dp=2), layout(cp=2, cp_comm_type="allgather", zero=3)):
@@ -104,28 +59,11 @@ def test_a_run_changes_cp_at_each_resume_and_keeps_its_curve(tmp_path, documents
     assert_same_run(run, one_process(LLAMA | documents | {"eval_interval": 1000}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_with_dropout_recomputation_changes_nothing(form):
     flags = GPT | LONG | DROPOUT | layout(cp=2, cp_comm_type=form)
     assert_same_run(train(flags | {"recompute_granularity": "full"}), train(flags), 1e-6, 1e-5)
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_it_sends_the_least_that_its_form_can_and_keeps_what_the_planner_counts(form):
-    def measure(job, trainer):
-        sent, trade, gather = [], dist.all_to_all_single, dist.all_gather_into_tensor
-        dist.all_to_all_single = lambda out, x, **rest: (sent.append(x.nbytes * 3 // 4), trade(out, x, **rest))
-        dist.all_gather_into_tensor = lambda out, x, **rest: (sent.append(x.nbytes * 3), gather(out, x, **rest))
-        (rows,) = batches(job, trainer, 1)
-        kept = peak_saved_bytes(lambda: step(trainer, rows), trainer.chunks)
-        return sum(sent), kept / memory.fullest(job.config, on_gpu=False).activations
-
-    flags = LLAMA | LONG | layout(cp=4, cp_comm_type=form, global_batch_size=3)
-    queries, keys_and_values, own_tokens = 12 * 6, 2 * 4 * 6, 3 * 24 // 4
-    values = (2 * queries + keys_and_values) * 3 / 4 if form == "a2a" else keys_and_values * 3
-    for sent, kept in on_ranks(flags, measure):
-        assert sent == 4 * 2 * 4 * own_tokens * values  # layers, passes, and bytes in a value
-        assert kept == pytest.approx(1, rel=0.05)
 
 
 @pytest.mark.parametrize("cp", [2, 3, 8])
@@ -144,7 +82,7 @@ def test_a_resume_may_stretch_rope_and_keeps_its_moments_and_its_place_in_the_da
 
     def restored(job, trainer):
         progress = restore(trainer, job.start, print).progress
-        return progress, [moment.sum().item() for moment in trainer.optimizer.moments["exp_avg_sq"]]
+        return progress, [moment.sum().item() for _, _, moment in trainer.optimizer.state()]
 
     assert on_ranks(flags | stretch, restored) == on_ranks(flags, restored)
     run = train(flags | stretch | layout(cp=2, seq_length=24))
@@ -154,6 +92,7 @@ def test_a_resume_may_stretch_rope_and_keeps_its_moments_and_its_place_in_the_da
     assert "--rotary-percent is 0.4 here" in refusal(flags | {"rotary_percent": 0.4})
 
 
+@pytest.mark.slow
 def test_smollm2_with_a_new_base_and_yarn_equals_transformers_and_is_exported_so(tmp_path):
     name, base = "HuggingFaceTB/SmolLM2-135M-Instruct", 400_000
     command("import-hf", name, "--save", tmp_path / "c")
@@ -181,6 +120,7 @@ def best_plan(*flags):
     return json.loads(command("plan", *argv, "--global-batch-size", 32, "--json", *flags))[0]
 
 
+@pytest.mark.slow
 def test_plan_cuts_long_samples_and_counts_the_attention_that_masks_save():
     plan = best_plan()
     assert plan["cp"] > 1
@@ -196,12 +136,13 @@ def test_auto_parallel_cuts_a_sample_that_nothing_else_can_share():
     assert_same_run(run, one_process(flags))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_verify_keeps_cp_and_its_form(form):
     output = command("verify", *argv_of(LLAMA | LONG | layout(cp=4, cp_comm_type=form)), "--world-size", 4)
     assert "ok: this layout" in output
     assert "mismatch" in command(
-        "verify", *argv_of(LLAMA | LONG | layout(cp=2, cp_comm_type=form)), before=nothing_sent, status=1
+        "verify", *argv_of(LLAMA | LONG | layout(cp=2, cp_comm_type=form)), before=no_exchange_of_heads, status=1
     )
 
 

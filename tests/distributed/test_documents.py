@@ -6,18 +6,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatron_ext.data import datasets
-from megatron_ext.hf.config import to_hugging_face
-from megatron_ext.model.attention import attend, document_mask
-from tests.distributed.test_reference_models import as_theirs
+from megatron_ext.model.attention import attend, causal_mask
+from tests.distributed.test_reference_models import as_theirs, their_model
 from tests.harness import (
+    DOCUMENTS,
     GPT,
     LLAMA,
-    Process,
     assemble,
-    assert_same_run,
     batches,
     layout,
     on_ranks,
@@ -26,17 +23,16 @@ from tests.harness import (
     train,
     write_tokens,
 )
-
-BOUNDARIES = {"reset_position_ids": True, "reset_attention_mask": True, "eod_mask_loss": True, "seq_length": 36}
+from tests.processes import Process
 
 
 @pytest.mark.parametrize("model", [GPT, LLAMA], ids=["gpt", "llama"])
 def test_a_packed_sample_equals_its_documents_run_apart(model):
-    flags = model | BOUNDARIES
+    flags = model | DOCUMENTS | {"seq_length": 36, "train_iters": 1, "eval_iters": 0}
     ((config, (rows,), weights),) = on_ranks(
         flags, lambda job, t: (job.config, batches(job, t, 1), assemble(pieces_of(t)))
     )
-    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**to_hugging_face(config.model, config.vocab)))
+    theirs = their_model(config)
     theirs.load_state_dict(as_theirs(config, weights), strict=False)
     losses = []
     for sample in np.concatenate([rows.tokens, rows.labels[:, -1:]], axis=1):
@@ -50,22 +46,17 @@ def test_a_packed_sample_equals_its_documents_run_apart(model):
     norm = torch.nn.utils.get_total_norm([weight.grad for weight in theirs.parameters()])
     assert reference.values("grad_norm")[0] == pytest.approx(norm.item(), rel=1e-5)
 
-    # The second stage of three has no other reason to read the data.
-    for parallel in (
-        layout(tp=2, pp=2, vpp=2, sp=True),
-        layout(pp=3, dp=2, zero=3, decoder_first_pipeline_num_layers=2),
-    ):
-        assert_same_run(train(flags | parallel), reference)
     for flag in ("reset_attention_mask", "eod_mask_loss"):
-        assert train(flags | {flag: False, "train_iters": 1}).values("loss")[0] != pytest.approx(loss.item(), rel=1e-5)
+        assert train(flags | {flag: False}).values("loss")[0] != pytest.approx(loss.item(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_gpus_sparse_mask_equals_the_dense_one():
     def compare():
         documents = (torch.rand(2, 256) < 0.02).cumsum(1, dtype=torch.int32)
         inputs = torch.randn(2, 256, 4, 16), torch.randn(2, 256, 2, 16), torch.randn(2, 256, 2, 16)
-        mask = document_mask(documents, sparse=True)
-        torch.testing.assert_close(attend(*inputs, mask, 0.0), attend(*inputs, document_mask(documents, False), 0.0))
+        masks = (causal_mask(256, documents, None, documents.device, sparse) for sparse in (True, False))
+        torch.testing.assert_close(*(attend(*inputs, mask, 0.0, None) for mask in masks))
 
     Process(compare).wait()
 
@@ -81,6 +72,7 @@ def test_a_resumed_run_takes_a_new_source_batch_and_length(tmp_path):
     assert sorted(position["taken"].values()) == [48, 96]
 
 
+@pytest.mark.slow
 def test_a_bad_id_found_during_the_run_ends_it_clearly(tmp_path):
     path = write_tokens(tmp_path / "p", [[1] * 3000 + [999] + [1] * 40_000])
     flags = GPT | {"mock_data": None, "split": "1,0,0", "data_path": path, "train_iters": 300, "num_layers": 1}

@@ -1,4 +1,4 @@
-"""Experts and latent attention: every layout against one process, and one process against megatron-core."""
+"""Experts: against megatron-core, through resumes, and when their load is uneven."""
 
 import math
 
@@ -16,16 +16,13 @@ from megatron_ext.config.resolve import resolve
 from megatron_ext.faults.collapse import PATIENCE
 from megatron_ext.model import router
 from megatron_ext.model.balance import Balance
-from megatron_ext.planner import memory
 from megatron_ext.runtime import cpu_shim
-from megatron_ext.zero import ddp
+from tests.distributed.test_planted_faults import experts_summed_among_all_ranks
 from tests.harness import (
     DROPOUT,
     EXPERTS,
-    GPT,
     LATENT,
     LLAMA,
-    OVERLAPS,
     argv_of,
     assert_same_run,
     batches,
@@ -38,70 +35,23 @@ from tests.harness import (
     train,
 )
 
-MOE = LLAMA | EXPERTS | {"train_iters": 6, "micro_batch_size": 1}
+MOE = LLAMA | EXPERTS | {"train_iters": 6, "micro_batch_size": 6}
 SOFTMAX = {"num_experts": 4, "moe_aux_loss_coeff": 0.1, "train_iters": 6}
-LAYOUTS = {
-    "microbatch-12": {"micro_batch_size": 12},
-    "ep2": layout(dp=2, ep=2, micro_batch_size=3),
-    "ep3-zero-1": layout(dp=3, ep=3, zero=1, micro_batch_size=2),
-    "tp2-no-ep": layout(tp=2, sp=True, zero=1, micro_batch_size=3),
-    "ep4-tp2-pp2-vpp2": layout(tp=2, sp=True, pp=2, vpp=2, dp=2, ep=4, zero=1, micro_batch_size=3, **OVERLAPS),
-    "ep2-of-4-zero-0": layout(dp=4, ep=2, overlap_grad_reduce=True, recompute_granularity="selective"),
-    "ep2-of-4-zero-1": layout(tp=2, sp=True, dp=2, ep=2, zero=1, **OVERLAPS),
-    "ep2-of-4-zero-2": layout(dp=4, ep=2, zero=2, cpu_offload=True),
-    "ep2-pp2-zero-3": layout(pp=2, dp=2, ep=2, zero=3, recompute_granularity="full", recompute_num_layers=2),
-    "ep2-hybrid": layout(dp=4, ep=2, zero=3, zero_shard_size=2),
-}
-
-
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_it_equals_one_process(name):
-    run = train(MOE | LAYOUTS[name])
-    assert_same_run(run, one_process(MOE))
-    planned = memory.fullest(resolve(MOE | LAYOUTS[name], LAYOUTS[name].get("nproc", 1), 203), False)
-    assert run.values("state_bytes")[-1] == pytest.approx(planned.state, rel=0.1)
-
-
-def test_experts_with_biases_and_widths_that_the_kernel_cannot_take_as_they_are():
-    flags = GPT | SOFTMAX | {"moe_ffn_hidden_size": 13, "micro_batch_size": 2}
-    assert_same_run(train(flags | layout(tp=2, sp=True, ep=2, zero=2)), one_process(flags))
-
-
-@pytest.mark.parametrize("parallel", [layout(tp=2, pp=2), layout(tp=3, sp=True, zero=3)], ids=str)
-def test_latent_attention_equals_one_process(parallel):
-    flags = LLAMA | LATENT | {"ffn_hidden_size": 96, "train_iters": 5}
-    assert_same_run(train(flags | parallel), one_process(flags))
-
-
-def summed_among_all():
-    real = ddp.Buckets
-
-    def wrap(config, settings, chunk):
-        for parameter in chunk.parameters():
-            parameter.allreduce = True
-        return real(config, settings, chunk)
-
-    ddp.Buckets = wrap
-
-
-def counted_on_one_rank():
-    router.sum_over_sample = lambda counts: counts
-
-
-@pytest.mark.parametrize(("fault", "name"), [(summed_among_all, "ep2"), (counted_on_one_rank, "tp2-no-ep")])
-def test_a_fault_would_be_noticed(fault, name):
-    with pytest.raises(AssertionError):
-        assert_same_run(train(MOE | LAYOUTS[name], before=fault), one_process(MOE))
 
 
 def test_one_run_passes_through_three_layouts(tmp_path):
     flags = MOE | {"save": tmp_path, "load": tmp_path, "exit_interval": 2, "metrics_file": tmp_path / "m.jsonl"}
-    for name in ("ep3-zero-1", "ep4-tp2-pp2-vpp2", "ep2-hybrid"):
-        run = train(flags | LAYOUTS[name] | {"async_save": name == "ep3-zero-1"})
+    for parallel in (
+        layout(dp=3, ep=3, zero=1, micro_batch_size=4, async_save=True),
+        layout(tp=2, sp=True, pp=2, ep=2, micro_batch_size=6),
+        layout(dp=4, ep=2, zero=3, zero_shard_size=2, micro_batch_size=3),
+    ):
+        run = train(flags | parallel)
     assert_same_run(run, one_process(MOE))
     assert manifest.read(tmp_path / "iter_0000006").flags["expert_model_parallel_size"] == 2
 
 
+@pytest.mark.slow
 def test_with_dropout_and_bf16_a_resume_repeats_the_run(tmp_path):
     flags = MOE | DROPOUT | layout(dp=2, ep=2, zero=1, bf16=True, micro_batch_size=3, recompute_granularity="full")
     stopping = flags | {"save": tmp_path, "load": tmp_path, "exit_interval": 3, "metrics_file": tmp_path / "m.jsonl"}
@@ -119,6 +69,7 @@ def favour_the_first_experts():
     Balance.start = start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero", [1, 3])
 def test_a_rank_that_gets_no_token_keeps_up_and_the_collapse_is_told(zero):
     flags = MOE | {"train_iters": PATIENCE + 1 if zero == 1 else 3, "micro_batch_size": 6, "lr": 1e-4}
@@ -133,7 +84,7 @@ def test_a_rank_that_gets_no_token_keeps_up_and_the_collapse_is_told(zero):
 def test_the_bias_moves_with_an_update_and_with_nothing_else():
     def watch(job, trainer):
         (rows,) = batches(job, trainer, 1)
-        trainer.evaluate(iter([rows]))
+        trainer.score(rows)
         trainer.compute_gradients(rows, 12, 1)
         before = trainer.balance.bias.clone()
         step(trainer, rows)
@@ -215,6 +166,7 @@ def test_the_global_loss_weighs_the_scores_by_the_last_updates_load():
     torch.testing.assert_close(*pair)
 
 
+@pytest.mark.slow
 def test_compiled_under_ep_a_block_is_one_graph_whatever_the_counts():
     def graphs(job, trainer):
         measures = [step(trainer, rows, n) for n, rows in enumerate(batches(job, trainer, 3), 1)]
@@ -258,10 +210,11 @@ def swap_one_choice_with_the_first_seed():
     router.Routing.__init__ = init
 
 
+@pytest.mark.slow
 def test_verify_tells_a_near_tie_from_a_fault():
     argv = ["verify", *argv_of(MOE | layout(dp=2, ep=2))]
     assert "no fault of the layout" in command(*argv, before=swap_one_choice_with_the_first_seed)
-    assert "no fault" not in command(*argv, before=summed_among_all, status=1)
+    assert "no fault" not in command(*argv, before=experts_summed_among_all_ranks, status=1)
 
 
 @pytest.mark.parametrize(
@@ -274,8 +227,8 @@ def test_verify_tells_a_near_tie_from_a_fault():
         ({"moe_aux_loss_coeff": 0.1}, "one --moe-aux-loss-coeff for each"),
         ({"moe_layer_freq": "[1,0]"}, "--moe-layer-freq lists 2 layers"),
         (layout(tp=2), "give --sequence-parallel"),
-        (layout(dp=3, ep=2), "does not divide a stage's 3 ranks"),
-        (layout(dp=5, ep=5, global_batch_size=5), "--num-experts 12 is not divisible by"),
+        (layout(dp=3, ep=2, micro_batch_size=2), "does not divide a stage's 3 ranks"),
+        (layout(dp=5, ep=5, global_batch_size=30), "--num-experts 12 is not divisible by"),
         (layout(dp=2, ep=2, num_experts=None), "needs --num-experts"),
         ({"transformer_impl": "transformer_engine"}, "--num-experts needs --transformer-impl local"),
         (LATENT | {"qk_pos_emb_head_dim": 3}, "is odd"),

@@ -1,4 +1,4 @@
-"""Each family against `transformers`, and on each kind of layout against one process."""
+"""Each family against `transformers`."""
 
 import functools
 import json
@@ -27,7 +27,6 @@ from tests.harness import (
     assert_same_run,
     batches,
     command,
-    layout,
     on_ranks,
     one_process,
     pieces_of,
@@ -75,7 +74,7 @@ def compare(one, tmp_path, before=None):
     one.model.zero_grad()
     logits = one.model(torch.from_numpy(rows.tokens)).logits
     (loss := F.cross_entropy(logits.flatten(0, 1), torch.from_numpy(rows.labels).flatten())).backward()
-    assert measures.loss == pytest.approx(loss.item(), rel=1e-6)
+    assert measures.loss == pytest.approx(loss.item(), rel=1e-6), "the loss differs"
     # A router's bias has no gradient, and is zero in `their_gradients`.
     gradients |= {
         s.key: torch.zeros(s.shape) for s in architecture_of(config).all_stored() if s.weight.role is Role.STATE
@@ -102,35 +101,8 @@ def test_a_window_that_is_one_too_wide_would_be_noticed(imported, tmp_path):
         real = context.causal_mask
         context.causal_mask = lambda tokens, documents, window, *rest: real(tokens, documents, window + 1, *rest)
 
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="the loss differs"):
         compare(imported("mistral"), tmp_path, widen)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_on_all_kinds_of_parallelism_at_once_it_equals_one_process(name, imported):
-    flags = imported(name).flags
-    parallel = layout(tp=2, sp=True, pp=2, vpp=2, dp=2, zero=3, ep=2 if name in families.WITH_EXPERTS else 1)
-    assert_same_run(train(flags | parallel), one_process(flags))
-
-
-@pytest.mark.parametrize(
-    ("name", "parallel"),
-    [
-        ("olmo2", layout(tp=4, zero=1)),
-        ("olmo2", layout(tp=2, recompute_granularity="selective")),
-        ("gemma3", layout(tp=2, pp=2, recompute_granularity="full", recompute_num_layers=2)),
-    ],
-    ids=str,
-)
-def test_on_other_layouts(name, parallel, imported):
-    flags = imported(name).flags
-    assert_same_run(train(flags | parallel), one_process(flags))
-
-
-def test_windows_within_documents_and_layernorm_across_heads():
-    flags = GPT | {"window_size": "3,0", "window_attn_skip_freq": 3, "reset_attention_mask": True, "seq_length": 36}
-    flags |= {"qk_layernorm_across_heads": True, "apply_layernorm_1p": True, "lr": 3e-4}
-    assert_same_run(train(flags | layout(tp=2, sp=True, pp=2)), one_process(flags))
 
 
 POST = {"norm_placement": "post", "qk_layernorm_across_heads": True, "kv_channels": 4}
@@ -147,6 +119,7 @@ FROM_FLAGS = {
 }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("class_name", FROM_FLAGS)
 def test_a_model_trained_from_flags_is_the_same_in_transformers(class_name, corpus, tmp_path):
     flags = FROM_FLAGS[class_name] | corpus.flags | {"save": tmp_path / "c", "train_iters": 3, "lr": 1e-2}
@@ -181,12 +154,14 @@ def test_what_no_family_has_is_refused_by_name(change):
 
 def test_a_new_activation_trains_and_is_not_exported_as_another(tmp_path):
     def add():
-        activations.ACTIVATIONS["tanh-glu"] = activations.Activation("tanh-glu", lambda F, x: F.tanh(x), gated=True)
+        spelled_out = activations.Activation("own-glu", lambda F, x: x / (1 + (-1.702 * x).exp()), gated=True)
+        activations.ACTIVATIONS["own-glu"] = spelled_out
 
-    run = train(LLAMA | {"swiglu": None, "activation": "tanh-glu", "save": tmp_path / "c"}, before=add)
-    assert run.values("loss") != pytest.approx(one_process(LLAMA).values("loss"), rel=1e-4)
+    flags = LLAMA | {"swiglu": None, "train_iters": 3}
+    run = train(flags | {"activation": "own-glu", "save": tmp_path / "c"}, before=add)
+    assert_same_run(run, one_process(flags | {"activation": "quick-geglu"}))
     output = command("export-hf", tmp_path / "c", "--output", tmp_path / "hf", status=2, before=add)
-    assert "--activation tanh-glu" in output
+    assert "--activation own-glu" in output
 
 
 def test_gemma_3s_text_model_is_taken_out_of_one_that_also_sees_images(imported, tmp_path):

@@ -1,4 +1,4 @@
-"""ZeRO stages, offload, bf16 moments and recomputation: the same run, in less memory."""
+"""What ZeRO stages, bf16 moments and recomputation save, and what they leave as it was."""
 
 import resource
 
@@ -13,72 +13,25 @@ from megatron_ext.job import prepare
 from megatron_ext.optim import adamw
 from megatron_ext.training.trainer import Trainer
 from megatron_ext.zero.interface import storage_bytes
-from tests.covers import pairwise
 from tests.harness import (
+    BF16_MOMENTS,
     DROPOUT,
+    FULL,
     GPT,
-    LLAMA,
-    UNTIED,
+    SELECTIVE,
     argv_of,
     assert_same_run,
     batches,
     layout,
+    model_of,
     on_ranks,
     one_process,
     step,
     train,
 )
 
-FULL, SELECTIVE = {"recompute_granularity": "full"}, {"recompute_granularity": "selective"}
-BF16_MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
-LAYOUTS = {"alone": layout(dp=2), "3d": layout(tp=2, pp=2, vpp=2, dp=2, sp=True)}
-STAGES = {"zero-2": {"zero_stage": 2}, "zero-3": {"zero_stage": 3}}
 
-
-@pytest.mark.parametrize(
-    "flags", pairwise([LAYOUTS, STAGES, {"": {}, "offload": {"cpu_offload": True}}, {"": {}, "full": FULL}])
-)
-def test_stage_equals_one_process(flags):
-    run = train(GPT | flags)
-    assert_same_run(run, one_process(GPT))
-    assert ("saves nothing without a GPU" in run.output) == ("cpu_offload" in flags)
-
-
-@pytest.mark.parametrize(
-    ("model", "parallel"),
-    [
-        (GPT, LAYOUTS["3d"] | {"zero_stage": 1} | FULL),
-        (GPT, layout(dp=2, zero=1, cpu_offload=True)),
-        (GPT, layout(zero=3)),
-        (LLAMA, layout(dp=3, zero=3, micro_batch_size=2)),
-        (LLAMA | UNTIED, layout(dp=3, zero=2, micro_batch_size=1) | SELECTIVE),
-        (LLAMA | UNTIED, layout(dp=2, zero=3, recompute_num_layers=3) | FULL),
-        (LLAMA | {"qk_layernorm": True}, layout(tp=2, pp=2, dp=2, zero=3) | SELECTIVE),
-        (GPT, layout(dp=4, zero=3, zero_shard_size=2)),
-        (GPT, layout(pp=2, dp=4, zero=2, zero_shard_size=2, micro_batch_size=1)),
-        (GPT, layout(tp=2, dp=2, zero=3, zero_shard_size=1)),
-        (
-            GPT,
-            layout(
-                pp=2,
-                vpp=3,
-                dp=2,
-                zero=3,
-                account_for_embedding_in_pipeline_split=True,
-                account_for_loss_in_pipeline_split=True,
-            ),
-        ),
-    ],
-)
-def test_other_combinations_equal_one_process(model, parallel):
-    assert_same_run(train(model | parallel), one_process(model))
-
-
-@pytest.mark.parametrize("precision", [{"bf16": True}, {"fp16": True, "initial_loss_scale": 1024}], ids=str)
-def test_stage_3_in_16_bits(precision):
-    assert_same_run(train(LLAMA | precision | layout(dp=2, pp=2, zero=3)), one_process(LLAMA), loss=2e-3, norm=2e-2)
-
-
+@pytest.mark.slow
 def test_bf16_moments_stay_close_whatever_the_batching():
     flags = GPT | BF16_MOMENTS | {"adam_beta2": 0.95}
     reference = one_process(flags)
@@ -90,15 +43,22 @@ def test_bf16_moments_stay_close_whatever_the_batching():
     assert any("--adam-beta2 0.999 is too close to 1" in note for note in prepare(argv_of(GPT | BF16_MOMENTS)).notes)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "parallel",
-    [{}, layout(tp=2), layout(tp=2, pp=2, sp=True), layout(dp=2, zero=3), {"compile": True, "num_layers": 2}],
-    ids=str,
+    [
+        layout(tp=2),
+        {},
+        layout(tp=2, pp=2, sp=True),
+        layout(dp=2, zero=3),
+        {"compile": True, "num_layers": 2},
+    ],
+    ids=["tp", "alone", "sp-pp", "zero3", "compiled"],
 )
 def test_recomputation_changes_nothing_with_dropout(parallel):
-    flags = GPT | DROPOUT | parallel | {"train_iters": 4, "eval_iters": 0}
+    flags = GPT | DROPOUT | parallel | {"train_iters": 3, "eval_iters": 0, "micro_batch_size": 6}
     reference = train(flags)
-    assert reference.values("loss") != one_process(flags | {"attention_dropout": 0, "compile": False}).values("loss")
+    assert reference.values("loss") != one_process(model_of(flags) | {"attention_dropout": 0}).values("loss")
     for recompute in (SELECTIVE, FULL | {"recompute_num_layers": 3}, FULL | {"recompute_method": "block"}):
         assert_same_run(train(flags | recompute), reference, loss=1e-6, norm=1e-6)
 
@@ -106,6 +66,7 @@ def test_recomputation_changes_nothing_with_dropout(parallel):
 DEEP = GPT | {"num_layers": 12, "hidden_size": 96, "train_iters": 1, "eval_iters": 0, "micro_batch_size": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "options", "bytes_per_parameter"),
     [
@@ -121,7 +82,7 @@ DEEP = GPT | {"num_layers": 12, "hidden_size": 96, "train_iters": 1, "eval_iters
     ],
 )
 def test_state_bytes(stage, options, bytes_per_parameter):
-    flags = DEEP | options | layout(dp=4, zero=stage)
+    flags = DEEP | options | layout(dp=4, zero=stage, global_batch_size=8)
     config = prepare(argv_of(flags)).config
     (held,) = train(flags).values("state_bytes")
     # One layer's weights and gradients are whole while it works; at stage 2 the weights are counted already.
@@ -133,11 +94,16 @@ def test_state_bytes(stage, options, bytes_per_parameter):
     assert held - working == pytest.approx(bytes_per_parameter * architecture_of(config).parameters, rel=0.05)
 
 
+def test_offload_on_a_cpu_is_said_to_save_nothing():
+    assert "saves nothing without a GPU" in train(GPT | {"cpu_offload": True, "train_iters": 1, "eval_iters": 0}).output
+
+
 def saved_bytes(job, trainer):
     (rows,) = batches(job, trainer, 1)
     return peak_saved_bytes(lambda: step(trainer, rows), [unit for chunk in trainer.chunks for unit in chunk.units()])
 
 
+@pytest.mark.slow
 def test_recomputation_cuts_saved_activations():
     ways = ({}, SELECTIVE, FULL, FULL | {"recompute_method": "block", "recompute_num_layers": 6})
     none, selective, full, half = (on_ranks(DEEP | way, saved_bytes)[0] for way in ways)
@@ -146,6 +112,7 @@ def test_recomputation_cuts_saved_activations():
     assert half / none == pytest.approx(0.53, abs=0.03)
 
 
+@pytest.mark.slow
 def test_no_rank_ever_holds_the_whole_model():
     class KeepAll(TorchDispatchMode):
         def __init__(self):

@@ -1,17 +1,15 @@
-"""Muon against `torch.optim.Muon`, and on every layout against one process."""
+"""Muon against `torch.optim.Muon`, its owners, and its resumes."""
 
 from collections import Counter
 
 import pytest
 import torch
 
-from megatron_ext.optim import muon, owners
+from megatron_ext.optim import muon
 from tests.harness import (
     EXPERTS,
-    GPT,
-    LATENT,
     LLAMA,
-    OVERLAPS,
+    MUON,
     assemble,
     assert_same_run,
     batches,
@@ -24,8 +22,6 @@ from tests.harness import (
     step,
     train,
 )
-
-MUON = {"optimizer": "muon", "muon_extra_scale_factor": 0.2, "muon_use_nesterov": True, "train_iters": 6}
 
 
 def separate_matrices(whole):
@@ -63,53 +59,23 @@ def test_it_equals_torchs_muon_within_bf16s_rounding(options, theirs):
             for twin, (_, gradient) in zip(twins, separate_matrices(gradients), strict=True):
                 twin.grad = gradient.flatten(0, 1) * factor
             reference.step()
-            trainer.optimizer.step(trainer.gradients, factor, number, 2e-3, 2e-3)
+            trainer.optimizer.step(trainer.gradients, factor, number, 2e-3, 2e-3, None)
             assert measures.finite
         found = {}
         ends = zip(separate_matrices(first), separate_matrices(assemble(pieces_of(trainer))), twins, strict=True)
         for (key, start), (_, end), twin in ends:
             error = (end.flatten(0, 1) - twin).norm() / (start.flatten(0, 1) - twin).norm()
             found[key] = max(found.get(key, 0), error.item())
-        return found, {shard.placement.key for name, shard, _ in trainer.optimizer.state() if name == "momentum_buffer"}
+        return found, {
+            shard.placement.stored.key for name, shard, _ in trainer.optimizer.state() if name == "momentum_buffer"
+        }
 
     ((found, with_momentum),) = on_ranks(LLAMA | EXPERTS | MUON | options, errors)
     assert set(found) == with_momentum
     assert max(found.values()) < 0.03
 
 
-CASES = {
-    "dp3": (GPT, layout(dp=3, micro_batch_size=2)),
-    "zero-1": (LLAMA, layout(dp=3, zero=1, micro_batch_size=2, **OVERLAPS)),
-    "3d": (LLAMA, layout(tp=2, sp=True, pp=2, vpp=2, dp=2, zero=1)),
-    "tp-replicas": (GPT, layout(tp=2, dp=2)),
-    "fewer-groups-than-ranks": (LLAMA | {"num_query_groups": 2}, layout(tp=4)),
-    "hybrid": (LLAMA, layout(dp=2, cp=2, zero=2, zero_shard_size=2)),
-    "offload": (GPT, layout(tp=2, dp=2, zero=3, cpu_offload=True)),
-    "experts": (LLAMA | EXPERTS | LATENT, layout(tp=2, sp=True, dp=2, ep=2, zero=1)),
-    "experts-zero-3": (LLAMA | EXPERTS | LATENT, layout(dp=4, ep=2, zero=3)),
-}
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_layout_equals_one_process(name):
-    model, parallel = CASES[name]
-    flags = model | MUON | {"log_layer_norms": True, "log_interval": 3}
-    run, reference = train(flags | parallel), one_process(flags)
-    assert_same_run(run, reference)
-    changes = reference.values("update_norm_by_layer")
-    assert changes
-    assert run.values("update_norm_by_layer") == [pytest.approx(one, rel=1e-4) for one in changes]
-
-
-def test_the_comparison_fails_when_tp_slices_are_joined_in_the_wrong_order():
-    def break_it():
-        owners._joined = lambda slices, weight, ranks: slices.view(-1, *weight.shape)
-        owners._cut = lambda whole, weight, ranks: whole.flatten()
-
-    with pytest.raises(AssertionError):
-        assert_same_run(train(GPT | MUON | layout(tp=2), before=break_it), one_process(GPT | MUON))
-
-
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("zero", [0, 1, 3])
 def test_each_matrix_has_one_owner_and_the_work_is_even(zero):
     def work(job, trainer):
@@ -118,13 +84,14 @@ def test_each_matrix_has_one_owner_and_the_work_is_even(zero):
         step(trainer, batches(job, trainer, 1)[0])
         return Counter(done)
 
-    ranks = on_ranks(LLAMA | MUON | layout(tp=2, dp=2, zero=zero), work)
+    ranks = on_ranks(LLAMA | MUON | layout(tp=2, dp=2, zero=zero, micro_batch_size=6), work)
     names = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
     assert ranks == [{f"{name}.weight": 1 for name in names}] * 4
 
 
 def test_it_resumes_on_other_layouts_and_refuses_another_optimizers_state(tmp_path):
-    flags, kept = LLAMA | EXPERTS | MUON, {"save": tmp_path, "load": tmp_path, "metrics_file": tmp_path / "m.jsonl"}
+    flags = LLAMA | EXPERTS | MUON | {"train_iters": 6, "micro_batch_size": 6}
+    kept = {"save": tmp_path, "load": tmp_path, "metrics_file": tmp_path / "m.jsonl"}
     for parallel in (layout(tp=2, sp=True, ep=2, zero=1), layout(dp=2, zero=3), layout(pp=2)):
         run = train(flags | kept | parallel | {"exit_interval": 2})
     assert_same_run(run, one_process(flags))

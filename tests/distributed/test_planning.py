@@ -8,12 +8,15 @@ import pytest
 from benchmarks.activations import peak_saved_bytes
 from megatron_ext.config.parse import parse
 from megatron_ext.planner import hardware, memory, report, search
-from megatron_ext.zero.ownership import Ownership
+from tests.distributed.comparison import assert_equals_one_process
+from tests.distributed.test_planted_faults import no_sum_of_replicas
 from tests.harness import (
     DROPOUT,
+    FULL,
     GPT,
     LLAMA,
     ROOT,
+    SELECTIVE,
     UNTIED,
     argv_of,
     assert_same_run,
@@ -29,7 +32,7 @@ from tests.harness import (
 SIZE = {"num_layers": 8, "hidden_size": 192, "num_attention_heads": 4, "seq_length": 32, "vocab_size": 2000}
 SIZE |= {"micro_batch_size": 2, "global_batch_size": 16}
 GPT2, LLAMA2 = GPT | SIZE, LLAMA | SIZE | UNTIED | {"kv_channels": 48, "num_query_groups": 2, "ffn_hidden_size": 512}
-BF16, FULL, SELECTIVE = {"bf16": True}, {"recompute_granularity": "full"}, {"recompute_granularity": "selective"}
+BF16 = {"bf16": True}
 MEASURED = [
     GPT2,
     GPT2 | BF16 | DROPOUT,
@@ -70,43 +73,45 @@ def measure_and_predict(job, trainer):
     return trainer.state_bytes, activations, max(e.state for e in estimates), max(e.activations for e in estimates)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", MEASURED)
-def test_predicted_memory_against_measured(flags):
+def test_predicted_memory_is_as_close_as_its_page_says(flags):
     ranks = on_ranks(flags, measure_and_predict)
     state, activations, predicted_state, predicted_activations = map(max, zip(*ranks, strict=True))
     print(f"state {predicted_state / state - 1:+.2%}, activations {predicted_activations / activations - 1:+.2%}")
-    assert predicted_state == pytest.approx(state, rel=0.02)
-    assert predicted_activations == pytest.approx(activations, rel=0.1)
+    assert predicted_state == pytest.approx(state, rel=0.001)
+    assert predicted_activations == pytest.approx(activations, rel=0.021)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("seed", range(6))
 def test_an_offered_layout_really_trains(seed):
     model = LLAMA | {"num_layers": 5, "train_iters": 3}
     free = {name: value for name, value in model.items() if name != "micro_batch_size"}
     ranks = [4, 6][seed % 2]
     offered = random.Random(seed).choice(search.ranked(free, 203, ranks, hardware.Machine(hardware.find("h100"))))
-    run = train(free | parse(shlex.split(report.flags_of(offered))).values | {"nproc": ranks})
-    assert_same_run(run, one_process(model))
+    assert_equals_one_process(free | parse(shlex.split(report.flags_of(offered))).values | {"nproc": ranks})
 
 
 def test_auto_parallel_picks_again_on_other_ranks_and_keeps_the_curve(tmp_path):
     flags = GPT | {"micro_batch_size": None, "auto_parallel": True, "exit_interval": 4}
     flags |= {"save": tmp_path / "c", "load": tmp_path / "c", "metrics_file": tmp_path / "m.jsonl"}
-    for ranks in (2, 8, 3):
+    for ranks in (2, 4, 3):
         run = train(flags | {"nproc": ranks})
         assert "--auto-parallel chose --tensor-model-parallel-size" in run.output
     assert len({event["layout"] for event in run.events("start")}) == 3
     assert_same_run(run, one_process(GPT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.stem)
 def test_verify_passes_for_each_example(example):
-    output = command("verify", "--config", example, "--nproc", 8)
+    has_three_axes = example.stem in ("gpt3-175b", "llama3-70b")
+    output = command("verify", "--config", example, "--nproc", 8 if has_three_axes else 4)
     assert "ok: this layout equals one process" in output
-    assert ("TP 2 (sequence parallel) × PP 2 (VPP 2) × DP 2" in output) == (example.stem in ("gpt3-175b", "llama3-70b"))
+    assert ("TP 2 (sequence parallel) × PP 2 (VPP 2) × DP 2" in output) == has_three_axes
 
 
 def test_verify_fails_when_a_gradient_sum_is_broken():
-    broken = lambda: setattr(Ownership, "sum_gradients", lambda *_: None)  # noqa: E731
-    output = command("verify", *argv_of(GPT | layout(pp=2)), status=1, before=broken)
+    output = command("verify", *argv_of(GPT | layout(pp=2)), status=1, before=no_sum_of_replicas)
     assert "mismatch in grad_norm and loss and the gradient of embedding.word_embeddings.weight" in output

@@ -12,9 +12,8 @@ from megatron_ext.checkpoint import gradients
 from megatron_ext.checkpoint.tensors import Reader
 from megatron_ext.common.errors import InputError
 from megatron_ext.job import prepare
-from tests.harness import EXPERTS, GPT, LLAMA, ROOT, argv_of, command, layout, refusal, train
+from tests.harness import GPT, ROOT, argv_of, command, layout, refusal, train
 
-MOE = LLAMA | EXPERTS | {"train_iters": 1, "eval_iters": 0, "micro_batch_size": 1}
 FIXTURE = ROOT / "tests/fixtures/gradients-v1"
 
 
@@ -35,24 +34,6 @@ def test_they_are_the_mean_losss_gradients_before_clipping_and_without_the_loss_
     assert flags["clip_grad"] < norm == pytest.approx(run.values("grad_norm")[3], rel=1e-5)
     stored = Reader(gradients.folder_of(tmp_path, 4)).weight_shapes()
     assert stored == Reader(tmp_path / "iter_0000005").weight_shapes()
-
-
-@pytest.mark.parametrize(
-    ("flags", "parallel"),
-    [
-        (GPT | {"train_iters": 1}, layout(tp=2, pp=2, zero=1)),
-        (MOE, layout(tp=2, sp=True, dp=2, ep=2, zero=3, cpu_offload=True)),
-        (
-            MOE | {"moe_router_force_load_balancing": True},
-            layout(tp=2, sp=True, cp=2, ep=4, cp_comm_type="allgather", micro_batch_size=3),
-        ),
-    ],
-    ids=["gpt", "experts", "forced-routes"],
-)
-def test_any_layout_saves_those_of_one_process(tmp_path, flags, parallel):
-    ours, theirs = saved(flags | parallel, tmp_path / "layout"), saved(flags, tmp_path / "alone")
-    assert gradients.worst_error(ours, theirs)[1] < 1e-5
-    assert all(one.any() for name, one in theirs.items() if "router" in name)
 
 
 def test_an_iteration_that_runs_again_replaces_its_gradients(tmp_path):

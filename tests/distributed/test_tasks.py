@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from megatron_ext.tasks.requests import Packing, Request
 from tests import task_files, wandb_files
 from tests.distributed.test_transformer_engine import TE, local_layers_for_te
-from tests.harness import DROPOUT, EXPERTS, GPT, LLAMA, Process, argv_of, command, layout, refusal, train
+from tests.harness import DROPOUT, EXPERTS, GPT, LLAMA, argv_of, command, layout, refusal, train
+from tests.processes import Process
 
 LENGTH = 48
 # A Qwen3-MoE.
@@ -80,6 +81,7 @@ def assert_alike(found, expected):
     assert found[0] == pytest.approx(expected[0], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_gpt2_under_tp2_and_pp2(tasks, tmp_path):
     command("import-hf", "openai-community/gpt2", "--save", tmp_path / "c")
     expected = theirs("openai-community/gpt2", tasks, tmp_path)
@@ -95,9 +97,10 @@ def expert_model(tasks, corpus, tmp_path_factory):
     return {"load": folder / "c"}, theirs(folder / "hf", tasks, folder)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "parallel",
-    [layout(dp=2, ep=2), layout(cp=2, pp=2, vpp=2, dp=2, ep=2, zero=3, cp_comm_type="allgather")],
+    [layout(dp=2, ep=2), layout(cp=2, pp=2, vpp=2, ep=2, zero=3, cp_comm_type="allgather")],
     ids=["ep2", "all-at-once"],
 )
 def test_an_expert_model(expert_model, parallel, tasks, tmp_path):
@@ -112,7 +115,7 @@ def test_requests_that_saw_each_other_would_be_noticed(expert_model, tasks, tmp_
 
     flags, expected = expert_model
     found = ours(flags, tasks, tmp_path, without_boundaries)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match=r"^(choice|last_word|rolling)"):
         assert_alike(found, expected)
 
 
@@ -123,6 +126,7 @@ def test_under_transformer_engine_each_request_has_a_row(corpus, tasks, tmp_path
     assert_alike(ours(flags | TE, tasks, tmp_path, local_layers_for_te), expected)
 
 
+@pytest.mark.slow
 def test_a_run_with_tasks_is_bit_identical_to_one_without(corpus, tasks, tmp_path):
     flags = (
         LLAMA | EXPERTS | DROPOUT | corpus.flags | layout(pp=2, dp=2, ep=2, zero=1, seq_length=LENGTH, train_iters=5)
@@ -150,6 +154,7 @@ def check(corpus, *tasks, status=2, before=None):
     return command("check", *argv_of(flags), status=status, before=before)
 
 
+@pytest.mark.slow
 def test_check_loads_the_tasks_and_names_what_is_wrong(corpus, tasks, tmp_path):
     choice = task_files.KINDS["choice"]
     wrong = {
@@ -167,6 +172,7 @@ def test_check_loads_the_tasks_and_names_what_is_wrong(corpus, tasks, tmp_path):
     assert "reads text" in refusal(GPT | {"eval_tasks": tasks})
 
 
+@pytest.mark.slow
 def test_a_task_by_name_with_no_network_fails_in_check(corpus, tmp_path):
     def offline():
         os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=str(tmp_path))

@@ -16,7 +16,8 @@ from megatron_ext.model import te
 from megatron_ext.model.gpt import GPT as Chunk
 from megatron_ext.model.norm import Norm
 from megatron_ext.runtime import device
-from tests.harness import GPT, LLAMA, OVERLAPS, UNTIED, assert_same_run, layout, one_process, train
+from tests.distributed.comparison import assert_equals_one_process
+from tests.harness import GPT, LLAMA, UNTIED, assert_same_run, layout, one_process, train
 
 TE = {"transformer_impl": "transformer_engine", "compile": False}
 
@@ -41,35 +42,33 @@ def local_layers_for_te(our_attention=False):
     fused_softmax.get_default_causal_mask = lambda size: torch.ones(size, size, dtype=torch.bool).triu(1)
 
 
-CASES = {
-    "gpt": (GPT, {}),
-    "gpt-exact-gelu": (GPT | UNTIED | {"gelu_form": "exact", "norm_epsilon": 1e-3, "apply_layernorm_1p": True}, {}),
-    "gpt-tanh-without-bias": (GPT | {"gelu_form": "tanh", "disable_bias_linear": True}, layout(tp=2)),
-    "gpt-3d": (GPT, layout(tp=2, sp=True, pp=2, vpp=2, dp=2, zero=1, **OVERLAPS)),
-    "llama-3.1": (LLAMA | {"use_rope_scaling": True, "kv_channels": 16, "rotary_percent": 0.5}, layout(pp=2)),
-    "qwen": (LLAMA | {"add_qkv_bias": True, "qk_layernorm": True}, layout(tp=2, sp=True)),
-    "geglu-and-scales": (
-        LLAMA | {"swiglu": None, "activation": "geglu", "embedding_scale": 3, "softmax_scale": 0.7},
-        {},
-    ),
-    "layers-without-rope": (LLAMA | {"no_rope_freq": 2, "rotary_seq_len_interpolation_factor": 2}, layout(pp=2)),
-    "recomputed": (LLAMA, layout(pp=2, recompute_granularity="full", recompute_num_layers=2)),
+# On layouts, Transformer Engine itself runs in tests/emulated.
+MODELS = {
+    "gpt": GPT,
+    "gpt-exact-gelu": GPT | UNTIED | {"gelu_form": "exact", "norm_epsilon": 1e-3, "apply_layernorm_1p": True},
+    "gpt-tanh-without-bias": GPT | {"gelu_form": "tanh", "disable_bias_linear": True},
+    "llama-3.1": LLAMA | {"use_rope_scaling": True, "kv_channels": 16, "rotary_percent": 0.5},
+    "qwen": LLAMA | {"add_qkv_bias": True, "qk_layernorm": True},
+    "geglu-and-scales": LLAMA | {"swiglu": None, "activation": "geglu", "embedding_scale": 3, "softmax_scale": 0.7},
+    # Its pattern must run on through the stages.
+    "layers-without-rope": LLAMA | layout(pp=2, no_rope_freq=3, rotary_seq_len_interpolation_factor=2),
+    "recomputed": LLAMA | {"recompute_granularity": "full", "recompute_num_layers": 2},
 }
+HALVES = {"micro_batch_size": 6}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.mostly_slow
+@pytest.mark.parametrize("name", MODELS)
 def test_megatron_cores_decoder_equals_ours(name):
-    model, parallel = CASES[name]
-    run = train(model | parallel | TE, before=local_layers_for_te)
-    assert "Transformer Engine layers" in run.output
-    assert_same_run(run, one_process(model))
+    measured = assert_equals_one_process(MODELS[name] | HALVES | TE, local_layers_for_te)
+    assert "Transformer Engine layers" in measured.run.output
 
 
 def test_our_attention_in_its_slot():
-    run = train(LLAMA | layout(tp=2) | TE, before=partial(local_layers_for_te, our_attention=True))
-    assert_same_run(run, one_process(LLAMA))
+    assert_equals_one_process(LLAMA | HALVES | TE, partial(local_layers_for_te, our_attention=True))
 
 
+@pytest.mark.slow
 def test_a_run_passes_from_our_layers_to_theirs_and_back(tmp_path):
     flags = LLAMA | {"save": tmp_path / "c", "load": tmp_path / "c", "metrics_file": tmp_path / "m", "exit_interval": 4}
     train(flags)
@@ -83,6 +82,5 @@ def test_labels_in_the_wrong_order_would_be_noticed():
         body = Chunk._te_body
         Chunk._te_body = lambda chunk, batch: (body(chunk, batch)[0], batch.labels, batch.loss_mask)
 
-    run = train(GPT | TE | {"eval_iters": 0}, before=untransposed)
-    with pytest.raises(AssertionError, match="loss"):
-        assert_same_run(run, one_process(GPT))
+    with pytest.raises(AssertionError, match="the gradient of"):
+        assert_equals_one_process(GPT | TE | {"eval_iters": 0}, untransposed)

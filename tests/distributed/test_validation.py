@@ -61,6 +61,7 @@ def test_each_loss_is_that_of_transformers_on_the_stated_samples(run, tmp_path):
         assert record["valid_loss_by_source"] == pytest.approx(dict(zip("AB", by_source, strict=True)), rel=1e-5)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("weights", "change"),
     [
@@ -91,6 +92,7 @@ def test_the_first_mixture_outlasts_a_start_that_does_not_evaluate(run, tmp_path
     )
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [

@@ -27,7 +27,8 @@ from megatron_ext.training import trainer
 from megatron_ext.training.loop import Run
 from tests.dry_run import trace
 from tests.dry_run.trace import Trace
-from tests.harness import Process, argv_of
+from tests.harness import argv_of
+from tests.processes import Process
 
 GPUS_PER_NODE = 8
 

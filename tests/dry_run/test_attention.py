@@ -9,7 +9,7 @@ from megatron_ext.planner import hardware
 from tests.dry_run.checks import assert_fused_attention, assert_sound
 from tests.dry_run.models import BF16, DOCUMENTS, LLAMA, TE
 from tests.dry_run.rehearsal import rehearse, rehearse_alone
-from tests.harness import Process
+from tests.processes import Process
 
 INPUTS = {
     "fp32-dropout": {"attention_dropout": 0.1},

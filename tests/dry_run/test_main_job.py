@@ -27,6 +27,7 @@ def tokens(tmp_path_factory):
 @pytest.mark.parametrize(("kind", "env"), [({}, WITHOUT_TE), (TE, {})], ids=["ours", "te"])
 def test_gpt2_124m_trains_evaluates_saves_and_resumes(tmp_path, tokens, kind, env):
     flags = {"config": "examples/gpt2-124m.yaml", "data_path": tokens, "train_iters": 4, "lr_warmup_iters": 1}
+    flags |= {"global_batch_size": 64}
     flags |= {"save": tmp_path / "c", "load": tmp_path / "c", "keep_checkpoints": 1, "exit_interval": 2}
     flags |= {"eval_interval": 2, "eval_iters": 1, "split": "8,1,1", "metrics_file": tmp_path / "m.jsonl"} | kind
     first = pretrain(flags | {"async_save": True}, **env, NULL_DEVICE_TRACE=str(tmp_path / "trace"))
@@ -39,7 +40,7 @@ def test_gpt2_124m_trains_evaluates_saves_and_resumes(tmp_path, tokens, kind, en
     assert first.stderr == second.stderr == ""
     assert ("--cpus-per-task 8" in first.stdout) == (len(os.sched_getaffinity(0)) < 4)
     run = Recorded(flags["metrics_file"])
-    assert run.values("consumed_tokens") == [512 * 1024 * step for step in (1, 2, 3, 4)]
+    assert run.values("consumed_tokens") == [64 * 1024 * step for step in (1, 2, 3, 4)]
     # A resume evaluates again where it starts, since a checkpoint is written before its evaluation.
     assert [record["iteration"] for record in run.records if "valid_loss" in record] == [2, 2, 4]
     assert len(run.values("test_loss")) == 1

@@ -9,13 +9,13 @@ from tests.dry_run.models import BF16, FP8, GPT, MUON, TE, example
 from tests.dry_run.rehearsal import rehearse, rehearse_alone
 from tests.harness import ROOT, write_tokens
 
-# Each example with the ranks that it asks for.
+# Each example with the ranks that it asks for, and no more microbatches than its peak needs.
 EXAMPLES = {
     "tiny": (example("tiny", 1001), 1),
     "demo": (example("demo", 1024, distributed_backend="nccl", mock_data=False), 4),
     "gpt2-124m": (example("gpt2-124m", 50_257), 1),
-    "llama3-8b": (example("llama3-8b", 128_256), 8),
-    "llama3-70b": (example("llama3-70b", 128_256), 64),
+    "llama3-8b": (example("llama3-8b", 128_256, global_batch_size=8), 8),
+    "llama3-70b": (example("llama3-70b", 128_256, global_batch_size=32), 64),
     "llama3-8b-128k": (example("llama3-8b-128k", 128_256, global_batch_size=4), 64),
     "olmo2-1b": (example("olmo2-1b", 100_352, global_batch_size=64), 8),
     "smollm3-3b": (example("smollm3-3b", 128_256), 384),
@@ -84,7 +84,7 @@ VARIANTS = {
 @pytest.mark.parametrize("name", VARIANTS)
 def test_llama3_8b_with_other_flags(name):
     flags, size = EXAMPLES["llama3-8b"]
-    assert_as_planned(flags | {"global_batch_size": 8} | VARIANTS[name], size)
+    assert_as_planned(flags | VARIANTS[name], size)
 
 
 def test_offload_pins_what_the_planner_counts_and_updates_the_pinned_weights():

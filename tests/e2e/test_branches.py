@@ -1,11 +1,7 @@
 """Branches, milestones, averages and a vocabulary that grows."""
 
-import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -21,17 +17,17 @@ from tests.harness import (
     EXPERTS,
     GPT,
     LLAMA,
-    ROOT,
     UNTIED,
-    Process,
     Recorded,
     Training,
     argv_of,
     command,
+    data_command,
     layout,
     refusal,
     train,
 )
+from tests.processes import Process
 
 MAIN = GPT | DROPOUT | {"lr_decay_style": "constant", "save_interval": 2}
 COOLDOWN = MAIN | {"lr_decay_style": "WSD", "lr_wsd_decay_iters": 12, "train_iters": 16, "save_interval": 4}
@@ -48,6 +44,7 @@ def main(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_branch_that_is_killed_and_resubmitted_ends_as_an_unbroken_one(main, tmp_path):
     before, flags = contents(main), COOLDOWN | {"branch_from": main, "ckpt_step": 4}
     unbroken = train(flags | {"save": tmp_path / "unbroken"})
@@ -134,6 +131,7 @@ def test_an_average_equals_the_mean_of_the_exports(main, tmp_path):
     assert "already holds" in command("average", *paths, "--save", main, status=2)
 
 
+@pytest.mark.slow
 def test_averaging_holds_a_few_boxes_whatever_the_size_of_a_tensor(tmp_path):
     size = {"vocab_size": 1_500_000, "seq_length": 2, "micro_batch_size": 1, "global_batch_size": 1, "eval_iters": 0}
     train(GPT | size | {"save": tmp_path / "c", "save_interval": 1, "train_iters": 2, "no_save_optim": True})
@@ -151,6 +149,7 @@ def test_averaging_holds_a_few_boxes_whatever_the_size_of_a_tensor(tmp_path):
     assert int(Process(measure).wait().output.split("rise")[1]) < 220e6
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("tying", [{}, UNTIED], ids=["tied", "untied"])
 def test_a_finetune_grows_the_vocabulary_alike_on_any_layout(corpus, tying, tmp_path):
     train(LLAMA | tying | corpus.flags | {"save": tmp_path / "old"})
@@ -162,7 +161,7 @@ def test_a_finetune_grows_the_vocabulary_alike_on_any_layout(corpus, tying, tmp_
     flags |= {"load": tmp_path / "old", "tokenizer_model": tmp_path / "larger", "train_iters": 3, "lr": 0}
     assert "give --finetune to grow" in refusal(flags)
 
-    for name, parallel in {"one": {}, "many": layout(tp=2, pp=2, dp=2, zero=1)}.items():
+    for name, parallel in {"one": {}, "many": layout(tp=2, pp=2)}.items():
         assert "grows from 600 to 670" in train(flags | parallel | {"finetune": True, "save": tmp_path / name}).output
         for key, tensor in exported(tmp_path / name, tmp_path / f"hf-{name}").items():
             assert torch.equal(tensor[: len(old[key])], old[key])
@@ -170,24 +169,7 @@ def test_a_finetune_grows_the_vocabulary_alike_on_any_layout(corpus, tying, tmp_
                 torch.testing.assert_close(tensor[600:], old[key].mean(0).expand(70, -1))
     assert AutoTokenizer.from_pretrained(tmp_path / "hf-many").encode("<new69>")[-1] == 669
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "hf-many").config.vocab_size == 670
-    assert "id 0 was" in refusal(flags | {"finetune": True, "tokenizer_model": "openai-community/gpt2"})
-
-
-def test_the_commands_of_the_page_on_comparing(tmp_path):
-    script = "\n".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/comparing.md").read_text(), re.DOTALL))
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
-    env |= {"HF_DATASETS_CACHE": str(tmp_path / "cache")}
-    done = subprocess.run(
-        ["bash", "-e"], input=script, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True
-    )
-    assert (done.returncode, "warning" in done.stdout) == (0, False), done.stdout + done.stderr
-
-    folder = tmp_path / "runs/cooldowns"
-    main, same, prose = (
-        json.loads([line for line in (folder / f"{name}.jsonl").read_text().splitlines() if "valid_loss" in line][-1])
-        for name in ("main", "same-blend", "more-prose")
-    )
-    assert same["valid_loss"] < main["valid_loss"] < prose["valid_loss"]
-    assert prose["valid_loss_by_source"]["prose"] < same["valid_loss_by_source"]["prose"]
-    assert (folder / "comparison.png").stat().st_size and (folder / "model/model.safetensors").stat().st_size
+    other = tmp_path / "other.model"
+    (tmp_path / "t.txt").write_text(corpus.text.read_text().upper())
+    data_command("train-tokenizer", "--input", tmp_path / "t.txt", "--vocab-size", 700, "--output", other)
+    assert re.search(r"id \d+ was", refusal(flags | {"finetune": True, "tokenizer_model": other}))

@@ -25,12 +25,14 @@ def preprocess(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_end_token_comes_once_and_last(preprocess):
     ids, _ = preprocess("Old price <s>ten</s> now five. <pad> <extra_id_0>", "--tokenizer-model", T5, "--append-eod")
     assert (ids.count(1), ids[-1]) == (1, 1)
     assert not {0, 32_099} & set(ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [T5, SMOL, "openai-community/gpt2"])
 def test_other_text_has_the_librarys_own_ids(name, corpus):
     texts = [text for text in corpus.documents[:40] if "<" not in text] + ["日本語 \U0010ffff"]
@@ -58,6 +60,7 @@ def test_start_tokens_that_are_named_absent_or_unlike(preprocess, tmp_path):
     assert "--bos-token '10' is not one token" in data_command(*argv, "--bos-token", 10, status=2)
 
 
+@pytest.mark.slow
 def test_a_named_end_token_goes_from_the_token_file_through_the_checkpoint(preprocess, tmp_path):
     named = {"eod_token": "<|endoftext|>"}
     ids, file = preprocess("many words " * 50, "--tokenizer-model", SMOL, "--append-eod", *argv_of(named))

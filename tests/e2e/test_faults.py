@@ -16,6 +16,7 @@ from megatron_ext.training.persistence import saver
 from megatron_ext.training.trainer import Trainer
 from tests.harness import (
     GPT,
+    ROOT,
     Training,
     argv_of,
     assemble,
@@ -36,6 +37,7 @@ def rank_process(run, rank):
     return sorted((p for p in run.members() if p.pid != run.pid), key=lambda p: (p.create_time(), p.pid))[rank]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_every_process_during_an_async_save(tmp_path, number):
     def slow_saves():
@@ -66,17 +68,19 @@ def test_stopping_by_the_clock(tmp_path):
     assert list(tmp_path.glob("iter_*"))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("rank", [0, 2])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_or_frozen_rank_is_named(number, rank):
     run = Training(ENDLESS | layout(tp=2, pp=2, distributed_timeout_minutes=0.1)).reach(8)
     rank_process(run, rank).send_signal(number)
-    run.wait(1, seconds=60)
+    run.wait(1)
     assert run.output.count("is dead or frozen") == 1, run.output
     assert f"rank {rank} on {os.uname().nodename} is dead or frozen" in run.output
     assert run.members() == []
 
 
+@pytest.mark.slow
 def test_a_rank_that_crashes_prints_its_stack():
     def crash():
         def crashes_here(self, *args):
@@ -88,6 +92,7 @@ def test_a_rank_that_crashes_prints_its_stack():
     assert "rank 1 was killed by SIGSEGV" in output and "in crashes_here" in output
 
 
+@pytest.mark.slow
 def test_a_hung_rank_is_told_from_those_that_wait_for_it():
     def hang():
         real = Trainer.update
@@ -104,6 +109,7 @@ def test_a_hung_rank_is_told_from_those_that_wait_for_it():
     )
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_always_slow_is_named():
     def slow_down():
         real = Chunk._body
@@ -139,14 +145,16 @@ def spoil(iterations, factor, rank=0):
     return patch
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("zero", [0, 1, 3])
 def test_a_nan_on_one_rank_of_one_stage_is_skipped_by_all(zero):
     third = lambda iteration, rows: iteration == 3  # noqa: E731
-    run = train(GPT | layout(tp=2, pp=2, dp=2, zero=zero), before=spoil(third, np.nan, rank=5))
+    flags = GPT | {"train_iters": 4, "micro_batch_size": 6}
+    run = train(flags | layout(pp=2, dp=2, zero=zero), before=spoil(third, np.nan, rank=3))
     assert [record["iteration"] for record in run.records if record.get("skipped")] == [3]
     assert "iteration 3: update skipped: non-finite gradient" in run.output
-    assert_same_run(run, train(GPT, before=spoil(third, np.nan)))
-    assert run.values("loss")[3] != one_process(GPT).values("loss")[3]
+    assert_same_run(run, train(flags, before=spoil(third, np.nan)))
+    assert run.values("loss")[3] != one_process(flags).values("loss")[3]
 
 
 def test_replicas_stay_equal_through_a_skip():
@@ -158,10 +166,8 @@ def test_replicas_stay_equal_through_a_skip():
             skipped.append(not measures.finite)
         return skipped, pieces_of(trainer)
 
-    results = on_ranks(
-        GPT | layout(tp=2, pp=2, dp=2), work, spoil(lambda iteration, rows: iteration == 2, np.nan, rank=5)
-    )
-    assert [skipped for skipped, _ in results] == [[False, True, False, False]] * 8
+    results = on_ranks(GPT | layout(tp=2, pp=2), work, spoil(lambda iteration, rows: iteration == 2, np.nan, rank=3))
+    assert [skipped for skipped, _ in results] == [[False, True, False, False]] * 4
     assert assemble(piece for _, pieces in results for piece in pieces)
 
 
@@ -184,7 +190,7 @@ def test_the_guard_rolls_back_steps_over_bad_batches_and_shows_them(tmp_path, co
     assert not any(value > 50 for value in run.values("grad_norm"))
     shown = command("samples", run.metrics, "--iteration", 13)
     assert all(job.tokenizer.decode(sample.tolist()) in shown for sample in data[12])
-    command("plot", run.metrics, one_process(GPT).metrics, "--output", tmp_path / "plot.png")
+    command("plot", run.metrics, ROOT / "tests/fixtures/v1/metrics.jsonl", "--output", tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
     always = spoil(lambda iteration, rows: iteration > 11, 1e4)

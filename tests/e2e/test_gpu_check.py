@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from tests.harness import ROOT
 
@@ -15,12 +16,14 @@ def gpu_check(report, *argv):
     return done, [json.loads(line) for line in report.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_step_runs_by_name_and_its_figures_are_in_the_report(tmp_path):
     done, (result,) = gpu_check(tmp_path / "report.jsonl", "learns")
     assert (done.returncode, result["step"], result["status"]) == (0, "learns", "ok"), done.stdout
     assert result["figures"]["valid_loss"] < result["figures"]["entropy_of_bytes"] < result["figures"]["first_loss"]
 
 
+@pytest.mark.slow
 def test_a_step_is_stopped_at_its_deadline_and_the_rest_are_named(tmp_path):
     done, results = gpu_check(tmp_path / "report.jsonl", "speed-tiny", "fp32", "--minutes", "0.02")
     assert [result["status"] for result in results] == ["timed out", "not run"]

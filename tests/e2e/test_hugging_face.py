@@ -38,6 +38,7 @@ def tensors(folder):
     return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "parallel"),
     [("openai-community/gpt2", layout(tp=2, pp=2, vpp=2)), ("HuggingFaceTB/SmolLM2-135M-Instruct", layout(tp=3, pp=2))],
@@ -62,6 +63,7 @@ def test_a_published_model_comes_in_and_goes_out_unchanged(name, parallel, corpu
     )
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "model",
     [GPT | {"disable_bias_linear": True, "apply_layernorm_1p": True}, LLAMA | UNTIED, LLAMA | {"add_qkv_bias": True}],

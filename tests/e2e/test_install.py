@@ -51,6 +51,7 @@ def install(folder, source):
     return env / "bin"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_trains_without_the_extras_and_names_each_that_a_feature_needs(tmp_path, source):
     programs = install(tmp_path, source)

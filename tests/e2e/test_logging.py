@@ -19,7 +19,8 @@ from megatron_ext.metrics import dashboards, records
 from megatron_ext.planner import hardware
 from megatron_ext.training.trainer import Trainer
 from tests import wandb_files, wandb_server
-from tests.harness import GPT, ROOT, Process, Training, layout, train
+from tests.harness import GPT, ROOT, Training, layout, train
+from tests.processes import Process
 
 KEY = "0123456789abcdef0123456789abcdef01234567"
 
@@ -41,7 +42,7 @@ def no_server(tmp_path):
 
 @pytest.fixture
 def server(tmp_path):
-    """The same for a server that answers, and the runs that it holds."""
+    """The same for a server that answers, and a function that gives its runs."""
     with wandb_server.serve() as (address, runs):
         yield partial(aim_wandb, address, tmp_path), runs
 
@@ -96,7 +97,7 @@ def crash_at(iteration, rank=0):
 
 def curve_on(runs):
     """The iterations of the one run that the server holds, whose own steps must never go back."""
-    (rows,) = runs.rows.values()
+    (rows,) = runs()["rows"].values()
     assert [row["_step"] for row in rows] == list(range(len(rows)))
     return [row["iteration"] for row in rows if "lm loss" in row]
 
@@ -114,18 +115,19 @@ def test_online_through_a_crash_with_the_key_in_a_netrc_that_others_can_read(tmp
     assert re.search(r"W&B: http://127.0.0.1:\d+/team/p/runs/", crashed.output)
     train(flags, before=log_in)
     assert curve_on(runs)[:6] + curve_on(runs)[-6:] == [1, 2, 3, 4, 5, 6, 5, 6, 7, 8, 9, 10]
-    assert list(runs.exit_codes.values()) == [[1, 0]]
+    assert list(runs()["exit_codes"].values()) == [[1, 0]]
 
 
-def test_a_server_that_refuses_the_key_sends_the_run_offline(tmp_path, server):
-    aim, runs = server
-    runs.refuses = True
-    run = train(GPT | {"wandb_project": "p", "save": tmp_path / "c"}, before=lambda: aim(WANDB_API_KEY=KEY))
+def test_a_server_that_refuses_the_key_sends_the_run_offline(tmp_path):
+    with wandb_server.serve(refuses=True) as (address, _):
+        aim = partial(aim_wandb, address, tmp_path, WANDB_API_KEY=KEY)
+        run = train(GPT | {"wandb_project": "p", "save": tmp_path / "c"}, before=aim)
     assert "W&B is offline, as it refused the run" in run.output
     assert KEY not in run.output
     assert len(wandb_files.read(tmp_path / "c")[2]) >= 10
 
 
+@pytest.mark.slow
 def test_offline_starts_upload_as_one_run_after_a_crash_and_two_kills(tmp_path, server):
     aim, runs = server
     flags = GPT | {"wandb_project": "p", "save": tmp_path / "c", "load": tmp_path / "c", "save_interval": 4}
@@ -150,6 +152,7 @@ def test_offline_starts_upload_as_one_run_after_a_crash_and_two_kills(tmp_path, 
     assert curve_on(runs) == [1, 2, 3, 4, 5, 6, 5, 6, 7, 8, 9, 10]
 
 
+@pytest.mark.slow
 def test_training_outlives_wandbs_service_and_a_full_disk_for_metrics(tmp_path, no_server):
     def kill_the_service_at_iteration_3():
         no_server()

@@ -10,6 +10,7 @@ from tests import namespace
 from tests.harness import GPT, argv_of, command, layout, one_process, train
 
 
+@pytest.mark.slow
 def test_two_nodes_meet_though_their_names_lead_to_no_shared_network(monkeypatch):
     """In each namespace the host's name gives loopback, or an address that is not there."""
     namespace.require("taskset")

@@ -22,7 +22,8 @@ from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
 from megatron_ext.data.token_file import TokenFile
 from megatron_ext.tokenizer import load_tokenizer
-from tests.harness import Process, data_command
+from tests.harness import data_command
+from tests.processes import Process
 
 TEXTS = ["first one", "caf\u00e9 \u2028 \x85 \U0001f600", "  spells </s> and <|endoftext|> ", "last"]
 LINES = "".join(json.dumps({"text": text, "n": 1}, ensure_ascii=False) + "\n" for text in TEXTS)

@@ -11,7 +11,8 @@ from megatron_ext.elastic.order import Order, survey, view_of
 from megatron_ext.elastic.sizes import Sizes, fill
 from megatron_ext.planner import hardware
 from tests import namespace, wandb_files
-from tests.harness import GPT, ROOT, Process, argv_of, assert_same_run, command, one_process, write_tokens
+from tests.harness import GPT, ROOT, argv_of, assert_same_run, command, one_process, write_tokens
+from tests.processes import Process
 from tests.ray_cluster import RayCluster, RayJob
 
 FLAGS = GPT | {"train_iters": 120, "lr": 2e-4}
@@ -41,6 +42,7 @@ def cluster(tmp_path):
     cluster.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 def test_a_job_follows_its_nodes_on_one_curve(cluster, tmp_path):
     (tmp_path / "slow").touch()
@@ -74,6 +76,7 @@ def test_a_job_follows_its_nodes_on_one_curve(cluster, tmp_path):
     assert not list((tmp_path / "ckpt").glob(".ray-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.alone
 def test_the_ways_in_which_a_job_ends_early(cluster, tmp_path):
     """In one test, since a cluster takes long to start."""

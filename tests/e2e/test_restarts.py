@@ -29,6 +29,7 @@ from tests.harness import (
     train,
     write_tokens,
 )
+from tests.once import once
 
 GUARDED = GPT | {"num_layers": 2, "train_iters": 26, "spike_factor": 5, "skip_patience": 3, "save_interval": 5}
 GUARDED |= {"eval_interval": 4, "eval_iters": 2, "keep_checkpoints": 1, "hidden_dropout": 0.1}
@@ -38,7 +39,7 @@ BAD_BATCHES = (9, 12, 13, 14, 17, 22, 23, 24)
 MOMENTS = {
     "step": (Trainer, "compute_gradients"),
     "microbatches, of an evaluation too": (Trainer, "_run_pipeline"),
-    "evaluation": (Trainer, "evaluate"),
+    "evaluation": (Trainer, "score"),
     "save": (saver, "write_pieces"),
     "publishing": (Folder, "publish"),
     "rewinding": (Folder, "rewind"),
@@ -76,11 +77,12 @@ def interrupt(moment, call, after, number):
     return patch
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("seed", range(12))
 def test_stopped_anywhere_and_restarted_a_run_ends_as_the_unbroken_one(tmp_path, seed):
     chance = random.Random(seed)
     flags = GUARDED | layout(dp=1 + seed % 2, zero=1, async_save=seed % 3 == 0)
-    unbroken = train(flags | in_folder(tmp_path / "unbroken"), before=spoil_bad_batches)
+    unbroken = once(["unbroken", flags], lambda path: train(flags | in_folder(path), before=spoil_bad_batches).kept())
     assert [event["to_iteration"] for event in unbroken.events("rollback")] == [11, 15]
     flags |= in_folder(tmp_path) | {"exit_interval": chance.choice([None, None, 7, 14, 15])}
     for _ in range(6):
@@ -140,6 +142,7 @@ def test_a_signal_cuts_a_long_evaluation_short(tmp_path):
     assert (run.values("valid_loss"), (tmp_path / "iter_0000002").exists()) == ([], True)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("split", ["train", "valid"])
 def test_a_token_file_that_is_replaced_ends_the_run_after_a_save(tmp_path, split):
     tokens = np.arange(5000) * 7 % 200

@@ -127,6 +127,7 @@ print(transformers.__version__.split(".")[0], ids)
 """
 
 
+@pytest.mark.slow
 def test_a_sentencepiece_export_generates_in_transformers_4_and_5(tmp_path, corpus):
     save_model(tmp_path / "in")
     shutil.copy(corpus.tokenizer, tmp_path / "in/tokenizer.model")

@@ -41,6 +41,7 @@ def reach(job, run, iteration):
     job.until(lambda: max(run.values("iteration"), default=0) >= iteration)
 
 
+@pytest.mark.slow
 def test_one_submission_survives_a_preemption_and_a_crash(cluster, folder):
     model = GPT | {"train_iters": 60, "lr": 3e-4}
     flags = model | TP_AND_PP | {"save": folder / "ckpt", "save_interval": 5, "async_save": True}
@@ -63,6 +64,7 @@ def test_one_submission_survives_a_preemption_and_a_crash(cluster, folder):
     assert not list(folder.glob(".slurm*"))
 
 
+@pytest.mark.slow
 def test_an_array_task_requeues_only_itself_though_squeue_times_out(cluster, folder):
     (programs := folder.parent / "bin").mkdir()
     (programs / "squeue").write_text(
@@ -84,6 +86,7 @@ def test_an_array_task_requeues_only_itself_though_squeue_times_out(cluster, fol
     assert len(list(folder.glob("c[01]/iter_0000005"))) == 2
 
 
+@pytest.mark.slow
 def test_a_job_that_is_preempted_by_cancel_is_requeued_though_it_cannot_save_in_time(cluster, folder):
     flags = GPT | {"train_iters": 10**6, "save": folder / "ckpt", "metrics_file": folder / "m.jsonl"}
     job = cluster.submit("train.sbatch", ["--ntasks", 1], argv_of(flags), folder, CHECK="0")
@@ -104,6 +107,7 @@ def test_a_job_that_is_preempted_by_cancel_is_requeued_though_it_cannot_save_in_
     job.end()
 
 
+@pytest.mark.slow
 def test_a_wrong_flag_is_not_requeued(cluster, folder):
     argv = argv_of(GPT | {"tensor_model_parallel_size": 3})
     job = cluster.submit("train.sbatch", ["--nodes", 2, "--gpus", 4], argv, folder)
@@ -112,6 +116,7 @@ def test_a_wrong_flag_is_not_requeued(cluster, folder):
     assert "has 2 GPUs for 1 tasks" in job.log
 
 
+@pytest.mark.slow
 def test_scancel_saves_and_is_not_requeued(cluster, folder):
     flags = GPT | {"train_iters": 10**6, "save": folder / "ckpt", "metrics_file": folder / "m.jsonl"}
     job = cluster.submit("train.sbatch", ["--ntasks", 1], argv_of(flags), folder)
@@ -121,6 +126,7 @@ def test_scancel_saves_and_is_not_requeued(cluster, folder):
     assert list(folder.glob("ckpt/iter_*"))
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named_and_a_job_without_progress_gives_up(cluster, folder):
     flags = GPT | {"train_iters": 10**6, "distributed_timeout_minutes": 0.15, "metrics_file": folder / "m.jsonl"}
     job = cluster.submit("train.sbatch", ["--nodes", 2, "--ntasks", 2], argv_of(flags), folder, MAX_TRIES="1")
@@ -132,6 +138,7 @@ def test_a_frozen_rank_is_named_and_a_job_without_progress_gives_up(cluster, fol
     assert "giving up" in job.log
 
 
+@pytest.mark.slow
 def test_preprocessing_as_an_array(cluster, folder, corpus):
     lines = corpus.text.read_text().splitlines(keepends=True)
     for number in range(3):
@@ -148,6 +155,7 @@ def test_preprocessing_as_an_array(cluster, folder, corpus):
     )
 
 
+@pytest.mark.slow
 def test_the_selftest(cluster, folder):
     flags = argv_of(GPT | layout(tp=2, sp=True, nproc=None))
     job = cluster.submit("selftest.sbatch", ["--nodes", 2, "--ntasks", 2, "--gpus", 4], flags, folder)

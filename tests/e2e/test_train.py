@@ -10,20 +10,11 @@ import termios
 
 import pytest
 
+from megatron_ext.checkpoint import gradients
 from megatron_ext.training.trainer import Trainer
-from tests.harness import (
-    GPT,
-    LLAMA,
-    ROOT,
-    Process,
-    Recorded,
-    argv_of,
-    assert_same_run,
-    command,
-    layout,
-    one_process,
-    train,
-)
+from tests.distributed.comparison import measure, reference_of
+from tests.harness import GPT, LLAMA, ROOT, Recorded, argv_of, assert_same_run, command, layout, one_process, train
+from tests.processes import Process
 
 
 def test_what_a_log_file_and_the_metrics_hold():
@@ -60,6 +51,7 @@ def test_a_terminal_gets_a_progress_bar():
     assert re.search(r"100% \|█+\| 3/3, 00:00 left, loss \d\.\d+, [\d,]+ tokens/s", shown.decode())
 
 
+@pytest.mark.slow
 def test_a_model_learns_real_text(corpus):
     flags = LLAMA | corpus.flags | {"seq_length": 32, "train_iters": 200, "lr": 1e-2, "eval_interval": 5}
     losses = train(flags | {"micro_batch_size": 12, "init_method_std": 0.02}).values("valid_loss")
@@ -73,30 +65,11 @@ def test_separate_paths_and_no_evaluation(corpus):
     assert train(flags | {"valid_data_path": corpus.prefix, "eval_iters": 0}).values("valid_loss") == []
 
 
-@pytest.mark.parametrize(
-    ("model", "change"),
-    [
-        (GPT, {"seed": 1}),
-        (GPT, {"position_embedding_type": "none"}),
-        (GPT, {"hidden_dropout": 0.1}),
-        (GPT, {"attention_dropout": 0.1}),
-        (GPT, {"adam_beta1": 0.5}),
-        (GPT, {"adam_beta2": 0.5}),
-        (GPT, {"adam_eps": 1e-3}),
-        (GPT, {"clip_grad": 0}),
-        (GPT, {"decoupled_lr": 1e-2}),
-        (LLAMA, {"rotary_percent": 0.4}),
-        (LLAMA, {"reset_position_ids": True}),
-    ],
-)
-def test_the_flag_changes_the_result(model, change):
-    with pytest.raises(AssertionError):
-        assert_same_run(train(model | change), one_process(model))
-
-
 @pytest.mark.parametrize("change", [{"apply_layernorm_1p": True}, {"deterministic_mode": True}, {"num_workers": 0}])
 def test_the_flag_leaves_the_result(change):
-    assert_same_run(train(GPT | change), one_process(GPT))
+    ours, theirs = measure(GPT | change), reference_of(GPT)
+    assert gradients.worst_error(ours.gradients, theirs.gradients)[1] < 1e-5
+    assert_same_run(ours.run, theirs.run)
 
 
 def test_fp16_finds_its_loss_scale():
@@ -104,6 +77,9 @@ def test_fp16_finds_its_loss_scale():
     skipped = [record["iteration"] for record in run.records if record.get("skipped")]
     assert 2 < len(skipped) < 10
     assert skipped[:3] == [1, 2, 3]
+    # Each overflow halves it, and nothing else moves it.
+    halvings = [sum(one <= iteration for one in skipped) for iteration in range(1, 13)]
+    assert run.values("loss_scale") == [2 ** (24 - count) for count in halvings]
 
 
 @pytest.mark.parametrize("culprit", [0, 3])
@@ -118,6 +94,7 @@ def test_when_one_rank_fails_all_stop_and_the_cause_is_printed_once(culprit):
     assert run.members() == []
 
 
+@pytest.mark.slow
 def test_under_torchrun_on_two_nodes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]

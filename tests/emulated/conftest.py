@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.dry_run.emulated_gpu import build
-from tests.dry_run.forks import allow_forks
+from tests.forks import allow_forks, hash_the_compilers
 
 if os.environ.get("LD_PRELOAD") != str(build.LIBRARY):
     pytest.exit("these tests need the emulated GPU; run them with `make gpu-emulated`", 2)
@@ -13,12 +13,16 @@ if os.environ.get("LD_PRELOAD") != str(build.LIBRARY):
 allow_forks()
 pytest.register_assert_rewrite("tests.dry_run.checks", "tests.harness", "tests.emulated.runs")
 
-from megatron_ext.runtime import device  # noqa: E402
-from tests.emulated import cpu  # noqa: E402
+from megatron_ext.runtime import device
+from tests.emulated import cpu
 
 cpu.start()
 device.import_megatron(on_gpu=True)
 
-import torch._inductor.compile_fx  # noqa: E402, F401
+import torch._inductor.compile_fx  # noqa: F401
 
-import megatron_ext.training.process  # noqa: E402, F401
+import megatron_ext.training.process  # noqa: F401
+from tests.once import shared_folder  # noqa: F401
+from tests.processes import end_what_still_runs  # noqa: F401
+
+hash_the_compilers()

@@ -9,7 +9,8 @@ from tests.dry_run.fresh import python
 from tests.dry_run.models import BF16, EXPERTS, LLAMA
 from tests.dry_run.rehearsal import rehearse
 from tests.emulated import cpu, faults
-from tests.harness import Process, argv_of, command, layout, train
+from tests.harness import argv_of, command, layout, train
+from tests.processes import Process
 
 STEPS = comparisons.OURS | comparisons.UNDER_TE
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from megatron_ext.runtime.launcher import launch
-from tests.harness import Process
+from tests.processes import Process
 
 
 def passes(function):

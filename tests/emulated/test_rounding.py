@@ -14,7 +14,8 @@ from megatron_ext.runtime.launcher import launch
 from tests.dry_run.models import BF16, COMPILED, TE
 from tests.emulated.models import EXPERTS, GPT
 from tests.emulated.runs import on_cpu, on_gpu
-from tests.harness import DROPOUT, Process, layout
+from tests.harness import DROPOUT, layout
+from tests.processes import Process
 
 
 @pytest.mark.parametrize("overlaps", [False, True], ids=["", "overlap"])

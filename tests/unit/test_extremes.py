@@ -3,7 +3,6 @@
 import io
 import json
 import random
-import time
 import tracemalloc
 from contextlib import redirect_stderr, redirect_stdout
 from types import SimpleNamespace
@@ -24,6 +23,8 @@ NUMBERS = (
 )
 ODD = ["", "x", "nan", "1e999999999", "9" * 5000, "\x1b[2J", "\udcff", "/dev/zero", "/", "./" + "a" * 5000]
 
+_ASKS_FOR = {"compile": "torch.compile", "vocab_file": "--merge-file", "merge_file": "--vocab-file"}
+
 
 def extreme_words(flag, chance):
     if chance.random() < 0.15:
@@ -36,36 +37,56 @@ def extreme_words(flag, chance):
     return chance.choices(NUMBERS.split(), k=3 if flag.many else 1)
 
 
-def test_check_answers_any_flags_at_once(tmp_path, monkeypatch):
-    """Each flag comes first 6 times. The time is the processor's, which other tests do not disturb."""
+@pytest.mark.mostly_slow
+@pytest.mark.parametrize("seed", range(6))
+def test_check_accepts_any_flags_or_names_one_that_is_wrong(seed, tmp_path, monkeypatch):
+    """Each flag comes first once. A cost without bound would meet the test's timeout."""
     monkeypatch.chdir(tmp_path)
-    chance, statuses = random.Random(0), []
-    for first in 6 * list(FLAGS.values()):
+    chance, statuses = random.Random(seed), []
+    for first in FLAGS.values():
         base = chance.choice([GPT, LLAMA, LLAMA | layout(tp=2, pp=2, dp=2), GPT | {"auto_parallel": True, "nproc": 4}])
-        argv = ["check", *argv_of(base | {"save": "c"}), *chance.choice([[], ["--gpu", "h100"]])]
-        for flag in [first, *chance.sample(list(FLAGS.values()), chance.randrange(3))]:
+        argv = ["check", *argv_of(base | {"save": "c"}), *chance.choice([[], ["--gpu", "h100", "--no-compile"]])]
+        changed = [first, *chance.sample(list(FLAGS.values()), chance.randrange(3))]
+        for flag in changed:
             argv += [spell(flag.name), *extreme_words(flag, chance)]
-        started, output = time.process_time(), io.StringIO()
-        with redirect_stdout(output), redirect_stderr(output):
+        with redirect_stdout(output := io.StringIO()), redirect_stderr(errors := io.StringIO()):
             statuses.append(program.main(argv))
-        assert statuses[-1] in (0, 2), (argv, output.getvalue())
-        assert time.process_time() - started < 5, argv
-        assert "\x1b" not in output.getvalue(), argv
+        said = output.getvalue() + errors.getvalue()
+        if statuses[-1] == 0:
+            assert said.endswith("ok: nothing found that would stop this job\n"), (argv, said)
+        else:
+            assert (statuses[-1], said[:7], output.getvalue()) == (2, "error: ", ""), (argv, said)
+            # The message may name what the flag asks for, and not the flag itself.
+            named = [spell(flag.name) for flag in changed] + [_ASKS_FOR.get(flag.name) for flag in changed]
+            assert any(name and name in said for name in named), (argv, said)
+        assert "\x1b" not in said, argv
     assert min(statuses.count(0), statuses.count(2)) > len(statuses) / 10
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        {"clip_grad": 1e-320, "adam_eps": 2.9e38, "weight_decay": 2.9e38, "lr": 1e-320},
-        {"lr": 2.9e38, "init_method_std": 2.9e38, "norm_epsilon": 2.9e38},
-        {"fp16": True, "loss_scale": 2.9e38, "seed": 9 * 10**18, "ddp_bucket_size": 9 * 10**18},
-        {"fp16": True, "loss_scale": 1e-30, "lr_warmup_iters": 9 * 10**18, "max_position_embeddings": 9 * 10**18},
-    ],
-    ids=str,
-)
-def test_extreme_numbers_that_are_accepted_train(flags):
-    assert "Traceback" not in train(LLAMA | flags | {"train_iters": 2}).output
+def two_iterations(**flags):
+    run = train(LLAMA | flags | {"train_iters": 2})
+    assert "Traceback" not in run.output
+    return run.values("loss"), [event["iteration"] for event in run.events("skip")]
+
+
+def test_a_rate_next_to_zero_leaves_the_weights_as_they_are():
+    flags = {"clip_grad": 1e-320, "adam_eps": 2.9e38, "weight_decay": 2.9e38, "lr": 1e-320}
+    assert two_iterations(**flags) == two_iterations(lr=0)
+
+
+def test_weights_that_overflow_give_skipped_updates():
+    assert two_iterations(lr=2.9e38, init_method_std=2.9e38, norm_epsilon=2.9e38) == ([None, None], [1, 2])
+
+
+def test_a_loss_scale_that_overflows_gives_skipped_updates():
+    flags = {"fp16": True, "seed": 9 * 10**18}
+    losses, skipped = two_iterations(**flags, loss_scale=2.9e38, ddp_bucket_size=9 * 10**18)
+    assert (losses, skipped) == (two_iterations(**flags, loss_scale=1, lr=0)[0], [1, 2])
+
+
+def test_a_warm_up_without_end_and_a_loss_scale_that_underflows_leave_the_weights_as_they_are():
+    flags = {"loss_scale": 1e-30, "lr_warmup_iters": 9 * 10**18, "max_position_embeddings": 9 * 10**18}
+    assert two_iterations(fp16=True, **flags) == two_iterations(fp16=True, loss_scale=1, lr=0)
 
 
 def test_long_runs_and_evaluations():

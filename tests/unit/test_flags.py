@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import subprocess
 import sys
 
@@ -19,7 +20,7 @@ from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import FLAGS, Batch
 from megatron_ext.job import prepare
 from megatron_ext.model.gpt import core_config
-from tests.harness import GPT, LLAMA, ROOT, argv_of, layout, refusal
+from tests.harness import GPT, LLAMA, OTHER_TOKENIZER, ROOT, argv_of, layout, refusal
 
 
 def test_all_problems_come_together_without_torch():
@@ -168,7 +169,7 @@ def test_any_flags_give_a_job_or_a_message(change):
     except InputError as error:
         assert all("--" in problem for problem in error.problems)
     else:
-        assert core_config(job.config).num_layers == job.config.model.num_layers
+        assert core_config(job.config, on_gpu=False).num_layers == job.config.model.num_layers
 
 
 def test_megatrons_defaults():
@@ -188,7 +189,7 @@ def test_layers_are_split_as_megatron_core_splits_them(pp, vpp):
             config = resolve(GPT | layout(pp=pp, vpp=vpp, num_layers=layers) | ends, pp)
             if list(validation.pipeline_problems(layers, config.parallel)) or (pp, vpp, len(ends)) == (2, 2, 2):
                 continue
-            core = core_config(config)
+            core = core_config(config, on_gpu=False)
             for rank, chunks in enumerate(stage_layers(layers, config.parallel)):
                 for stage, chunk in enumerate(chunks):
                     assert len(chunk) == get_num_layers_to_build(core, stage, rank)
@@ -218,10 +219,19 @@ def test_ramp_and_run_length():
     ],
 )
 def test_examples_are_valid_and_have_the_published_sizes(name, ranks, parameters):
-    words = ["--config", str(ROOT / f"examples/{name}.yaml"), "--mock-data"]
-    config = prepare(words + ([] if name == "tiny" else ["--tokenizer-model", "openai-community/gpt2"]), ranks).config
+    flags = {"config": ROOT / f"examples/{name}.yaml", "mock_data": True}
+    if name != "tiny":
+        flags |= {"tokenizer_type": "SentencePieceTokenizer", "tokenizer_model": OTHER_TOKENIZER}
+    if name.startswith("gpt"):  # the others state their vocabulary
+        flags |= {"vocab_size": 50_257}
+    config = prepare(argv_of(flags), ranks).config
     assert architecture_of(config).parameters == parameters
 
 
 def test_the_flag_reference_is_current():
     assert (ROOT / "docs/flags.md").read_text() == reference.markdown() + "\n", "run `make docs`"
+
+
+def test_help_lists_every_flag_once():
+    listed = re.findall(r"^  (--[\w-]+)", reference.help_text(()), re.MULTILINE)
+    assert sorted(listed) == sorted(["--config", "--no-X", *map(spell, FLAGS)])

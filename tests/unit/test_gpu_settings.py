@@ -17,7 +17,8 @@ from megatron_ext.planner import hardware, memory, search
 from megatron_ext.planner.advice import advice
 from megatron_ext.runtime import device, ranks
 from megatron_ext.runtime.ranks import Ranks
-from tests.harness import GPT, ROOT, Process, argv_of, command, layout
+from tests.harness import GPT, ROOT, argv_of, command, layout
+from tests.processes import Process
 
 TE = {"transformer_impl": "transformer_engine"}
 LARGE = {"num_layers": 12, "hidden_size": 2048, "num_attention_heads": 16, "seq_length": 4096, "bf16": True}
@@ -30,7 +31,7 @@ def test_the_inputs_that_a_gpus_attention_gets_give_the_same_values(monkeypatch,
     inputs = [torch.randn(2, 7, heads, channels, requires_grad=True) for heads in (4, groups, groups)]
 
     def output_and_gradients():
-        output = attention.attend(*inputs, None, 0.0)
+        output = attention.attend(*inputs, None, 0.0, None)
         return output, *torch.autograd.grad(output.square().sum(), inputs)
 
     expected = output_and_gradients()
@@ -136,6 +137,7 @@ def test_a_gpus_grouped_matmul_takes_under_1024_experts(experts, ep, refused):
     assert ["at most 1,023 experts" in problem for problem in validation.gpu_problems(config)] == [True] * refused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("example", "gpus"), [("llama3-70b", 64), ("llama3-8b-128k", 64), ("deepseek-v3", 2048)])
 def test_the_selftest_times_the_overlap_on_layers_of_the_real_size(tmp_path, example, gpus):
     flags = ["--config", f"{ROOT}/examples/{example}.yaml", "--tensor-model-parallel-size", "4", "--sequence-parallel"]

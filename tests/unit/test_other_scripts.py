@@ -55,7 +55,7 @@ def test_a_negated_switch_takes_them_too(from_yaml):
 def test_flags_of_forks_and_later_releases():
     words = "--eval-iters -1 --ckpt-format torch --wandb-project p --wandb-name run --use-mpi"
     job = prepare([*argv_of(GPT), *words.split(), "--dataloader-inter-document-masking"])
-    assert (job.config.logging.eval_iters, job.config.logging.wandb_exp_name) == (0, "run")
+    assert (job.config.evaluation.eval_iters, job.config.logging.wandb_exp_name) == (0, "run")
     assert job.config.data.reset_attention_mask
     assert job.config.data.reset_position_ids
     assert any(note.startswith("--ckpt-format torch: checkpoints here are torch_dist") for note in job.notes)

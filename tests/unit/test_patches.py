@@ -1,6 +1,6 @@
 """What `runtime/patches.py` and `runtime/cpu_shim.py` do. A test named "still" fails once its patch can go."""
 
-import inspect
+import re
 from contextlib import nullcontext
 
 import torch
@@ -9,7 +9,7 @@ from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import schedules
 
 from megatron_ext.runtime import patches
-from tests.harness import GPT, layout, on_ranks
+from tests.harness import GPT, layout, on_ranks, train
 
 
 def test_megatron_core_still_makes_many_more_groups_than_it_needs():
@@ -25,9 +25,14 @@ def test_the_distributed_optimizer_still_hides_its_ranges():
     assert [name for name in dir(DistributedOptimizer) if "range" in name and not name.startswith("_")] == []
 
 
-def test_megatron_core_still_names_cuda():
-    assert 'device="cuda"' in inspect.getsource(schedules)
-    assert "torch.cuda.FloatTensor" in inspect.getsource(DistributedOptimizer)
+def test_megatron_cores_schedules_still_ask_for_cuda():
+    output = train(GPT, status=1, before=lambda: setattr(schedules, "torch", torch)).output
+    assert re.search(r'schedules.py", line .*\n.*device="cuda"', output)
+
+
+def test_the_distributed_optimizer_still_takes_only_cuda_tensors():
+    undo = lambda: setattr(torch.Tensor, "type", torch._C.TensorBase.type)  # noqa: E731
+    assert "Wrapped parameters must be one of torch.cuda" in train(GPT | layout(zero=1), status=1, before=undo).output
 
 
 def test_the_shim_leaves_torchs_device_context_working():

@@ -55,16 +55,17 @@ def test_a_small_model_gets_plain_data_parallelism():
     plans = plan(GPT2 | {"global_batch_size": 512}, 8, "h100-80gb")
     assert [plans[0][key] for key in ("tp", "pp", "vpp", "dp", "zero_stage", "recompute")] == [1, 1, 1, 8, 0, "none"]
     speeds = [item["tokens_per_s_per_gpu"] for item in plans]
-    slower = [speed for speed in speeds if (1 + search.TIE) * speed < max(speeds)]
+    slower = [speed for speed in speeds if 1.04 * speed < max(speeds)]
     assert speeds[-len(slower) :] == sorted(slower, reverse=True)
 
 
+@pytest.mark.slow
 def test_among_layouts_that_tie_it_takes_headroom_and_then_simplicity():
     machine, took_a_slower_one = hardware.Machine(hardware.find("h100")), 0
     for flags, gpus in ((LLAMA_70B, 64), (LLAMA_70B, 256), (LLAMA_7B, 8), (LLAMA_7B, 32), (GPT2_XL, 8)):
         plans = [plan for plan in search.ranked(flags, 32_000, gpus, machine) if plan.fits]
         least = min(plan.time.total for plan in plans)
-        tied = [plan for plan in plans if plan.time.total <= (1 + search.TIE) * least]
+        tied = [plan for plan in plans if plan.time.total <= 1.04 * least]
         roomiest = max(search.headroom(plan, machine) for plan in tied)
         assert plans[0] in tied
         assert search.headroom(plans[0], machine) == roomiest
@@ -74,6 +75,7 @@ def test_among_layouts_that_tie_it_takes_headroom_and_then_simplicity():
     assert took_a_slower_one
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("flags", "gpus"), [(LLAMA_70B, 256), (LLAMA_7B, 8), (GPT2, 16)])
 def test_the_explanation_adds_up(flags, gpus):
     output = command("plan", *argv_of(flags), "--gpus", gpus, "--gpu", "h100")
@@ -95,6 +97,7 @@ def test_it_says_what_was_held_fixed_and_what_that_costs(tmp_path):
     assert "with --bf16 the same layout would be" in command("plan", *argv_of(GPT2 | {"bf16": None}), *words[2:])
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("card", ["b200-180gb", "gb200-186gb", "l40s-48gb", "mi300x-192gb"])
 def test_it_says_where_no_published_run_backs_a_card(card):
     output = command("plan", *argv_of(GPT2), "--gpus", 8, "--gpu", card)
@@ -115,10 +118,32 @@ def test_over_a_slow_link_it_pipelines():
     assert (best(50).dp, best(0.1).parallel.pp) == (2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("node", [4, 8])
 def test_tp_stays_inside_a_node_because_it_is_faster(node):
     plans = [item for item in plan(LLAMA_70B, 256, "h100-80gb", "--gpus-per-node", node, "--all") if item["fits"]]
     assert max(plans, key=lambda item: item["tokens_per_s_per_gpu"])["tp"] <= node < max(item["tp"] for item in plans)
+
+
+@pytest.mark.slow
+def test_the_search_keeps_to_the_limits_that_its_page_states():
+    machine = hardware.Machine(hardware.find("h100"))
+
+    def offered(flags, gpus):
+        return search.ranked(flags, 32_000, gpus, machine)
+
+    configs = [plan.config for plan in offered(LLAMA_70B, 32)]
+    assert max(config.parallel.tp for config in configs) == max(config.parallel.vpp for config in configs) == 8
+    assert max(plan.config.batch.micro_batch_size for plan in offered(GPT2 | {"global_batch_size": 1024}, 1)) == 128
+    assert min(16_384 // plan.config.parallel.cp for plan in offered(GPT2 | {"seq_length": 16_384}, 8)) == 4096
+    plans, usable = offered(LLAMA_7B | {"num_experts": 4}, 8), 0.95 * (machine.gpu.memory_gib - 1.5) * 2**30
+    on_the_card = [plan for plan in plans if not plan.config.memory.cpu_offload]
+    assert all(plan.fits == (plan.memory.total + plan.memory.uneven_routing <= usable) for plan in on_the_card)
+    assert {(plan.config.parallel.ep > 1, plan.memory.uneven_routing > 0) for plan in plans} == {
+        (False,) * 2,
+        (True,) * 2,
+    }
+    assert {plan.fits for plan in on_the_card} == {True, False}
 
 
 def test_given_flags_are_held_fixed():
@@ -128,6 +153,7 @@ def test_given_flags_are_held_fixed():
     }
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_it_says_how_many_would():
     output = command("plan", *argv_of(LLAMA_70B), "--gpus", 4, "--gpu", "a100-40gb")
     enough = int(output.split("The fewest that would is ")[1].split(".")[0])
@@ -135,6 +161,7 @@ def test_when_nothing_fits_it_says_how_many_would():
     assert not any(not item["cpu_offload"] for item in plan(LLAMA_70B, enough // 2, "a100-40gb"))
 
 
+@pytest.mark.slow
 def test_the_text_gives_the_reasons():
     output = command("plan", "--config", ROOT / "examples/llama3-8b.yaml", "--gpus", 16, "--gpu", "h200")
     for expected in ("days", "activations", "exposed communication", "bubble", "Why the first wins", "--zero-stage 1"):
@@ -178,6 +205,7 @@ models = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(models, st.sampled_from([1, 2, 3, 4, 6, 8, 12, 16]), st.randoms(use_true_random=False))
 def test_the_trainer_accepts_every_layout_that_is_offered_and_its_shrunk_form(model, gpus, chance):
@@ -189,7 +217,7 @@ def test_the_trainer_accepts_every_layout_that_is_offered_and_its_shrunk_form(mo
         assert config == offered.config
         assert [*validation.layout_problems(config), *validation.conflicts(config, pasted)] == []
     for offered in chance.sample(plans, min(5, len(plans))):
-        assert core_config(offered.config).num_layers == model["num_layers"]
+        assert core_config(offered.config, on_gpu=False).num_layers == model["num_layers"]
         _, layout, _ = shrink.shrink(offered.config, chance.randint(1, 16), on_cluster=False)
         small = resolve(layout, layout["nproc"], 251)
         assert [*validation.layout_problems(small), *validation.model_problems(small.model, layout)] == []
@@ -203,10 +231,11 @@ def test_the_last_stage_is_given_fewer_layers_for_a_large_vocabulary():
 
 
 def test_check_reports_all_that_would_stop_a_job(tmp_path):
-    flags = ["--config", ROOT / "examples/gpt3-175b.yaml", "--world-size", 1024, "--save", tmp_path / "c"]
+    flags = ["--config", ROOT / "examples/gpt3-175b.yaml", "--world-size", 1024, "--no-compile", "--vocab-size", 50_256]
+    flags += ["--tokenizer-type", "NullTokenizer", "--tokenizer-model", ""]
     small_disk = lambda: setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**30))  # noqa: E731
     more = ["--gpu", "24gb", "--data-path", "absent", "--reset-attention-mask", "--attention-dropout", 0.1]
-    output = command("check", *flags, *more, status=2, before=small_disk)
+    output = command("check", *flags, "--save", tmp_path / "c", *more, status=2, before=small_disk)
     for expected in (
         "does not fit in each rtx4090-24gb",
         "needs room for 1 checkpoint of 1.9 TiB",
@@ -214,6 +243,6 @@ def test_check_reports_all_that_would_stop_a_job(tmp_path):
         "with dropout",
     ):
         assert expected in output
-    assert "ok: nothing found" in command("check", *flags[:4], "--gpu", "h100-80gb", "--mock-data")
+    assert "ok: nothing found" in command("check", *flags, "--gpu", "h100-80gb", "--mock-data")
     assert "ok: nothing found" in command("check", *argv_of(GPT | {"save": tmp_path / "c", "load": tmp_path / "c"}))
     assert list(tmp_path.iterdir()) == []

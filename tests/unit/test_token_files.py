@@ -85,7 +85,7 @@ def test_faults_are_caught_at_the_start(tmp_path, corpus):
     assert "up to three shares" in refusal(wide | {"split": "a,b"})
     assert "a weight before every path" in refusal(wide | {"data_path": ("0.5", path, path)})
     assert "did you mean" in refusal({"data_path": corpus.prefix.removesuffix("_text_document")})
-    other = {"data_path": corpus.prefix, "vocab_size": None, "tokenizer_model": "openai-community/gpt2"}
+    other = {"data_path": corpus.prefix, "vocab_size": None, "tokenizer_model": harness.OTHER_TOKENIZER}
     assert "was made by SentencePieceTokenizer with 600 tokens" in refusal(other)
     os.truncate(path + ".bin", 100)
     assert "p.bin is cut short" in refusal(wide)

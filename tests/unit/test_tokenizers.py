@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
 from megatron_ext.tokenizer import load_tokenizer
-from tests.harness import data_command
+from tests.harness import OTHER_TOKENIZER, data_command
 
 GPT2 = "openai-community/gpt2"
 
@@ -34,6 +34,7 @@ def test_sentencepiece_kinds(corpus, kind, first):
     assert (tokenizer.size, tokenizer.eod) == (600, 2)
 
 
+@pytest.mark.slow
 def test_gpt2_by_name_and_by_its_two_files():
     files = {"vocab_file": hf_hub_download(GPT2, "vocab.json"), "merge_file": hf_hub_download(GPT2, "merges.txt")}
     both = [load(tokenizer_model=GPT2), load(tokenizer_type="GPT2BPETokenizer", **files)]
@@ -56,7 +57,7 @@ def test_null_tokenizer():
         ({"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": __file__}, "is not a tokenizer.json"),
         ({"tokenizer_model": "./absent"}, "no such folder or file"),
         ({"vocab_file": "vocab.json"}, "needs --merge-file"),
-        ({"tokenizer_model": GPT2, "vocab_size": 100}, "is below the tokenizer's 50257"),
+        ({"tokenizer_model": str(OTHER_TOKENIZER), "vocab_size": 100}, "is below the tokenizer's 290"),
     ],
 )
 def test_errors(flags, expected):

@@ -1,15 +1,17 @@
 import gc
 import json
+import resource
 import sys
 import threading
 import time
 import traceback
 
+import psutil
 import torch.distributed as dist
 
 from megatron_ext.faults.watchdog import Watchdog
 from megatron_ext.runtime.ranks import Ranks
-from tests.harness import Process
+from tests.processes import Process
 
 
 def alarmed_store():
@@ -42,7 +44,7 @@ def test_the_store_hears_nothing_of_a_rank_until_there_is_an_alarm():
         assert "in watch" in posted_stack(store)
         watchdog.stop()
 
-    Process(watch).wait(seconds=20)
+    Process(watch).wait()
 
 
 def test_a_collection_during_a_beat_does_not_deadlock():
@@ -64,7 +66,7 @@ def test_a_collection_during_a_beat_does_not_deadlock():
         assert gc.isenabled()
         gc.disable()
 
-    Process(watch).wait(seconds=20)
+    Process(watch).wait()
 
 
 def test_a_beat_survives_the_return_of_the_calls_that_it_lists():
@@ -96,4 +98,14 @@ def test_a_beat_survives_the_return_of_the_calls_that_it_lists():
         watchdog.stop()
         gc.disable()
 
-    Process(watch).wait(seconds=20)
+    Process(watch).wait()
+
+
+def test_a_rank_with_no_room_for_another_thread_still_says_why_it_ends():
+    def fail():
+        watchdog = Watchdog(dist.HashStore(), Ranks(), 600)
+        threading.stack_size(2**30)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**29,) * 2)
+        watchdog.fail("error: out of memory", 3)
+
+    assert Process(fail).wait(3).output == "error: out of memory\n"

@@ -16,7 +16,7 @@ from megatron_ext.training.trainer import Trainer
 
 def _pieces(trainer: Trainer, unscale: float) -> Iterator[Piece]:
     for shard, gradient in zip(trainer.weights.shards, trainer.gradients, strict=True):
-        if shard in trainer.replicas.owned:
+        if shard in trainer.ownership.owned:
             yield from (replace(piece, data=piece.data.to(HOST).float() * unscale) for piece in shard.pieces(gradient))
 
 

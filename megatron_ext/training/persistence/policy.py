@@ -36,7 +36,7 @@ class Checkpoints:
         restored = restore(self._trainer, start, self._reporter.say)
         self.origin, self.saved_iteration = restored.path, restored.progress.iteration
         if folder:
-            carried = None
+            carried: dict[str, bytes] = {}
             if self._world.leads and restored.manifest and restored.path:
                 carried = restored.manifest.carried_files(restored.path)
                 if restored.manifest.tokenizer["size"] != self._job.tokenizer.size:
@@ -100,26 +100,22 @@ class Checkpoints:
             self._saver.wait()
         return self._world.broadcast(bool(self._folder and self._folder.iterations()))
 
-    def roll_back(self, troubled: Progress | None = None) -> Progress:
+    def roll_back(self, troubled: Progress) -> Progress:
         """Back to the last scheduled save's weights, but on from the position in the data that `troubled` has.
 
         That position goes into the checkpoint at once. Else the next start would meet the same batches again.
         """
         assert self._folder and self._saver
         start = self._world.broadcast(open_start("--save", str(self._folder.path)) if self._world.leads else None)
-        if troubled:
-            earlier = [path for path in start.candidates if (iteration_of(path) or 0) <= troubled.scheduled_save]
-            start = replace(start, candidates=earlier or start.candidates)
+        earlier = [path for path in start.candidates if (iteration_of(path) or 0) <= troubled.scheduled_save]
+        start = replace(start, candidates=earlier or start.candidates)
         restored = restore(self._trainer, start, self._reporter.say)
         self._rewind(self._folder, restored)
         progress, self.saved_iteration = restored.progress, restored.progress.iteration
-        if troubled and restored.path and restored.manifest:
+        if restored.path and restored.manifest:
             progress.position, progress.wall_seconds = troubled.position, troubled.wall_seconds
-            progress.skipped, progress.skipped_in_a_row, progress.rollbacks = (
-                troubled.skipped,
-                0,
-                troubled.rollbacks + 1,
-            )
+            progress.skipped, progress.skipped_in_a_row = troubled.skipped, 0
+            progress.rollbacks = troubled.rollbacks + 1
             progress.scheduled_save, progress.save_due = progress.iteration, False
             self._saver.amend(restored.path, restored.manifest, progress)
         return progress

@@ -24,7 +24,7 @@ class Restored:
     progress: Progress
     path: Path | None
     damaged: set[Path]
-    manifest: Manifest | None = None
+    manifest: Manifest | None
 
 
 def restore(trainer: Trainer, start: Start, say: Callable[[str], None]) -> Restored:

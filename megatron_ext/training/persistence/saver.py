@@ -42,7 +42,7 @@ class Saver:
         reporter: Reporter,
         folder: Folder,
         run_id: str,
-        carried: dict[str, bytes] | None = None,
+        carried: dict[str, bytes],
     ) -> None:
         config, world = job.config, trainer.world
         self._job, self._world, self._reporter, self._folder = job, world, reporter, folder
@@ -61,7 +61,7 @@ class Saver:
             parent=job.start.parent,
         )
         state = trainer.state(with_optimizer=self._manifest.has_optimizer)
-        self._state = [(prefix, shard, tensor) for prefix, shard, tensor in state if shard in trainer.replicas.owned]
+        self._state = [(prefix, shard, tensor) for prefix, shard, tensor in state if shard in trainer.ownership.owned]
         # Allocated and touched now, so that a save costs only the copy, and a lack of memory shows at the start.
         self._snapshot = devices.host_buffers([tensor for _, _, tensor in self._state if self._flags.async_save])
         # A thread, which no signal can kill, with a process group of its own, which training never uses.

@@ -1,37 +1,14 @@
-"""The linear layer's other forms: beside its TP transfers, and in FP8."""
+"""The linear layer in FP8."""
 
 import pytest
 import torch
 
-from megatron_ext.model import overlap
 from megatron_ext.model.linear import Form, linear
-from tests.harness import EXPERTS, GPT, LATENT, LLAMA, assert_same_run, layout, one_process, refusal, train
+from tests.harness import EXPERTS, GPT, LATENT, LLAMA, layout, one_process, refusal, train
 
 OVERLAP = {"sequence_parallel": True, "tp_comm_overlap": True}
-SHORT = {"train_iters": 4}
+SHORT = {"train_iters": 3, "micro_batch_size": 6}
 FP8 = {"bf16": True, "fp8_format": "hybrid"}
-
-
-@pytest.mark.parametrize(
-    ("model", "parallel"),
-    [
-        (GPT, layout(tp=3, recompute_granularity="full")),
-        (LLAMA, layout(tp=4)),
-        (LLAMA | EXPERTS | LATENT, layout(tp=2, ep=2, cp=2, zero=3)),
-    ],
-    ids=["tp3", "tp4", "experts"],
-)
-def test_tp_overlap_equals_one_process(model, parallel):
-    assert_same_run(train(model | SHORT | parallel | OVERLAP), one_process(model | SHORT))
-
-
-def test_the_comparison_fails_when_pieces_go_round_the_wrong_way():
-    def break_it():
-        swap = overlap._swap
-        overlap._swap = lambda outgoing, incoming, distance: swap(outgoing, incoming, -distance)
-
-    with pytest.raises(AssertionError):
-        assert_same_run(train(GPT | SHORT | layout(tp=3) | OVERLAP, before=break_it), one_process(GPT | SHORT))
 
 
 def to_grid(x, mantissa_bits, least_exponent, largest):
@@ -59,6 +36,7 @@ def test_fp8_takes_a_matrix_of_zeros():
     assert torch.equal(output, torch.zeros(16, 16))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("model", "parallel"),
     [
@@ -77,6 +55,7 @@ def test_fp8_on_a_layout_stays_near_fp32_on_one_process(model, parallel):
     assert run.values("loss") != pytest.approx(one_process(model).values("loss"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_fp8_resumes_exactly_and_its_checkpoints_pass_to_bf16_and_back(tmp_path):
     kept = {"save": tmp_path, "load": tmp_path, "metrics_file": tmp_path / "m.jsonl", "exit_interval": 2}
     for flags in (FP8, FP8, {"bf16": True}, FP8):

@@ -1,0 +1,68 @@
+"""The comparison with one process must find each of these, and name a tensor that it spoils."""
+
+import pytest
+import torch
+
+from megatron_ext.model import context, overlap, router
+from megatron_ext.optim import owners
+from megatron_ext.zero import ddp
+from megatron_ext.zero.ownership import Ownership
+from tests.distributed.comparison import assert_equals_one_process
+from tests.harness import EXPERTS, GPT, LLAMA, MUON, layout
+
+
+def no_sum_of_replicas():
+    Ownership.sum_gradients = lambda *_: None
+
+
+def causal_from_the_first_key():
+    context.GatheringKeys.mask = lambda *_: [None, None]
+
+
+def no_exchange_of_heads():
+    context._all_to_all = torch.clone
+
+
+def pieces_go_round_the_wrong_way():
+    swap = overlap._swap
+    overlap._swap = lambda outgoing, incoming, distance: swap(outgoing, incoming, -distance)
+
+
+def experts_summed_among_all_ranks():
+    real = ddp.Buckets
+
+    def wrap(config, settings, chunk):
+        for parameter in chunk.parameters():
+            parameter.allreduce = True
+        return real(config, settings, chunk)
+
+    ddp.Buckets = wrap
+
+
+def load_counted_on_one_rank():
+    router.sum_over_sample = lambda counts: counts
+
+
+def slices_joined_in_the_wrong_order():
+    owners._joined = lambda slices, weight, ranks: slices.view(-1, *weight.shape)
+    owners._cut = lambda whole, weight, ranks: whole.flatten()
+
+
+FAULTS = {
+    "norms": (no_sum_of_replicas, GPT | layout(tp=2, sp=True), r"the gradient of \S*(layer_?norm|bias)"),
+    "tied": (no_sum_of_replicas, GPT | layout(pp=2), "the gradient of embedding.word_embeddings"),
+    "allgather": (causal_from_the_first_key, LLAMA | layout(cp=2, cp_comm_type="allgather"), "the gradient of"),
+    "a2a": (no_exchange_of_heads, LLAMA | layout(cp=2, cp_comm_type="a2a"), "the gradient of"),
+    "overlap": (pieces_go_round_the_wrong_way, GPT | layout(tp=3, sp=True, tp_comm_overlap=True), "the gradient of"),
+    "ep": (experts_summed_among_all_ranks, LLAMA | EXPERTS | layout(dp=2, ep=2), "the gradient of mlp.experts"),
+    "balance": (load_counted_on_one_rank, LLAMA | EXPERTS | layout(tp=2, sp=True), "the gradient of mlp.router"),
+    # The first gradients are right, and the update is not.
+    "muon": (slices_joined_in_the_wrong_order, GPT | MUON | layout(tp=2), "^loss"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_it_is_found(name):
+    fault, flags, message = FAULTS[name]
+    with pytest.raises(AssertionError, match=message):
+        assert_equals_one_process(flags | {"global_batch_size": 6, "eval_iters": 0}, fault)

@@ -1,0 +1,132 @@
+"""The bytes that a step sends: counted, and worked out from the model and the layout.
+
+Both count as rings do. Of a tensor that n ranks gather, scatter or exchange, each sends (n - 1) / n, and twice that to
+all-reduce it. Muon's transfers are left out.
+"""
+
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from megatron_ext.architecture import Attention, LatentAttention, Role, Split, architecture_of
+from megatron_ext.planner.memory import usage_of
+
+_COLLECTIVES = ("allreduce", "allgather", "all_gather", "reduce_scatter", "alltoall", "all_to_all", "broadcast")
+
+
+@contextmanager
+def counted_traffic(trainer):
+    """Gives a list of what this rank sends in the forward and backward passes, and to share the updated weights."""
+    sent = []
+
+    def counting(name):
+        real = getattr(dist.ProcessGroup, name)
+
+        def call(group, *args, **kwargs):
+            sizes = [leaf.nbytes for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+            # An all-to-all's output may be larger than its input.
+            whole = sizes[1] if "toall" in name.replace("_", "") else max(sizes)
+            sent.append(whole if name == "send" else whole * (1 + ("allreduce" in name)) * (1 - 1 / group.size()))
+            return real(group, *args, **kwargs)
+
+        return call
+
+    names = [name for name in dir(dist.ProcessGroup) if name == "send" or any(word in name for word in _COLLECTIVES)]
+    counters = {name: counting(name) for name in names}
+
+    def counted(method):
+        def call(*args):
+            with mock.patch.multiple(dist.ProcessGroup, **counters):
+                return method(*args)
+
+        return call
+
+    with ExitStack() as patches:
+        for owner, name in ((trainer, "compute_gradients"), (trainer.weights, "publish")):
+            patches.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name))))
+        yield sent
+
+
+def least_bytes(config, samples):
+    """What all ranks must send in a step of `samples`, and the most that recomputation may add to that."""
+    architecture, usage, parallel = architecture_of(config), usage_of(config, on_gpu=False), config.parallel
+    forward, backward = map(sum, zip(*(_in_a_layer(config, block) for block in architecture.blocks), strict=True))
+    stream = usage.width * architecture.hidden
+    # The embedding's sum, the head's, and two numbers from each rank for the softmax.
+    ends = (parallel.tp - 1) * (4 * stream + 8 * parallel.tp)
+    if parallel.sequence_parallel and architecture.positions:  # they are added before the sequence is split
+        ends += (parallel.tp - 1) * stream
+    stages = 2 * (parallel.pp * parallel.vpp - 1) * usage.residual_bytes * parallel.tp
+    tokens, microbatches = samples * config.model.seq_length, samples // (config.dp * config.batch.micro_batch_size)
+    weights = sum(count * _of_a_weight(config, weight, microbatches) for weight, count in _held(config))
+    again = forward if config.memory.recompute_granularity == "full" else 0
+    return tokens * (forward + backward + ends + stages) + weights, tokens * again
+
+
+def _in_a_layer(config, block):
+    """For one token, forward and backward."""
+    usage, ep = usage_of(config, on_gpu=False), config.parallel.ep
+    forward, backward = (usage.width * (usage.tp - 1) * values for values in _under_tp(config, block))
+    queries, keys_and_values = block.attention.attended_widths(usage)
+    exchanged = (usage.cp - 1) * (keys_and_values if usage.gathers_keys else (2 * queries + keys_and_values) / usage.cp)
+    each_way = usage.width * usage.tp * exchanged
+    if block.experts:  # a token to each of its experts and back, and its weight in fp32
+        each_way += block.experts.router.topk * (2 * usage.width * config.model.hidden_size + 4) * (1 - 1 / ep)
+    return forward + each_way, backward + each_way
+
+
+def _under_tp(config, block):
+    """The values that are gathered or scattered for one token, forward and backward. An all-reduce counts as both."""
+    sp, attention, forward, backward = config.parallel.sequence_parallel, block.attention, 0, 0
+    for weight in (weight for weight in block.weights if weight.role is Role.MATRIX):
+        outputs, inputs = weight.shape[-2:]
+        if weight.split is Split.OUTPUTS:
+            # Sequence parallelism keeps only a shard of the input, and gathers it again for the weight's gradient.
+            forward, backward = forward + sp * inputs, backward + 2 * inputs
+        if weight.split is Split.INPUTS:
+            forward, backward = forward + (2 - sp) * outputs, backward + sp * outputs
+    if isinstance(attention, LatentAttention):  # all heads share the keys' rotated channels
+        forward, backward = forward + sp * attention.rotated, backward + (2 - sp) * attention.rotated
+    if isinstance(attention, Attention):
+        shared = attention.inner_width * (attention.groups < config.parallel.tp)
+        shared += 4 * (1 + attention.qk_norm.centers) if attention.norms_across_heads else 0
+        forward, backward = forward + shared, backward + shared
+    return forward, backward
+
+
+def _held(config):
+    """Each kind of weight, and how many the pipeline holds."""
+    architecture = architecture_of(config)
+    yield from architecture.counted_weights()
+    if architecture.tied and config.parallel.pp > 1:
+        yield architecture.embedding, 1
+
+
+def _of_a_weight(config, weight, microbatches):
+    architecture, parallel, zero = architecture_of(config), config.parallel, config.memory.zero_stage
+    width, gradient = usage_of(config, on_gpu=False).width, 2 if config.precision.grad_reduce_in_bf16 else 4
+    # Its elements on all TP or EP ranks, the ranks that hold each, and the ranks that share one copy of its state.
+    size, copies, shards = weight.size, config.grid.weight_copies, config.shard_size
+    if weight.of_experts:
+        copies, shards = config.grid.expert_copies, config.expert_shard_size
+    elif weight.split is Split.NONE:
+        size *= parallel.tp
+    elif weight.role in (Role.EMBEDDING, Role.OUTPUT):
+        size = config.padded_vocab * architecture.hidden
+    replicas = copies // shards
+    if zero < 2:
+        each = (shards - 1) * (gradient + width) + 2 * (replicas - 1) * gradient
+    else:
+        # Only a layer's weights are gathered again for the backward pass.
+        gathers = 1 if zero == 2 else microbatches * (1 + (weight not in architecture.outer_weights))
+        each = replicas * (shards - 1) * (microbatches * gradient + gathers * width)
+        each += 2 * (replicas - 1) * gradient * (microbatches if config.memory.cpu_offload else 1)
+    sees_a_part = weight.meets_split_values or (parallel.sequence_parallel and weight.role is not Role.POSITIONS)
+    if weight.split is Split.NONE and sees_a_part:
+        each += 2 * (1 - 1 / parallel.tp) * gradient * replicas
+    if weight.role is Role.EMBEDDING and architecture.tied and parallel.pp > 1:
+        each += gradient * replicas
+    return size * each
