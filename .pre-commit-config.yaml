@@ -1,0 +1,26 @@
+# These use the tools in .venv, which `make lint` installs, so they have the versions that CI has.
+repos:
+  - repo: local
+    hooks:
+      - id: ruff-check
+        name: ruff check
+        entry: .venv/bin/ruff check --fix
+        language: system
+        types: [python]
+      - id: ruff-format
+        name: ruff format
+        entry: .venv/bin/ruff format
+        language: system
+        types: [python]
+      - id: mypy
+        name: mypy
+        entry: .venv/bin/mypy
+        language: system
+        types: [python]
+        pass_filenames: false
+      - id: import-contracts
+        name: import contracts
+        entry: .venv/bin/lint-imports
+        language: system
+        types: [python]
+        pass_filenames: false
