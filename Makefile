@@ -24,8 +24,9 @@ PYTEST_OPTIONS := -n 2 --dist worksteal -q
 test: $(READY)
 	$(BIN)/pytest $(PYTEST_OPTIONS) -m 'not slow' $(ARGS)
 
+# Many of the slow tests wait for daemons and timeouts, so there is room for a third worker.
 test-slow: $(READY)
-	$(BIN)/pytest $(PYTEST_OPTIONS) -m slow $(ARGS)
+	$(BIN)/pytest $(PYTEST_OPTIONS) -n 3 -m slow $(ARGS)
 
 test-all: $(READY)
 	$(BIN)/pytest $(PYTEST_OPTIONS) $(ARGS)

@@ -29,6 +29,8 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # At the start, no long test is under way that they would have to wait for.
+    items.sort(key=lambda item: not item.get_closest_marker("alone"))
     for item in items:
         if item.get_closest_marker("mostly_slow") and any(item.callspec.indices.values()):
             item.add_marker(pytest.mark.slow)

@@ -103,6 +103,8 @@ class Attention(Part):
         values: float = self._projection_kept(usage) + queries
         values += queries + keys if self.rope or self.qk_norm else regrouped
         if self.qk_norm:
+            if self.norms_across_heads and self.groups > usage.tp and not usage.compiled:  # and so are the keys
+                regrouped = queries + keys
             values += regrouped + self._norm_copies(self.qk_norm, usage) * (queries + keys)
         elif self.rope and not usage.te:  # the values are copied too, and the fused projection is let go
             values -= self._projection_kept(usage) - keys

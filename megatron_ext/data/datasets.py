@@ -41,7 +41,8 @@ def open_datasets(config: Config, tokenizer: Tokenizer | None, wanted: Sequence[
     data, eod = config.data, tokenizer.eod if tokenizer else 0
     separate = {split: getattr(data, f"{split}_data_path") for split in SPLITS}
     ways = {"--data-path": data.data_path, "--data-args-path": data.data_args_path, "--mock-data": data.mock_data}
-    ways["--train-data-path"] = any(separate.values())
+    if given := [split for split, paths in separate.items() if paths]:
+        ways[f"--{given[0]}-data-path"] = True
     if len(chosen := [flag for flag, value in ways.items() if value]) != 1:
         raise InputError(
             f"{' and '.join(chosen)} each name the data; give one"

@@ -1,12 +1,14 @@
 """The one place that knows whether this is a GPU or a CPU."""
 
 import ctypes
+import gc
 import logging
 import os
 import resource
 import warnings
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -32,10 +34,21 @@ def uses_gpus(config: Config) -> bool:
     return config.parallel.distributed_backend != "gloo" and torch.cuda.device_count() > 0
 
 
+@contextmanager
+def _never_collected() -> Iterator[None]:
+    """Modules live for good. Collections would slow their import, and copy their pages into each forked rank."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def import_megatron(on_gpu: bool) -> None:
     """Import megatron-core, adapted to the device and without its warnings about TE and apex."""
     logging.getLogger("megatron").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
+    with _never_collected(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if not on_gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -1,7 +1,6 @@
 """`--nproc`: starts ranks on this machine, passes signals on to them, and leaves none behind."""
 
 import ctypes
-import gc
 import multiprocessing
 import os
 import signal
@@ -81,7 +80,6 @@ def die_with_parent() -> None:
 
 def _rank(work: Callable[[Ranks], int], ranks: Ranks, server: socket.socket) -> None:
     die_with_parent()
-    gc.freeze()  # a collection would copy each page of a forked parent's objects
     listen_fd = server.detach() if ranks.rank == 0 else None
     server.close()
     sys.exit(work(replace(ranks, listen_fd=listen_fd)))

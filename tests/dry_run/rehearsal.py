@@ -1,5 +1,6 @@
 """Runs a job with no GPU, and brings back each rank's trace and what its allocator and compiler counted."""
 
+import fcntl
 import functools
 import os
 import pickle
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers the backend "fake"
+from torch._inductor import compile_fx
 
 import megatron_ext.__main__
 from megatron_ext.commands import train
@@ -77,6 +79,18 @@ def _route_evenly(config):
     dispatch.read_sizes = lambda sizes: read(sizes).fill_(rows // config.parallel.ep)
 
 
+def _compile_in_turn(lock):
+    """Ranks with the same graph then find it in Inductor's cache, and do not each compile it."""
+    real = compile_fx._compile_fx_inner
+
+    def in_turn(*args, **kwargs):
+        with open(lock, "w") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            return real(*args, **kwargs)
+
+    compile_fx._compile_fx_inner = in_turn
+
+
 def _observe(stem, look, has_values=False):
     """From here on, this process keeps its trace and its counts in files. The product's behaviour is unchanged."""
     os.environ["NULL_DEVICE_TRACE"] = f"{stem}.trace"
@@ -120,6 +134,7 @@ def rehearse(flags, before=None, look=None, has_values=False):
         def fork_ranks(count, work, *_):
             # Real GPU ranks start afresh. Forked, they skip ten seconds of imports each.
             def observed(ranks):
+                _compile_in_turn(Path(folder, "compiling"))
                 _observe(Path(folder, str(ranks.rank)), look, has_values)
                 return work(replace(ranks, local_rank=ranks.rank % GPUS_PER_NODE, local_size=min(count, GPUS_PER_NODE)))
 

@@ -56,9 +56,11 @@ def test_check_accepts_any_flags_or_names_one_that_is_wrong(seed, tmp_path, monk
             assert said.endswith("ok: nothing found that would stop this job\n"), (argv, said)
         else:
             assert (statuses[-1], said[:7], output.getvalue()) == (2, "error: ", ""), (argv, said)
-            # The message may name what the flag asks for, and not the flag itself.
+            # The message may name what the flag asks for, or the file, in place of the flag itself.
             named = [spell(flag.name) for flag in changed] + [_ASKS_FOR.get(flag.name) for flag in changed]
-            assert any(name and name in said for name in named), (argv, said)
+            named += [word[-20:] for word in argv if len(word) > 255]
+            named += ["does not fit", "needs room for"]  # any size can cause those
+            assert any(name and name in said for name in named), (argv[-9:], said)
         assert "\x1b" not in said, argv
     assert min(statuses.count(0), statuses.count(2)) > len(statuses) / 10
 

@@ -1,4 +1,4 @@
-"""What the first release stored opens whole, and a seed gives its run. It wrote `fixtures/v1`, which never changes."""
+"""What each release stored opens whole, and a seed gives its run. The fixtures that they wrote never change."""
 
 import hashlib
 import json
@@ -130,3 +130,14 @@ def test_a_checkpoint_of_a_later_release_is_refused_by_name(tmp_path, change, ex
     (path / manifests.FILE).write_text(json.dumps(content | {"checksum": manifests._own_checksum(content)}))
     with pytest.raises(InputError, match=expected):
         manifests.read(path)
+
+
+def test_a_branch_of_the_second_release_goes_on_with_its_own_curve(tmp_path, monkeypatch):
+    """It wrote `fixtures/v2`: version 2 of the checkpoint and of the token metadata, and version 1 of parent.json."""
+    monkeypatch.chdir(shutil.copytree(V1.with_name("v2"), tmp_path / "v2"))
+    expected = json.loads(Path("expected.json").read_text())
+    assert (manifests.read(Path("branch/iter_0000004")).version, TokenFile("p_text_document").info.bos) == (2, 1)
+    run = train(expected["flags"])
+    for field in ("loss", "grad_norm", "valid_loss", "valid_data"):
+        assert run.values(field) == pytest.approx(expected[field], rel=1e-5), field
+    assert run.events("start")[0]["parent"] == expected["parent"]
