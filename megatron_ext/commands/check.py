@@ -26,6 +26,8 @@ from megatron_ext.planner.memory import checkpoint_bytes
 from megatron_ext.runtime.compiler import compiler_problems
 from megatron_ext.runtime.open_files import limit_problems
 
+_CARDS_OF_RECIPE = {"blockwise": ("h100", "h200", "b200", "gb200"), "mxfp8": ("b200", "gb200")}
+
 
 def _free_bytes(folder: str) -> int:
     path = Path(folder).absolute()
@@ -64,6 +66,10 @@ def _device_problems(config: Config, machine: Machine | None) -> Iterator[str]:
         yield from validation.gpu_problems(config)
         if config.precision.fp8_format and machine.gpu.name in hardware.KNOWN and not machine.gpu.fp8_tflops:
             yield f"--fp8-format needs Ada, Hopper or later, and {machine.gpu.name} has no FP8; remove it"
+        elif config.precision.fp8_format and machine.gpu.name in hardware.KNOWN:
+            cards = _CARDS_OF_RECIPE.get(recipe := config.precision.fp8_scaling, ("",))
+            if not machine.gpu.name.startswith(cards):
+                yield f"--fp8-recipe {recipe} needs one of {', '.join(cards)}, not {machine.gpu.name}; use tensorwise"
         # Only what exceeds the card itself: an estimate must not stop a job that would just have fitted.
         if memory.fullest(config).total > machine.gpu.memory_gib * 2**30:
             yield f"the job does not fit in each {machine.gpu.name}. {advice(config, on_gpu=True)}".replace(

@@ -16,7 +16,7 @@ _TOPICS = {
     "Norms and residuals": model_flags.NormFlags,
     "MLP and biases": model_flags.MLPFlags,
     "Experts": model_flags.ExpertFlags,
-    "Load balancing and z-loss": schema.Loss,
+    "Loss and load balancing": schema.Loss,
     "Seed, initialization and dropout": model_flags.RandomnessFlags,
     "Data": schema.Data,
     "Tokenizer": schema.Tokenizer,
@@ -33,6 +33,18 @@ _TOPICS = {
     "Logging and profiling": schema.Logging,
     "Plugins": schema.Extensions,
 }
+# The code reads these with other flags than those beside which a user looks for them.
+_SHOWN_WITH = {
+    "moe_router_enable_expert_bias": schema.Loss,
+    "calculate_per_token_loss": schema.Loss,
+    "use_distributed_optimizer": schema.Memory,
+    "eval_only": schema.Evaluation,
+}
+
+
+def _flags_of(section: type) -> list[Flag]:
+    own = [name for name in names_in(section) if name not in _SHOWN_WITH]
+    return [FLAGS[name] for name in own + [name for name, shown in _SHOWN_WITH.items() if shown is section]]
 
 
 def _usage(flag: Flag) -> str:
@@ -52,7 +64,7 @@ def _default(flag: Flag) -> str:
 
 def help_text(of_plugins: Sequence[Flag]) -> str:
     lines = ["  --config FILE", f"      {_CONFIG_HELP}", "  --no-X", "      Turn the switch --X off."]
-    groups = {title: [FLAGS[name] for name in names_in(section)] for title, section in _TOPICS.items()}
+    groups = {title: _flags_of(section) for title, section in _TOPICS.items()}
     groups["Plugins"] += of_plugins
     for title, flags in groups.items():
         lines.append(f"\n{title}:")
@@ -68,7 +80,8 @@ def markdown() -> str:
         "",
         "These are the flags of `pretrain_gpt.py`. `make docs` generates this page from their declarations.",
         "",
-        "`--no-X` turns the switch `--X` off. The last repeat of a flag wins. Whole numbers may have underscores.",
+        "`--no-X` and `--X false` turn the switch `--X` off. If a flag is repeated, the last one wins, except that",
+        "each `--plugin` adds one. Whole numbers may have underscores.",
         "",
         "## Config files",
         "",
@@ -82,7 +95,7 @@ def markdown() -> str:
     ]
     for title, section in _TOPICS.items():
         lines += ["", f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
-        lines += [f"| `{_usage(f)}` | {_default(f)} | {f.help} |" for f in map(FLAGS.__getitem__, names_in(section))]
+        lines += [f"| `{_usage(f)}` | {_default(f)} | {f.help} |" for f in _flags_of(section)]
     return "\n".join(lines)
 
 

@@ -96,7 +96,7 @@ class Tokenizer:
     merge_file: str = path("", "GPT-2's merges.txt.")
     vocab_size: int = flag(
         0,
-        "NullTokenizer takes the ids below this, and ends documents with this id. Otherwise it enlarges the model's.",
+        "NullTokenizer's end token, above all its other ids. With other tokenizers, a larger model vocabulary.",
         below=2**31,
     )
     eod_token: str = flag(
@@ -220,11 +220,9 @@ class Precision:
     min_loss_scale: float = flag(1.0, "Lowest value of the dynamic loss scale.", least=1e-30)
     loss_scale_window: int = flag(1000, "Iterations without overflow after which the scale doubles.")
     hysteresis: int = flag(2, "Number of overflows after which the loss scale halves.")
-    accumulate_allreduce_grads_in_fp32: bool = flag(
-        False, "Sum gradients in fp32. They always are, except under --grad-reduce-in-bf16."
-    )
+    accumulate_allreduce_grads_in_fp32: bool = flag(False, "Sum gradients in fp32. This is already the default.")
     grad_reduce_in_bf16: bool = flag(False, "Sum gradients in bf16, to halve their traffic.")
-    calculate_per_token_loss: bool = flag(False, "Average the loss over the global batch's tokens. It always is.")
+    calculate_per_token_loss: bool = flag(False, "Average the loss over the global batch's tokens. This is always on.")
     fp8_format: str = flag(
         "",
         "Run the blocks' dense matmuls in FP8. e4m3 uses E4M3 throughout, and hybrid uses E5M2 for gradients.",
@@ -419,9 +417,7 @@ class Faults:
         5.0, "Save and stop this long before SLURM's time limit. The margin is at most a quarter of the limit."
     )
     exit_signal: str = flag("SIGTERM", "One more signal on which to save and stop.", choices=_SIGNALS)
-    exit_signal_handler: bool = flag(
-        False, "Save and stop on USR1, USR2, TERM, HUP or Ctrl-C. The trainer always does."
-    )
+    exit_signal_handler: bool = flag(False, "Save and stop on USR1, USR2, TERM, HUP or Ctrl-C. This is always on.")
     distributed_timeout_minutes: float = flag(
         10.0, "End the job when a rank is silent or stuck for this long.", least=0.05, below=10**6
     )

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import termios
+from statistics import mean
 
 import pytest
 
@@ -30,6 +31,8 @@ def test_what_a_log_file_and_the_metrics_hold():
     assert re.findall(r"iteration (\d+)/10 \| loss .* TFLOP/s", run.output) == ["4", "8", "10"]
     assert not re.search(r"\r|\x1b|Warning", run.output)
     steps = [record for record in run.records if "loss" in record]
+    means = [mean(r["loss"] for r in steps[start : start + 4]) for start in (0, 4, 8)]
+    assert list(map(float, re.findall(r"\| loss (\S+)", run.output))) == pytest.approx(means, abs=1e-4)
     assert [(r["iteration"], r["consumed_samples"]) for r in steps] == [(i, 12 * i) for i in range(1, 11)]
     assert all(r["tokens_per_s"] * r["step_time_s"] == pytest.approx(144) and r["state_bytes"] > 0 for r in steps)
     assert [r["iteration"] for r in run.records if "valid_loss" in r] == [6, 10]
@@ -72,8 +75,9 @@ def test_the_flag_leaves_the_result(change):
     assert_same_run(ours.run, theirs.run)
 
 
-def test_fp16_finds_its_loss_scale():
-    run = train(GPT | {"fp16": True, "initial_loss_scale": 2**24, "hysteresis": 1, "train_iters": 12})
+def test_fp16_finds_its_loss_scale_and_those_skips_do_not_end_the_run():
+    flags = {"fp16": True, "initial_loss_scale": 2**24, "hysteresis": 1, "train_iters": 12, "skip_patience": 2}
+    run = train(GPT | flags)
     skipped = [record["iteration"] for record in run.records if record.get("skipped")]
     assert 2 < len(skipped) < 10
     assert skipped[:3] == [1, 2, 3]

@@ -149,3 +149,15 @@ def test_the_selftest_times_the_overlap_on_layers_of_the_real_size(tmp_path, exa
     assert architecture_of(on).blocks[0] == architecture_of(real).blocks[0]
     assert (on.microbatch_tokens, on.parallel.tp) == (real.microbatch_tokens, real.parallel.tp)
     command("check", "--config", tmp_path / "overlap-on.yaml", "--world-size", gpus, "--gpu", "h100")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "card", "refused"),
+    [("mxfp8", "h100", True), ("mxfp8", "b200", False), ("blockwise", "l40s", True), ("blockwise", "h200", False)],
+)
+def test_check_knows_the_cards_of_each_fp8_recipe(recipe, card, refused):
+    """Transformer Engine is not installed here, so the job is refused either way."""
+    flags = GPT | LARGE | TE | {"fp8_format": "hybrid", "fp8_recipe": recipe}
+    assert (
+        f"--fp8-recipe {recipe} needs one of" in command("check", *argv_of(flags), "--gpu", card, status=2)
+    ) == refused

@@ -138,6 +138,7 @@ def test_a_branch_of_the_second_release_goes_on_with_its_own_curve(tmp_path, mon
     expected = json.loads(Path("expected.json").read_text())
     assert (manifests.read(Path("branch/iter_0000004")).version, TokenFile("p_text_document").info.bos) == (2, 1)
     run = train(expected["flags"])
-    for field in ("loss", "grad_norm", "valid_loss", "valid_data"):
+    for field in ("loss", "grad_norm", "valid_loss"):
         assert run.values(field) == pytest.approx(expected[field], rel=1e-5), field
+    assert run.values("valid_data") == expected["valid_data"]
     assert run.events("start")[0]["parent"] == expected["parent"]
