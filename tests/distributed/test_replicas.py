@@ -66,6 +66,15 @@ def test_ranks_draw_their_own_dropout_masks(sp):
     assert (hidden[0] == hidden[1]) != sp
 
 
+def test_dropout_follows_from_the_iteration():
+    def losses(job, trainer):
+        (rows,) = batches(job, trainer, 1)
+        return [trainer.compute_gradients(rows, 12, iteration).loss for iteration in (1, 2, 1)]
+
+    ((first, second, again),) = on_ranks(GPT | DROPOUT, losses)
+    assert first == again != second
+
+
 def test_another_seed_draws_independent_weights_and_other_samples():
     def start(job, trainer):
         return assemble(pieces_of(trainer))["embedding.word_embeddings.weight"], batches(job, trainer, 1)[0].tokens

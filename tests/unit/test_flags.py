@@ -176,6 +176,7 @@ def test_megatrons_defaults():
     config = resolve({"hidden_size": 4096, "num_attention_heads": 32, "swiglu": True, "micro_batch_size": 2}, 4, 50_257)
     assert (config.model.ffn_hidden_size, config.model.kv_channels) == (10_880, 128)
     assert (config.batch.global_batch_size, config.padded_vocab) == (8, 50_304)
+    assert [resolve({"disable_bias_linear": off}).model.gelu_form for off in (False, True)] == ["tanh", "exact"]
 
 
 @pytest.mark.parametrize("pp", [2, 3, 4])

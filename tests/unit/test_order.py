@@ -1,7 +1,7 @@
 """The order of samples: each once in an epoch, well mixed, in proportion, and kept through changes."""
 
 from collections import Counter
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 import pytest
@@ -100,6 +100,15 @@ def test_no_sample_repeats_when_the_blend_the_batch_or_the_paths_change(files, t
             firsts += sampler.read(draw, slice(None))[:, 0].tolist()
             position = draw.after
     assert sorted(firsts) == [*range(0, 2000, 4), *range(10_000, 10_800, 4)]
+
+
+def test_a_blend_goes_on_from_any_position_as_it_would_have(files):
+    sources = datasets("5", files[0], "3", files[1], "2", files[2])["train"]
+    unbroken = Sampler(sources, Position(1, 4))
+    draws = [unbroken.draw(3) for _ in range(8)]
+    for before, draw in pairwise(draws):
+        resumed = Sampler(sources, before.after).draw(3)
+        assert (resumed.sources.tolist(), resumed.samples.tolist()) == (draw.sources.tolist(), draw.samples.tolist())
 
 
 def test_the_loader_runs_ahead_and_reads_only_where_needed(files):
