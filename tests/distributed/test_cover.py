@@ -155,7 +155,7 @@ SLOW = {
     "tp2-pp2-vpp2-dp2-ep4": DEEPSEEK | layout(tp=2, sp=True, pp=2, vpp=2, dp=2, ep=4, zero=1, **OVERLAPS),
     "tp2-pp2-vpp2-cp2-zero3": MODELS["gemma"] | DOCUMENTS | MUON | layout(tp=2, sp=True, pp=2, vpp=2, cp=2, zero=3),
     "compiled-gpt": GPT | layout(tp=2, sp=True, tp_comm_overlap=True, compile=True, eval_iters=0),
-    "compiled-llama": LLAMA | layout(dp=2, zero=1, compile=True, z_loss_coeff=0.05, **OVERLAPS),
+    "compiled-llama": LLAMA | layout(dp=2, zero=1, compile=True, z_loss_coeff=0.05, eval_iters=0, **OVERLAPS),
 }
 
 

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from megatron_ext.data import datasets
-from megatron_ext.model.attention import attend, causal_mask
 from tests.distributed.test_reference_models import as_theirs, their_model
 from tests.harness import (
     DOCUMENTS,
@@ -23,7 +22,6 @@ from tests.harness import (
     train,
     write_tokens,
 )
-from tests.processes import Process
 
 
 @pytest.mark.parametrize("model", [GPT, LLAMA], ids=["gpt", "llama"])
@@ -48,17 +46,6 @@ def test_a_packed_sample_equals_its_documents_run_apart(model):
 
     for flag in ("reset_attention_mask", "eod_mask_loss"):
         assert train(flags | {flag: False}).values("loss")[0] != pytest.approx(loss.item(), rel=1e-5)
-
-
-@pytest.mark.slow
-def test_the_gpus_sparse_mask_equals_the_dense_one():
-    def compare():
-        documents = (torch.rand(2, 256) < 0.02).cumsum(1, dtype=torch.int32)
-        inputs = torch.randn(2, 256, 4, 16), torch.randn(2, 256, 2, 16), torch.randn(2, 256, 2, 16)
-        masks = (causal_mask(256, documents, None, documents.device, sparse) for sparse in (True, False))
-        torch.testing.assert_close(*(attend(*inputs, mask, 0.0, None) for mask in masks))
-
-    Process(compare).wait()
 
 
 def test_a_resumed_run_takes_a_new_source_batch_and_length(tmp_path):

@@ -181,8 +181,8 @@ def test_compiled_under_ep_a_block_is_one_graph_whatever_the_counts():
         compile_with = torch.compile
         torch.compile = lambda function, **options: compile_with(function, backend="aot_eager", **options)
 
-    flags = MOE | {"moe_layer_freq": None} | layout(dp=2, ep=2, zero=3, micro_batch_size=3)
-    (compiled, count, breaks), _ = on_ranks(flags | {"compile": True}, graphs, without_inductor)
+    flags = MOE | {"moe_layer_freq": None} | layout(tp=2, sp=True, dp=2, ep=2, zero=3, micro_batch_size=3)
+    (compiled, count, breaks), *_ = on_ranks(flags | {"compile": True}, graphs, without_inductor)
     assert (count, breaks) == (3, 0)  # the loss has two
     torch.testing.assert_close(compiled, on_ranks(flags, graphs)[0][0], rtol=1e-5, atol=0)
 

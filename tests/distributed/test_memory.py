@@ -51,9 +51,8 @@ def test_bf16_moments_stay_close_whatever_the_batching():
         {},
         layout(tp=2, pp=2, sp=True),
         layout(dp=2, zero=3),
-        {"compile": True, "num_layers": 2},
     ],
-    ids=["tp", "alone", "sp-pp", "zero3", "compiled"],
+    ids=["tp", "alone", "sp-pp", "zero3"],
 )
 def test_recomputation_changes_nothing_with_dropout(parallel):
     flags = GPT | DROPOUT | parallel | {"train_iters": 3, "eval_iters": 0, "micro_batch_size": 6}

@@ -11,15 +11,19 @@ if os.environ.get("LD_PRELOAD") != str(build.LIBRARY):
     pytest.exit("these tests need the null device; run them with `make gpu-dry-run`", 2)
 
 allow_forks()
+# No kernel runs here, so there is no gain in optimizing its machine code.
+os.environ["DISABLE_PTXAS_OPT"] = "1"
 pytest.register_assert_rewrite("tests.dry_run.checks", "tests.harness")
 
 from megatron_ext.runtime import device
 
 device.import_megatron(on_gpu=True)
 
-import torch._inductor.compile_fx  # noqa: F401
+import torch._inductor.compile_fx
 
 import megatron_ext.training.process  # noqa: F401
 from tests.processes import end_what_still_runs  # noqa: F401
 
 hash_the_compilers()
+# Nor in compiling a pointwise kernel for several block sizes.
+torch._inductor.config.triton.autotune_pointwise = False

@@ -5,12 +5,14 @@ import os
 
 import pytest
 
+from benchmarks import commands, gpu_steps
 from megatron_ext.checkpoint.tensors import Reader
 from tests.dry_run.fresh import pretrain, python
 from tests.dry_run.models import BF16, GPT, LLAMA, TE
 from tests.dry_run.rehearsal import rehearse
 from tests.dry_run.trace import Trace
-from tests.harness import Recorded, argv_of, command, layout
+from tests.harness import Recorded, argv_of, command, layout, train
+from tests.processes import Process
 
 WITHOUT_TE = {"PYTHONPATH": ""}
 
@@ -49,7 +51,7 @@ def test_gpt2_124m_trains_evaluates_saves_and_resumes(tmp_path, tokens, kind, en
 
 
 def test_a_cpu_run_is_untouched_by_an_installed_transformer_engine(tmp_path):
-    pretrain(GPT | {"distributed_backend": "gloo", "metrics_file": tmp_path / "m.jsonl"})
+    pretrain(GPT | {"num_layers": 2, "distributed_backend": "gloo", "metrics_file": tmp_path / "m.jsonl"})
     assert Recorded(tmp_path / "m.jsonl").values("loss")[0] > 6
 
 
@@ -110,11 +112,16 @@ def test_checkpoints_pass_both_ways_between_our_layers_and_transformer_engines(t
     assert [rank.seen for rank in ours] == [rank.seen for rank in theirs]
 
 
-def test_gpu_check_measures_here_and_does_not_take_zeros_for_learning(tmp_path):
-    report = tmp_path / "report.jsonl"
-    python("-m", "benchmarks.gpu_check", "speed-gpt2-124m", "learns", "--report", report, status=1)
-    speed, learns = map(json.loads, report.read_text().splitlines())
+def test_gpu_check_measures_here(tmp_path):
+    python("-m", "benchmarks.gpu_check", "speed-gpt2-124m", "--report", tmp_path / "report.jsonl")
+    speed = json.loads((tmp_path / "report.jsonl").read_text())
     assert (speed["status"], speed["device"]) == ("ok", "NVIDIA H100 80GB HBM3")
     assert speed["figures"]["peak_gib"] == pytest.approx(11.8, rel=0.05)
-    assert learns["status"] == "failed"
-    assert "the first loss is 0" in learns["message"]
+
+
+def test_gpu_check_does_not_take_zeros_for_learning():
+    def learn():
+        commands.train = lambda flags: train(flags).records
+        gpu_steps.learns({"train_iters": 2, "lr_warmup_iters": 1, "compile": False, "num_layers": 1})
+
+    assert "RuntimeError: the first loss is 0" in Process(learn).wait(status=1).output

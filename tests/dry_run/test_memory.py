@@ -42,6 +42,10 @@ def assert_as_planned(flags, size, number=0):
     assert_fused_attention(rank)
     assert rank.graph_breaks == []
     assert rank.graphs[0] == rank.graphs[1]
+    if config.kernels.compiles(on_gpu=True) and not config.kernels.te:
+        # One for each kind of block, two for the loss, and one that builds the documents' mask.
+        assert rank.graphs[0] == len(stage.kinds) + 2 * stage.last + config.data.reset_attention_mask
+    assert_one_host_wait(rank)
     return rank
 
 
@@ -56,9 +60,8 @@ def test_example_on_its_first_and_last_stage(tmp_path, name):
         data = write_tokens(tmp_path / "p", np.arange(100_000).reshape(100, -1) % 1000)
         flags = flags | {"data_path": data, "save": tmp_path / "c", "load": tmp_path / "c"}
     first = assert_as_planned(flags, size)
-    assert_one_host_wait(first)
     if first.config.parallel.pp > 1:
-        assert_one_host_wait(assert_as_planned(flags, size, size - 1))
+        assert_as_planned(flags, size, size - 1)
 
 
 VARIANTS = {
