@@ -64,12 +64,12 @@ def _device_problems(config: Config, machine: Machine | None) -> Iterator[str]:
     yield from compiler_problems(config, on_gpu)
     if machine and on_gpu:
         yield from validation.gpu_problems(config)
-        if config.precision.fp8_format and machine.gpu.name in hardware.KNOWN and not machine.gpu.fp8_tflops:
-            yield f"--fp8-format needs Ada, Hopper or later, and {machine.gpu.name} has no FP8; remove it"
-        elif config.precision.fp8_format and machine.gpu.name in hardware.KNOWN:
-            cards = _CARDS_OF_RECIPE.get(recipe := config.precision.fp8_scaling, ("",))
-            if not machine.gpu.name.startswith(cards):
-                yield f"--fp8-recipe {recipe} needs one of {', '.join(cards)}, not {machine.gpu.name}; use tensorwise"
+        if config.precision.fp8_format and machine.gpu.name in hardware.KNOWN:
+            recipe, card = config.precision.fp8_scaling, machine.gpu.name
+            if not machine.gpu.fp8_tflops:
+                yield f"--fp8-format needs Ada, Hopper or later, and {card} has no FP8; remove it"
+            elif (cards := _CARDS_OF_RECIPE.get(recipe)) and not card.startswith(cards):
+                yield f"--fp8-recipe {recipe} needs one of {', '.join(cards)}, not {card}; use tensorwise"
         # Only what exceeds the card itself: an estimate must not stop a job that would just have fitted.
         if memory.fullest(config).total > machine.gpu.memory_gib * 2**30:
             yield f"the job does not fit in each {machine.gpu.name}. {advice(config, on_gpu=True)}".replace(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from megatron_ext.architecture.usage import loss_chunk_tokens
 from megatron_ext.planner import memory
 from tests.dry_run.checks import assert_fused_attention, assert_one_host_wait
 from tests.dry_run.models import BF16, FP8, GPT, MUON, TE, example
@@ -43,8 +44,10 @@ def assert_as_planned(flags, size, number=0):
     assert rank.graph_breaks == []
     assert rank.graphs[0] == rank.graphs[1]
     if config.kernels.compiles(on_gpu=True) and not config.kernels.te:
-        # One for each kind of block, two for the loss, and one that builds the documents' mask.
-        assert rank.graphs[0] == len(stage.kinds) + 2 * stage.last + config.data.reset_attention_mask
+        # One for each kind of block, one that builds the documents' mask, and two for each size of the loss's chunks.
+        tokens, columns = config.microbatch_tokens, config.padded_vocab // config.parallel.tp
+        sizes = 1 + bool(tokens % loss_chunk_tokens(tokens, columns, on_gpu=True))
+        assert rank.graphs[0] == len(stage.kinds) + config.data.reset_attention_mask + 2 * sizes * stage.last
     assert_one_host_wait(rank)
     return rank
 
