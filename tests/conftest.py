@@ -15,6 +15,8 @@ from megatron_ext.commands.train import import_for_cpu_ranks
 import_for_cpu_ranks()
 pytest.register_assert_rewrite("tests.harness", "tests.distributed.comparison")
 
+from torch._inductor import config as inductor
+
 from tests import harness
 from tests.once import once, shared_folder  # noqa: F401
 from tests.processes import end_what_still_runs  # noqa: F401
@@ -45,6 +47,7 @@ def quick_tier_has_no_hub_and_no_compiler(request, monkeypatch, tmp_path_factory
         cache = str(tmp_path_factory.getbasetemp() / "no-hub")
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", cache)
+        monkeypatch.setattr(inductor.cpp, "cxx", ("no-cxx",))
         for name, value in {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": cache, "CC": "no-cc", "CXX": "no-cxx"}.items():
             monkeypatch.setenv(name, value)
 
