@@ -43,13 +43,16 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def quick_tier_has_no_hub_and_no_compiler(request, monkeypatch, tmp_path_factory):
     """A test that needs either then fails on every machine, and not only on one that lacks it."""
-    if not request.node.get_closest_marker("slow"):
-        cache = str(tmp_path_factory.getbasetemp() / "no-hub")
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", cache)
-        monkeypatch.setattr(inductor.cpp, "cxx", ("no-cxx",))
-        for name, value in {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": cache, "CC": "no-cc", "CXX": "no-cxx"}.items():
-            monkeypatch.setenv(name, value)
+    if request.node.get_closest_marker("slow"):
+        yield
+        return
+    cache = str(tmp_path_factory.getbasetemp() / "no-hub")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", cache)
+    for name, value in {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": cache, "CC": "no-cc", "CXX": "no-cxx"}.items():
+        monkeypatch.setenv(name, value)
+    with inductor.patch({"cpp.cxx": ("no-cxx",)}):
+        yield
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
