@@ -2,8 +2,7 @@
 
 import math
 import random
-from collections import defaultdict
-from itertools import combinations, count, islice, product
+from itertools import combinations, islice, product
 
 import pytest
 
@@ -20,12 +19,10 @@ def pairwise(factors, allowed=lambda flags: True):
     candidates = product(*factors)
     if math.prod(map(len, factors)) > _MOST_CANDIDATES:
         candidates = _sample([list(factor) for factor in factors])
-    # A candidate's pairs are the bits of one number.
-    bits = defaultdict(map((1).__lshift__, count()).__next__)
-    pairs = {
-        names: sum(bits[pair] for pair in combinations(enumerate(names), 2))
-        for names in islice(filter(lambda names: allowed(flags_of(names)), candidates), _MOST_CANDIDATES)
-    }
+    # Each pair gets a bit, so that a candidate's pairs are one number. Sets of them would take seconds to compare.
+    bits, pairs = {}, {}
+    for names in islice((names for names in candidates if allowed(flags_of(names))), _MOST_CANDIDATES):
+        pairs[names] = sum(bits.setdefault(pair, 1 << len(bits)) for pair in combinations(enumerate(names), 2))
     unmet, cases = sum(bits.values()), []
     while unmet:
         names = max(pairs, key=lambda names: (pairs[names] & unmet).bit_count())

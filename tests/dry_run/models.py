@@ -8,7 +8,6 @@ GPT = harness.GPT | SIZE
 LLAMA = harness.LLAMA | SIZE | harness.UNTIED | {"kv_channels": 32, "ffn_hidden_size": 256, "num_query_groups": 2}
 
 BF16, COMPILED, TE = {"bf16": True}, {"compile": True}, {"transformer_impl": "transformer_engine"}
-DOCUMENTS = harness.DOCUMENTS
 WINDOWS = {"window_size": (15, 0), "window_attn_skip_freq": 2}
 GEMMA = LLAMA | WINDOWS | {"swiglu": None, "activation": "geglu", "norm_placement": "sandwich", "qk_layernorm": True}
 GEMMA |= {"window_rotary_base": 100, "embedding_scale": 11.3, "softmax_scale": 0.1}

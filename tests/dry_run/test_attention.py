@@ -7,8 +7,9 @@ import torch
 
 from megatron_ext.planner import hardware
 from tests.dry_run.checks import assert_fused_attention, assert_sound
-from tests.dry_run.models import BF16, DOCUMENTS, LLAMA, TE
+from tests.dry_run.models import BF16, LLAMA, TE
 from tests.dry_run.rehearsal import rehearse, rehearse_alone
+from tests.harness import DOCUMENTS
 from tests.processes import Process
 
 INPUTS = {

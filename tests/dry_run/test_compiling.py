@@ -3,11 +3,11 @@
 import pytest
 
 from tests.dry_run.checks import assert_compiled_once, assert_fused_attention, assert_one_host_wait
-from tests.dry_run.models import BF16, COMPILED, DOCUMENTS, FP8, GEMMA, GPT, LLAMA, OLMO, TE
+from tests.dry_run.models import BF16, COMPILED, FP8, GEMMA, GPT, LLAMA, OLMO, TE
 from tests.dry_run.rehearsal import rehearse_alone
-from tests.harness import DROPOUT, layout
+from tests.harness import DOCUMENTS, DROPOUT, layout
 
-# What no example in test_memory.py has. One graph serves all blocks, and the loss has two.
+# test_memory.py counts the examples' graphs. One graph serves all blocks, and the loss has two.
 CASES = {
     "dropout": (GPT | DROPOUT | {"fp16": True}, 3),
     "fp8-overlap": (GPT | FP8 | layout(tp=2, sp=True, tp_comm_overlap=True), 3),

@@ -7,9 +7,9 @@ import torch
 
 from tests.covers import pairwise
 from tests.dry_run.checks import assert_sound
-from tests.dry_run.models import BF16, COMPILED, DOCUMENTS, EXPERTS, FP8, GPT, LATENT, LLAMA, MUON, OLMO, TE
+from tests.dry_run.models import BF16, COMPILED, EXPERTS, FP8, GPT, LATENT, LLAMA, MUON, OLMO, TE
 from tests.dry_run.rehearsal import rehearse
-from tests.harness import DROPOUT, OVERLAPS, layout
+from tests.harness import DOCUMENTS, DROPOUT, OVERLAPS, layout
 
 # tests/emulated has those with fewer ranks, and checks their values too.
 LAYOUTS = {

@@ -6,10 +6,10 @@ import pytest
 
 from benchmarks.comparisons import FIXED_ROUTES
 from tests.covers import pairwise
-from tests.dry_run.models import BF16, COMPILED, DOCUMENTS, FP8, LATENT, MUON, PLUGIN, TE
+from tests.dry_run.models import BF16, COMPILED, FP8, LATENT, MUON, PLUGIN, TE
 from tests.emulated.models import EXPERTS, FP16, GEMMA, GPT, LLAMA, MASKED, ODD, OLMO
 from tests.emulated.runs import assert_equals_cpu
-from tests.harness import OVERLAPS, layout
+from tests.harness import DOCUMENTS, OVERLAPS, layout
 
 MODELS = {
     "gpt": GPT,

@@ -3,11 +3,11 @@
 import pytest
 
 from benchmarks.comparisons import FIXED_ROUTES
-from tests.dry_run.models import BF16, DOCUMENTS, FP8
+from tests.dry_run.models import BF16, FP8
 from tests.emulated import faults
 from tests.emulated.models import EXPERTS, LLAMA, MASKED, ODD
 from tests.emulated.runs import assert_equals_cpu
-from tests.harness import OVERLAPS, layout
+from tests.harness import DOCUMENTS, OVERLAPS, layout
 
 OVERLAPPED_ZERO_1 = LLAMA | layout(dp=2, zero=1, global_batch_size=8, **OVERLAPS)
 BY_THE_HOST = "the host touches what a copy to the host writes"
