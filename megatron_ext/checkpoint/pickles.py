@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 
@@ -22,6 +23,13 @@ class Inert:
         pass
 
 
+def _enum_member(enum: Any, name: str) -> Enum:
+    """Stands for `getattr`, with which early releases of Python 3.11 pickle the member of an enum."""
+    if not (isinstance(enum, type) and issubclass(enum, Enum)):
+        raise pickle.UnpicklingError("it asks to run builtins.getattr")
+    return enum[name]
+
+
 def loads(content: bytes, real: Mapping[str, str], inert: Mapping[str, str] | None = None) -> Any:
     """Both tables give, for each module, its names. Without `inert`, every name that is not `real` is inert."""
 
@@ -31,6 +39,8 @@ def loads(content: bytes, real: Mapping[str, str], inert: Mapping[str, str] | No
                 return super().find_class(module, name)
             if inert is None or name in inert.get(module, "").split():
                 return Inert
+            if (module, name) == ("builtins", "getattr"):
+                return _enum_member
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
 
         def persistent_load(self, key: Any) -> Inert:

@@ -1,5 +1,6 @@
 """A run outlives its processes, its layout, and damage to its latest checkpoint."""
 
+import enum
 import json
 import os
 import pickle
@@ -276,17 +277,28 @@ def test_a_requeued_job_goes_on_from_its_own_checkpoints(saved, tmp_path):
 
 
 class Payload:
-    def __init__(self, path):
-        self.path = path
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
 
     def __reduce__(self):
-        return os.mkdir, (str(self.path),)
+        return self.call
 
 
 def test_loading_runs_no_code(tmp_path):
-    (tmp_path / ".metadata").write_bytes(pickle.dumps(Payload(tmp_path / "ran")))
-    assert "it asks to run posix.mkdir" in train(GPT | {"load": tmp_path, "finetune": True}, status=2).output
+    payloads = {"posix.mkdir": (os.mkdir, str(tmp_path / "ran")), "builtins.getattr": (getattr, torch.Size, "__init__")}
+    for name, call in payloads.items():
+        (tmp_path / ".metadata").write_bytes(pickle.dumps(Payload(*call)))
+        assert f"it asks to run {name}" in train(GPT | {"load": tmp_path, "finetune": True}, status=2).output
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_run_resumes_on_a_python_that_pickles_enums_by_name(kept):
+    def as_in_debian_12():
+        enum.Enum.__reduce_ex__ = lambda member, protocol: (getattr, (type(member), member.name))
+
+    train(GPT | kept | {"exit_interval": 2}, before=as_in_debian_12)
+    assert b"getattr" in (kept["save"] / "iter_0000002/.metadata").read_bytes()
+    assert_same_run(train(GPT | kept), one_process(GPT), loss=0, norm=0)
 
 
 def stock_model(config):
