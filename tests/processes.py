@@ -92,7 +92,7 @@ class Process:
 
     def end(self):
         """Its exit status."""
-        self.until(lambda: self.has_ended)
+        self._process.join()
         return self._process.exitcode
 
     def wait(self, status=0):

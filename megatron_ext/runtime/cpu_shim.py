@@ -85,9 +85,15 @@ def install() -> None:
 
     torch.Tensor.type = cuda_type  # type: ignore[method-assign,assignment]
 
-    from megatron.core.optimizer import optimizer
-    from megatron.core.pipeline_parallel import schedules
-    from megatron.core.tensor_parallel import random
+    # megatron-core hands its small fusions to torch.compile as it loads, which takes a second and later needs g++.
+    real_compile = torch.compile
+    torch.compile = lambda function: function  # type: ignore[assignment,misc]
+    try:
+        from megatron.core.optimizer import optimizer
+        from megatron.core.pipeline_parallel import schedules
+        from megatron.core.tensor_parallel import random
+    finally:
+        torch.compile = real_compile
 
     redirect(optimizer, schedules)
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import resource
+import sys
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -45,10 +46,21 @@ def _never_collected() -> Iterator[None]:
         gc.enable()
 
 
+@contextmanager
+def _without_wandb() -> Iterator[None]:
+    """megatron-core would import it on every rank, for parts that are not used here. Only rank 0 logs to W&B."""
+    sys.modules.setdefault("wandb", None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules["wandb"] is None:
+            del sys.modules["wandb"]
+
+
 def import_megatron(on_gpu: bool) -> None:
     """Import megatron-core, adapted to the device and without its warnings about TE and apex."""
     logging.getLogger("megatron").setLevel(logging.ERROR)
-    with _never_collected(), warnings.catch_warnings():
+    with _never_collected(), _without_wandb(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if not on_gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -107,7 +107,6 @@ ROUTERS = {
 
 def their_layer(flags, ours, bias):
     moe_utils.te_general_gemm = None
-    torch.compiler.set_stance("force_eager")  # some of its functions would need a compiler
     cpu_shim.redirect(moe_utils)
     settings = {"num_layers": 1, "hidden_size": 48, "num_attention_heads": 4, "num_moe_experts": 12}
     settings |= {"gated_linear_unit": True, "activation_func": F.silu, "add_bias_linear": False}
