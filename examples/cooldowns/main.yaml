@@ -15,8 +15,8 @@ data-path: 0.9 code_text_document 0.1 prose_text_document
 split: 90,10,0
 validation-set-names: [code, prose]
 
-micro-batch-size: 16
-global-batch-size: 16
+micro-batch-size: 8
+global-batch-size: 8
 train-iters: 500
 lr: 4e-3
 lr-decay-style: constant
