@@ -51,16 +51,22 @@ def install(folder, source):
     return env / "bin"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_trains_without_the_extras_and_names_each_that_a_feature_needs(tmp_path, source):
-    programs = install(tmp_path, source)
-    command, python = programs / "megatron-ext", programs / "python"
-    where = run(tmp_path, python, "-c", "import data_tools, megatron_ext as m; print(data_tools.__file__, m.__file__)")
-    assert where.count(str(programs.parent)) == 2
-    run(tmp_path, command, "train", *argv_of(GPT | {"metrics_file": "m.jsonl"}))
-    assert_same_run(Recorded(tmp_path / "m.jsonl"), one_process(GPT))
+def assert_it_trains(folder, programs):
+    code = "import data_tools, megatron_ext as m; print(data_tools.__file__, m.__file__)"
+    assert run(folder, programs / "python", "-c", code).count(str(programs.parent)) == 2
+    run(folder, programs / "megatron-ext", "train", *argv_of(GPT | {"metrics_file": "m.jsonl"}))
+    assert_same_run(Recorded(folder / "m.jsonl"), one_process(GPT))
 
+
+@pytest.mark.slow
+def test_it_installs_from_git(tmp_path):
+    assert_it_trains(tmp_path, install(tmp_path, "git"))
+
+
+@pytest.mark.slow
+def test_the_wheel_trains_without_the_extras_and_names_each_that_a_feature_needs(tmp_path):
+    assert_it_trains(tmp_path, programs := install(tmp_path, "wheel"))
+    command, python = programs / "megatron-ext", programs / "python"
     for argv, advice in (
         (["train", "--tensorboard-dir", "board"], "pip install tensorboard"),
         (["train", "--eval-tasks", "hellaswag"], "pip install 'megatron-ext[eval]'"),

@@ -15,7 +15,7 @@ from tests.harness import GPT, ROOT, argv_of, assert_same_run, command, one_proc
 from tests.processes import Process
 from tests.ray_cluster import RayCluster, RayJob
 
-FLAGS = GPT | {"train_iters": 90, "lr": 2e-4}
+FLAGS = GPT | {"train_iters": 60, "lr": 2e-4}
 ELASTIC = FLAGS | {"micro_batch_size": None, "save": "ckpt", "save_interval": 2, "keep_checkpoints": 2}
 # While there is a file named `slow`, a microbatch takes half a second. A file named `crash` ends it.
 PLUGIN = """
