@@ -1,6 +1,7 @@
 """Checkpoints of Megatron-LM, old and new, and folders in formats that are not read."""
 
 import argparse
+import os
 import pickle
 import shutil
 import signal
@@ -43,7 +44,7 @@ def store_args(checkpoint, **more):
 def test_the_arguments_are_taken_without_running_their_code(foreign, _trained, tmp_path):
     flags = RUN | {"load": foreign.parent, "use_checkpoint_args": True}
     assert "holds no arguments; remove it" in refusal(flags)
-    store_args(foreign, trap=Payload(tmp_path / "ran"))
+    store_args(foreign, trap=Payload(os.mkdir, str(tmp_path / "ran")))
     assert train(flags).values("loss") == _trained[1]
     assert not (tmp_path / "ran").exists()
     assert "--rotary-base is 10000 here, and 500000 in" in refusal(flags | {"rotary_base": 10_000})
