@@ -113,10 +113,14 @@ def test_one_run_through_four_layouts(kept, model):
             assert sum(torch.Size(box.shape).numel() for box in boxes) == torch.Size(boxes[0].global_shape).numel(), key
 
 
-def test_lost_optimizer_state_would_be_noticed(saved):
-    resumed, unbroken = train(saved | {"no_load_optim": True}).values("loss"), one_process(GPT).values("loss")[4:]
-    assert resumed[0] == pytest.approx(unbroken[0], rel=1e-5)
-    assert resumed[1] != pytest.approx(unbroken[1], rel=1e-4)
+def test_without_the_optimizers_state_adam_starts_anew(saved):
+    """Adam's first step moves each weight by the rate, whatever its gradient."""
+    run, unbroken = train(saved | {"no_load_optim": True, "save_interval": 1}), one_process(GPT).values("loss")[4:]
+    assert run.values("loss")[0] == pytest.approx(unbroken[0], rel=1e-5)
+    assert run.values("loss")[1] != pytest.approx(unbroken[1], rel=1e-4)
+    readers = (Reader(saved["save"] / f"iter_{iteration:07}") for iteration in (4, 5))
+    before, after = (next(reader.slabs("decoder.layers.mlp.linear_fc1.weight")).data for reader in readers)
+    assert (after - before).abs().median().item() == pytest.approx(run.values("lr")[0], rel=0.02)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import sentencepiece
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from megatron_ext.architecture import Role, activations, architecture_of
 from megatron_ext.common.errors import InputError
@@ -103,6 +103,27 @@ def test_a_window_that_is_one_too_wide_would_be_noticed(imported, tmp_path):
 
     with pytest.raises(AssertionError, match="the loss differs"):
         compare(imported("mistral"), tmp_path, widen)
+
+
+WINDOWS_AFTER_TWO = {"use_sliding_window": True, "max_window_layers": 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("qwen2", WINDOWS_AFTER_TWO),
+        ("qwen3", WINDOWS_AFTER_TWO),
+        ("gemma3_text", {"sliding_window_pattern": 3}),
+        ("olmo3", {}),
+        ("smollm3", {"use_sliding_window": True}),
+    ],
+)
+def test_a_config_without_layer_types_has_its_windows_where_transformers_puts_them(kind, fields):
+    fields = fields | {"num_hidden_layers": 8, "sliding_window": 3}
+    listed = FAMILIES[kind].defaults | AutoConfig.for_model(kind, **fields).to_dict()
+    flags = FAMILIES[kind].read(listed)
+    assert "window_attn_skip_freq" in flags
+    assert FAMILIES[kind].read(listed | fields | {"layer_types": None}) == flags
 
 
 POST = {"norm_placement": "post", "qk_layernorm_across_heads": True, "kv_channels": 4}

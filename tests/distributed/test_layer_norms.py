@@ -27,3 +27,9 @@ def test_they_are_those_of_the_checkpoints_and_change_nothing(tmp_path):
 
     assert weights["2"] == pytest.approx(layer(4, 2).norm().item(), rel=1e-5)
     assert updates["2"] == pytest.approx((layer(4, 2) - layer(3, 2)).norm().item(), rel=1e-5)
+
+
+def test_the_loss_scale_is_no_part_of_them():
+    run = train(GPT | LOGGED | {"fp16": True, "initial_loss_scale": 1024, "train_iters": 2})
+    (gradients,) = run.values("grad_norm_by_layer")
+    assert math.hypot(*gradients.values()) == pytest.approx(run.values("grad_norm")[-1], rel=1e-6)

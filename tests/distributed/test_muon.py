@@ -37,10 +37,11 @@ def separate_matrices(whole):
 @pytest.mark.parametrize(
     ("options", "theirs"),
     [
-        ({}, {"nesterov": True, "adjust_lr_fn": "match_rms_adamw"}),
+        # Near 1, a wrong factor of the momentum would hide in the rounding.
+        ({"muon_momentum": 0.5}, {"momentum": 0.5, "nesterov": True, "adjust_lr_fn": "match_rms_adamw"}),
         (
             {"muon_use_nesterov": False, "muon_scale_mode": "shape_scaling", "muon_extra_scale_factor": 1},
-            {"nesterov": False, "adjust_lr_fn": "original"},
+            {"momentum": 0.9, "nesterov": False, "adjust_lr_fn": "original"},
         ),
     ],
     ids=["nesterov-spectral", "shape-scaling"],
@@ -49,7 +50,7 @@ def test_it_equals_torchs_muon_within_bf16s_rounding(options, theirs):
     def errors(job, trainer):
         first = assemble(pieces_of(trainer))
         twins = [torch.nn.Parameter(part.flatten(0, 1).clone()) for _, part in separate_matrices(first)]
-        reference = torch.optim.Muon(twins, lr=2e-3, weight_decay=0.1, momentum=0.9, **theirs)
+        reference = torch.optim.Muon(twins, lr=2e-3, weight_decay=0.1, **theirs)
         for number, rows in enumerate(batches(job, trainer, 3), 1):
             measures = trainer.compute_gradients(rows, 12, number)
             # Of full rank, unlike the gradients of so few tokens, whose rounding errors the iteration would magnify.

@@ -34,13 +34,13 @@ SIZE |= {"micro_batch_size": 2, "global_batch_size": 16}
 GPT2, LLAMA2 = GPT | SIZE, LLAMA | SIZE | UNTIED | {"kv_channels": 48, "num_query_groups": 2, "ffn_hidden_size": 512}
 BF16 = {"bf16": True}
 MEASURED = [
+    GPT2 | layout(pp=2, vpp=2, dp=2, zero=1),
     GPT2,
     GPT2 | BF16 | DROPOUT,
     GPT2 | DROPOUT | SELECTIVE,
     GPT2 | layout(tp=2),
     GPT2 | layout(tp=2, sp=True, dp=2, zero=1) | BF16,
     GPT2 | layout(pp=4),
-    GPT2 | layout(pp=2, vpp=2, dp=2, zero=1),
     GPT2 | layout(pp=2, vpp=4) | FULL,
     GPT2 | layout(dp=4, zero=2),
     GPT2 | layout(dp=4, zero=3) | BF16,
@@ -73,7 +73,7 @@ def measure_and_predict(job, trainer):
     return trainer.state_bytes, activations, max(e.state for e in estimates), max(e.activations for e in estimates)
 
 
-@pytest.mark.slow
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("flags", MEASURED)
 def test_predicted_memory_is_as_close_as_its_page_says(flags):
     ranks = on_ranks(flags, measure_and_predict)

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import data_tools.__main__
 from data_tools import corpus as corpora
 from data_tools import preprocess
+from data_tools.journal import Journal, Mark
 from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
 from megatron_ext.data.token_file import TokenFile
@@ -283,6 +284,23 @@ def test_an_interrupted_run_goes_on_from_its_last_shard(run, corpus, shards, tmp
     assert "going on after 3 of 5 files" in run("--input", shards)
     run("--input", shards, prefix="whole/p")
     assert content_of(tmp_path / "out/p") == content_of(tmp_path / "whole/p")
+
+
+@pytest.mark.parametrize("change", ["settings", "size", "time", "order", "later shard"])
+def test_the_journal_is_void_after_any_change_but_one_to_a_later_shard(tmp_path, change):
+    def write(path, text, time=10**9):
+        path.write_text(text)
+        os.utime(path, (time, time))
+        return path
+
+    files, mark = [write(tmp_path / name, "old") for name in "ab"], Mark(1, [1], [3], [0])
+    Journal(tmp_path / "p", "settings", files).write(mark)
+    write(files[0], "longer" if change == "size" else "old", 10**9 + (change == "time"))
+    write(files[1], "mended" if change == "later shard" else "old")
+    again = Journal(
+        tmp_path / "p", "others" if change == "settings" else "settings", files[:: -1 if change == "order" else 1]
+    )
+    assert again.read() == (mark if change == "later shard" else None)
 
 
 @settings(max_examples=400)

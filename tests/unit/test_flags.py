@@ -57,6 +57,7 @@ def test_all_problems_come_together_without_torch():
         (layout(pp=2, decoder_first_pipeline_num_layers=4), "--decoder-first-pipeline-num-layers 3"),
         (layout(tp=4, sp=True, seq_length=10), "--seq-length 8 or 12"),
         (layout(dp=4, zero=3, zero_shard_size=3), "--zero-shard-size 2 or 4"),
+        ({"rampup_batch_size": (6, 2, 10)}, "2 is not divisible by DP 1 × --micro-batch-size 3"),
         ({"rampup_batch_size": (4, 4, 10)}, "4 is not divisible by DP 1 × --micro-batch-size 3"),
         ({"activation": "relu6"}, "choose from gelu, swiglu, geglu, quick-geglu, squared-relu, or give the --plugin"),
         ({"activation": "geglu", "swiglu": True}, "both set the activation"),

@@ -111,6 +111,12 @@ def test_a_blend_goes_on_from_any_position_as_it_would_have(files):
         assert (resumed.sources.tolist(), resumed.samples.tolist()) == (draw.sources.tolist(), draw.samples.tolist())
 
 
+def test_new_weights_hold_from_the_next_sample_and_no_source_catches_up(files):
+    position = Sampler(datasets("9", files[0], "1", files[1])["train"], Position(1, 4)).draw(100).after
+    sampler = Sampler(datasets("1", files[0], "1", files[1])["train"], position)
+    assert Counter(sampler.draw(10).sources.tolist()) == {0: 5, 1: 5}
+
+
 def test_the_loader_runs_ahead_and_reads_only_where_needed(files):
     def make(**options):
         sampler = Sampler(datasets(*files)["train"], Position(1, 4))
