@@ -54,6 +54,6 @@ def test_a_llama_learns_real_text_evaluates_saves_and_resumes(tmp_path, corpus, 
     run, reference = Recorded(flags["metrics_file"]), on_cpu(model).records
     print(*(f"{field} {run.values(field)}" for field in ("loss", "valid_loss", "test_loss")), sep="\n")
     assert run.values("loss")[0] == pytest.approx(math.log(600), abs=0.1)
-    assert run.values("valid_loss")[-1] < min(run.values("valid_loss")[0], math.log(600) - 0.5)
+    assert run.values("valid_loss")[-1] < run.values("valid_loss")[0] < math.log(600) - 0.5
     for field in ("loss", "valid_loss", "test_loss"):
         assert run.values(field) == pytest.approx(commands.values(reference, field), rel=2e-3), field
