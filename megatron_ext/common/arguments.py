@@ -1,10 +1,13 @@
 """argparse for the small commands, with the trainer's kind of errors."""
 
 import argparse
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.paths import NOT_LOCAL, is_url
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,3 +31,14 @@ def positive(word: str) -> int:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {word!r}")
+
+
+def local(word: str) -> str:
+    """A path, a prefix or a glob. A shell leaves `~` as it is after `=` and in quotes."""
+    if is_url(word):
+        raise argparse.ArgumentTypeError(f"{word} {NOT_LOCAL}")
+    return os.path.expanduser(word)
+
+
+def local_path(word: str) -> Path:
+    return Path(local(word))

@@ -4,11 +4,11 @@ Values stay text until their flag parses them: YAML's own typing reads 3e-4 as a
 """
 
 import os
-import re
 from collections.abc import Sequence
 
 import yaml
 
+from megatron_ext.common import paths
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import read_small
 from megatron_ext.common.versions import is_readable
@@ -18,7 +18,6 @@ from megatron_ext.config.schema import FLAGS
 from megatron_ext.config.setting import Parsed, Setting, field_name
 
 CONFIG_VERSION = 1
-_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
 
 
 def read_settings(words: Sequence[str], parsed: Parsed) -> list[Setting]:
@@ -79,21 +78,10 @@ def _says_not_given(value: yaml.Node, flag: Flag | None) -> bool:
 
 def _expanded(word: str, flag: Flag | None, origin: str, notes: list[str]) -> str:
     """`word` with its environment variables filled in, unless it names a path as it stands."""
-    variables = list(_VARIABLE.finditer(word))
-    if not variables:
+    if flag and flag.path and (literal := paths.literal_part(word)):
+        notes.append(f"{origin}{literal} exists under that very name, so its variable is not expanded")
         return word
-    if flag and flag.path:
-        literal = word[: variables[-1].end()] + word[variables[-1].end() :].partition("/")[0]
-        if any(os.path.exists(os.path.expanduser(literal) + ending) for ending in ("", ".idx")):
-            notes.append(f"{origin}{literal} exists under that very name, so its variable is not expanded")
-            return word
-
-    def value_of(variable: re.Match[str]) -> str:
-        name = variable[1] or variable[2]
-        if os.environ.get(name):
-            return os.environ[name]
-        if flag and flag.is_free_text:
-            return variable[0]
-        raise InputError(f"{origin}the variable {name} is not set, or is empty; export it, or write its value")
-
-    return _VARIABLE.sub(value_of, word)
+    try:
+        return paths.with_variables(word, keeps_unset=bool(flag and flag.is_free_text))
+    except InputError as error:
+        raise InputError(f"{origin}{error}") from None

@@ -17,6 +17,7 @@ import numpy as np
 
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import read_small
+from megatron_ext.common.paths import NOT_LOCAL, is_url
 from megatron_ext.common.versions import is_readable
 
 MAGIC = b"MMIDIDX\0\0"
@@ -200,6 +201,8 @@ def _spread(total: int, width: int, most: int) -> Iterator[int]:
 
 
 def _find_prefix(path: str) -> str:
+    if is_url(path):
+        raise InputError(f"{path} {NOT_LOCAL}")
     for prefix in (path, path.removesuffix(".bin"), path.removesuffix(".idx")):
         if os.path.isfile(prefix + ".idx") and os.path.isfile(prefix + ".bin"):
             return prefix
