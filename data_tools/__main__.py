@@ -3,11 +3,10 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from data_tools import corpus, inputs, inspection, merge, preprocess, train_tokenizer
-from megatron_ext.common.arguments import Parser, positive
+from megatron_ext.common.arguments import Parser, local, local_path, positive
 from megatron_ext.common.errors import InputError, exit_status
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
@@ -26,16 +25,17 @@ _IGNORED = {
 
 def _add_corpus_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--input", nargs="+", required=True, metavar="F", help="files, globs or folders: JSON Lines, text, Parquet")
+    add("--input", nargs="+", type=local, required=True, metavar="F", help="files, globs or folders of text")
     add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="the keys or columns, such as a.b [text]")
-    add("--text-unit", choices=corpus.TEXT_UNITS, default="line", help="one document of a plain text file [line]")
+    add("--text-unit", choices=corpus.TEXT_UNITS, help="one document of a plain text file")
     add("--max-document-mb", type=positive, default=16, metavar="N", help="millions of characters in a document [16]")
     add("--skip-bad-lines", action="store_true", help="count and list broken lines, instead of stopping")
 
 
 def _add_tokenizer_flags(parser: argparse.ArgumentParser) -> None:
     for name in schema.names_in(schema.Tokenizer):
-        parser.add_argument(spell(name), help=schema.FLAGS[name].help)
+        flag = schema.FLAGS[name]
+        parser.add_argument(spell(name), type=local if flag.path else str, help=flag.help)
 
 
 def _tokenizer_flags(options: argparse.Namespace) -> schema.Tokenizer:
@@ -62,13 +62,18 @@ def _parser() -> Parser:
     verb = verbs.add_parser("train-tokenizer", help="train a lossless SentencePiece tokenizer")
     _add_corpus_flags(verb)
     verb.add_argument("--vocab-size", type=positive, required=True, metavar="N")
-    verb.add_argument("--output", type=Path, required=True, metavar="tok.model")
+    verb.add_argument("--output", type=local_path, required=True, metavar="tok.model")
 
     verb = verbs.add_parser("preprocess", help="tokenize a corpus into P_KEY_document.bin and .idx")
     _add_corpus_flags(verb)
     _add_tokenizer_flags(verb)
-    verb.add_argument("--output-prefix", required=True, metavar="P")
-    verb.add_argument("--append-eod", action="store_true", help="end each document with the end-of-document token")
+    verb.add_argument("--output-prefix", type=local, required=True, metavar="P")
+    verb.add_argument(
+        "--append-eod",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="end each document with the end-of-document token [yes]",
+    )
     verb.add_argument("--prepend-bos", action="store_true", help="begin each document with the start token")
     verb.add_argument("--bos-token", default="", metavar="TEXT", help="the start token [the tokenizer's own]")
     for flag, values in _IGNORED.items():
@@ -78,11 +83,13 @@ def _parser() -> Parser:
     verb.add_argument("--part", type=_part, metavar="I/N", help="take only the I-th of N runs of the input files")
 
     verb = verbs.add_parser("merge", help="join token files, in the order given")
-    verb.add_argument("--input", nargs="+", required=True, metavar="P", help="prefixes, .idx files, or a folder")
-    verb.add_argument("--output-prefix", required=True, metavar="P")
+    verb.add_argument(
+        "--input", nargs="+", type=local, required=True, metavar="P", help="prefixes, .idx files, or a folder"
+    )
+    verb.add_argument("--output-prefix", type=local, required=True, metavar="P")
 
     verb = verbs.add_parser("inspect", help="show a token file's counts, lengths and some documents")
-    verb.add_argument("prefix", metavar="P")
+    verb.add_argument("prefix", type=local, metavar="P")
     verb.add_argument("--samples", type=positive, default=3, metavar="N", help="documents to show [3]")
     _add_tokenizer_flags(verb)
     return parser

@@ -3,9 +3,11 @@
 import io
 import json
 import os
-from collections.abc import Iterator
+import shlex
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, BinaryIO
 
 from xopen import xopen
@@ -20,7 +22,8 @@ _BATCH_CHARACTERS = 2**18
 @dataclass(frozen=True)
 class Reading:
     keys: tuple[str, ...] = ("text",)
-    text_unit: str = "line"
+    # One of TEXT_UNITS. No default suits both a book and a file that has a document on each line.
+    text_unit: str | None = None
     limit: int = 16 * 10**6
     skip_bad_lines: bool = False
 
@@ -37,6 +40,10 @@ class Batch:
 
 class BadLine(ValueError):
     """One line is wrong, and the next may be fine."""
+
+
+class NoTextUnit(InputError):
+    """A file is plain text, and nothing says where its documents end."""
 
 
 def batches(path: str, reading: Reading) -> Iterator[Batch]:
@@ -86,6 +93,11 @@ def _open(path: str, raw: io.BufferedReader, reading: Reading, stack: ExitStack)
     kind = KINDS.get(ending(path)) or ("json" if opening.startswith("{") else "text")
     if kind == "json" and opening.startswith("["):
         raise InputError(f"{path}:1: a JSON array, not JSON Lines; write one object a line, as `jq -c '.[]'` does")
+    if kind == "text" and not reading.text_unit:
+        raise NoTextUnit(
+            f"{path} is plain text, which does not say where a document ends; give --text-unit file, paragraph "
+            "(both keep the newlines) or line, or leave the file out of --input"
+        )
     # Bad bytes become lone surrogates, so that they are reported with their line.
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
     lines = _lines(stack.enter_context(io.TextIOWrapper(stream, encoding, errors)), reading.limit)
@@ -134,7 +146,8 @@ def _rows(path: str, raw: BinaryIO, keys: tuple[str, ...]) -> Iterator[tuple[int
         names = file.schema_arrow.names
         columns = [key if key in names else key.partition(".")[0] for key in keys]
         if absent := [column for column in columns if column not in names]:
-            raise InputError(f"{path}: no column {absent[0]!r}; choose --json-keys from {names}")
+            first = next((row for group in file.iter_batches(1, use_threads=False) for row in group.to_pylist()), None)
+            raise InputError(f"{path}: no column {absent[0]!r}; {_way_on(first or dict.fromkeys(names))}")
         groups = file.iter_batches(256, columns=list(dict.fromkeys(columns)), use_threads=False)
         yield from enumerate((row for group in groups for row in group.to_pylist()), 1)
     except pyarrow.ArrowException as error:
@@ -153,23 +166,48 @@ def parse(kind: str, item: Any, reading: Reading) -> list[str]:
     record = _object(item) if kind == "json" else item
     texts = []
     for key in reading.keys:
-        text = _value(record, key, "")
+        try:
+            text = _value(record, key)
+        except KeyError:
+            raise BadLine(f"no key {key!r}; {_way_on(record)}") from None
         if not isinstance(text, str):
-            raise BadLine(f"{key!r} holds a value of type {type(text).__name__}, not text")
+            raise BadLine(f"{key!r} holds a value of type {type(text).__name__}, not text; {_way_on(record)}")
         if len(text) > reading.limit:
             raise BadLine(too_long)
         texts.append(_checked(text, f"{key!r} holds half of a surrogate pair, which is no character"))
     return texts
 
 
-def _value(record: dict, key: str, path: str) -> Any:
+def _value(record: dict, key: str) -> Any:
     """`a.b` is the key of that name or, without one, the key b of the object under a."""
     outer, _, inner = (key, "", "") if key in record else key.partition(".")
-    if outer not in record or (inner and not isinstance(record[outer], dict | None)):
-        raise BadLine(f"no key {path + key!r}; choose --json-keys from {[path + name for name in record][:20]}")
     if record[outer] is None:
         return ""
-    return _value(record[outer], inner, f"{path}{outer}.") if inner else record[outer]
+    if inner and not isinstance(record[outer], dict):
+        raise KeyError(key)
+    return _value(record[outer], inner) if inner else record[outer]
+
+
+def _way_on(record: dict) -> str:
+    """How to get at the text of a record that has none under --json-keys."""
+    for key, turns in record.items():
+        for field in ("content", "value"):  # OpenAI's form, and ShareGPT's
+            if isinstance(turns, list) and turns and all(isinstance(turn, dict) and field in turn for turn in turns):
+                program = f'{{text: ([.[{json.dumps(key)}][].{field}] | join("\\n"))}}'
+                return (
+                    f"{key!r} holds a chat, and only plain documents are read. To train on its words without the "
+                    f"roles, join the turns under 'text', as `jq -c {shlex.quote(program)}` does for JSON Lines"
+                )
+    keys = list(islice(_text_keys(record), 20))
+    return f"choose --json-keys from {keys}" if keys else "each document must be one string, under a key"
+
+
+def _text_keys(record: dict, depth: int = 4) -> Iterator[str]:
+    for key, value in record.items():
+        if isinstance(value, str | None):
+            yield key
+        elif isinstance(value, dict) and depth:
+            yield from (f"{key}.{inner}" for inner in _text_keys(value, depth - 1))
 
 
 def _checked(text: str, cause: str) -> str:
@@ -192,9 +230,20 @@ def _object(line: str) -> dict:
     return record
 
 
-def bad_line(batch: Batch, number: int, error: ValueError, reading: Reading) -> str:
-    """The line for the list of skipped ones, or the error that stops the run."""
-    message = f"{batch.path}:{number}: {error}"
-    if not reading.skip_bad_lines:
-        raise InputError(f"{message} (--skip-bad-lines skips such lines)") from None
-    return message
+def rows(
+    batch: Batch, reading: Reading, check: Callable[[list[str]], object] | None = None
+) -> tuple[list[list[str]], list[str]]:
+    """The texts of each good line, and the message for each one that is skipped. `check` may raise a ValueError."""
+    good, bad = [], []
+    for number, item in batch.items:
+        try:
+            texts = parse(batch.kind, item, reading)
+            if check:
+                check(texts)
+            good.append(texts)
+        except ValueError as error:
+            bad.append(f"{batch.path}:{number}: {error}")
+    if bad and not reading.skip_bad_lines:
+        # Where no line has text, skipping would leave nothing.
+        raise InputError(bad[0] + " (--skip-bad-lines skips such lines)" * any(map(any, good)))
+    return good, bad

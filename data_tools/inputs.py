@@ -41,21 +41,12 @@ class Inputs:
         lines = [f"reading {text.plural(len(self.files), 'file')}: {formats}"]
         for kind, _ in kinds.most_common()[1:]:
             odd = [path for path in self.files if KINDS.get(ending(path)) == kind]
-            lines.append(f"warning: read too, though of another format than the rest: {_some(odd)}")
-        if copies := [" and ".join(paths) for paths in self._by_stem().values() if len(paths) > 1]:
-            lines.append(f"warning: each is read, though they look like copies of one file: {_some(copies)}")
-        lines += [f"left out, {reason}: {_some(paths)}" for reason, paths in self.left_out.items()]
+            lines.append(f"{_TITLES[kind]}: {some(odd)}")
+        lines += [f"left out, {reason}: {some(paths)}" for reason, paths in self.left_out.items()]
         return text.printable("\n".join(lines))
 
-    def _by_stem(self) -> dict[str, list[str]]:
-        groups = defaultdict(list)
-        for path in self.files:
-            stem = os.path.splitext(_uncompressed(path))[0] if ending(path) in KINDS else _uncompressed(path)
-            groups[stem.removesuffix(" (1)").removesuffix(" copy").removesuffix(" - Copy")].append(path)
-        return groups
 
-
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     """One of each ending comes first, so that a thousand checksums cannot hide one shard."""
     firsts = {Path(name).suffix: name for name in reversed(names)}
     shown = list(dict.fromkeys([*sorted(firsts.values()), *names[:_NAMED]]))[:_NAMED]
@@ -66,7 +57,7 @@ def _some(names: Sequence[str]) -> str:
 def survey(words: Sequence[str]) -> Inputs:
     inputs, problems = Inputs(), []
     first_names: dict[str, str] = {}
-    for word in map(os.path.expanduser, words):
+    for word in words:
         found: list[str] = []
         for path in [word] if os.path.exists(word) else sorted(glob.glob(word, recursive=True)):
             found += sorted(_walk(path, inputs.left_out, ())) if os.path.isdir(path) else [path]

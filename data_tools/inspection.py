@@ -7,9 +7,11 @@ from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
 from megatron_ext.data.token_file import TokenFile
 from megatron_ext.tokenizer import Tokenizer, load_tokenizer
+from megatron_ext.tokenizer.display import Display
 
 _MEASURED_DOCUMENTS = 5000
-_SHOWN_TOKENS = 60
+# Of a longer document, the beginning and the end are shown.
+_FIRST_TOKENS, _LAST_TOKENS = 50, 10
 
 
 def _tokenizer(file: TokenFile, flags: schema.Tokenizer) -> Tokenizer | None:
@@ -53,9 +55,13 @@ def show(prefix: str, flags: schema.Tokenizer, samples: int) -> None:
         basis = f" (over {len(lengths):,} documents)" * (len(lengths) < file.documents)
         rows.append(("lengths", f"least {least:,}, median {median:,}, 99th percentile {high:,}, most {most:,}{basis}"))
     print(text.printable(text.table(rows, "")))
+    display = Display(tokenizer) if tokenizer else None
     for number, start, length in _spread(file, samples):
-        ids = file.read([(start, min(length, _SHOWN_TOKENS))]).tolist()
-        shown = repr(tokenizer.decode(ids)) if tokenizer and min(ids, default=0) >= 0 else " ".join(map(str, ids))
-        print(f"\ndocument {number:,}, {text.plural(length, 'token')}:\n  {shown}{' ...' * (length > len(ids))}")
+        spans = [(start, length)]
+        if length > _FIRST_TOKENS + _LAST_TOKENS:
+            spans = [(start, _FIRST_TOKENS), (start + length - _LAST_TOKENS, _LAST_TOKENS)]
+        pieces = [file.read([span]).tolist() for span in spans]
+        shown = " ... ".join(repr(display(ids)) if display else " ".join(map(str, ids)) for ids in pieces)
+        print(f"\ndocument {number:,}, {text.plural(length, 'token')}:\n  {shown}")
     if not tokenizer:
         print("\nGive the tokenizer's flags to see text in place of ids.")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from data_tools.copies import distinct_token_files
 from data_tools.writer import STRETCH, TokenWriter
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError, collect
@@ -109,7 +110,7 @@ def _document_starts(files: list[TokenFile]) -> Iterator[np.ndarray]:
 
 
 def merge(inputs: Sequence[str], output: str) -> None:
-    files = _open(inputs, output)
+    files = distinct_token_files(_open(inputs, output))
     with naming(output):
         _join(files, output)
 

@@ -1,14 +1,12 @@
 """`preprocess`: tokenize a corpus in parallel, into the same bytes for any number of workers."""
 
 import hashlib
-import multiprocessing
 import os
-import signal
 import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
@@ -20,15 +18,16 @@ import numpy as np
 from tqdm import tqdm
 
 from data_tools import corpus
+from data_tools.copies import distinct_shards
 from data_tools.inputs import survey
 from data_tools.journal import Journal, Mark
+from data_tools.workers import pool_of
 from data_tools.writer import TokenWriter
 from megatron_ext.common import text
-from megatron_ext.common.errors import InputError, RunError, collect
+from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.files import naming, sync_file, try_lock, unwritable
 from megatron_ext.config import schema
 from megatron_ext.data.token_file import Info, token_type
-from megatron_ext.runtime.launcher import die_with_parent
 from megatron_ext.tokenizer import Tokenizer, load_tokenizer
 
 _LISTED = 10
@@ -44,13 +43,17 @@ class Task:
     # Its spelling, where it is not the tokenizer's own.
     bos_token: str
 
+    @property
+    def text_unit(self) -> str:
+        """As journals and parts record it. It is left out only where no file is plain text."""
+        return self.reading.text_unit or "line"
+
 
 @dataclass(frozen=True)
 class Encoded:
     # For each key: the tokens, the documents' lengths, and the number of empty texts.
     columns: list[tuple[np.ndarray, np.ndarray, int]]
     bad_lines: list[str]
-    kind: str
     bytes_read: int
 
 
@@ -67,45 +70,30 @@ def _bos(task: Task) -> int | None:
 
 @cache
 def _frame(task: Task) -> tuple[list[int], list[int]]:
-    """The tokens to put before and after a document. One that the tokenizer adds by itself is not doubled."""
+    """The tokens to put before and after a document. A start token that the tokenizer adds by itself is not doubled."""
     tokenizer, bos = _tokenizer(task.tokenizer), _bos(task)
     (own,) = tokenizer.encode([""])
     (sample,) = tokenizer.encode(["0"]) if own else [[]]
-    first = [bos] if bos is not None and sample[:1] != [bos] else []
-    last = [tokenizer.eod] if task.append_eod and sample[-1:] != [tokenizer.eod] else []
-    return first, last
+    return [bos] if bos is not None and sample[:1] != [bos] else [], [tokenizer.eod] if task.append_eod else []
 
 
 def encode(task: Task, batch: corpus.Batch) -> Encoded:
-    tokenizer, rows, bad_lines = _tokenizer(task.tokenizer), [], []
-    for number, item in batch.items:
-        try:
-            texts = corpus.parse(batch.kind, item, task.reading)
-            if tokenizer.kind == "NullTokenizer":  # the one kind that can refuse a text
-                tokenizer.encode(texts)
-            rows.append(texts)
-        except ValueError as error:
-            bad_lines.append(corpus.bad_line(batch, number, error, task.reading))
+    tokenizer = _tokenizer(task.tokenizer)
+    # The one kind that can refuse a text.
+    rows, bad_lines = corpus.rows(batch, task.reading, tokenizer.encode if tokenizer.kind == "NullTokenizer" else None)
     columns, (first, last) = [], _frame(task)
     for key in range(len(task.reading.keys)):
-        documents = [first + ids + last for ids in tokenizer.encode([row[key] for row in rows if row[key]]) if ids]
+        encoded = tokenizer.encode([row[key] for row in rows if row[key]])
+        documents = [first + ids + last * (ids[-1] != tokenizer.eod) for ids in encoded if ids]
         lengths = np.fromiter(map(len, documents), "<i4", len(documents))
         tokens = np.fromiter(chain.from_iterable(documents), token_type(tokenizer.size), int(lengths.sum()))
         columns.append((tokens, lengths, len(rows) - len(documents)))
-    return Encoded(columns, bad_lines, batch.kind, batch.bytes_read)
-
-
-def _start_worker() -> None:
-    die_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return Encoded(columns, bad_lines, batch.bytes_read)
 
 
 def _encode_files(task: Task, files: Sequence[str], workers: int) -> Iterator[Encoded | None]:
     """In order, with None at the end of each file. Few batches are under way at once, so memory stays flat."""
-    # The workers are the parallelism. They are forked before any library has started a thread.
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker) as pool:
-        pool.submit(int).result()
+    with pool_of(workers) as pool:
         ahead: deque[Future[Encoded] | None] = deque()
 
         def oldest(keep: int) -> Iterator[Encoded | None]:
@@ -113,24 +101,19 @@ def _encode_files(task: Task, files: Sequence[str], workers: int) -> Iterator[En
                 future = ahead.popleft()
                 yield future.result() if future else None
 
-        try:
-            for file in files:
-                reader = corpus.batches(file, task.reading)
-                while True:
-                    try:
-                        batch = next(reader, None)
-                    except InputError:
-                        yield from oldest(0)  # so that the files before the damaged one count as finished
-                        raise
-                    ahead.append(pool.submit(encode, task, batch) if batch else None)
-                    yield from oldest(4 * workers)
-                    if batch is None:
-                        break
-            yield from oldest(0)
-        except BrokenExecutor:
-            raise RunError("a worker was killed; if memory ran out, lower --workers and run the same again") from None
-        finally:
-            pool.shutdown(cancel_futures=True)
+        for file in files:
+            reader = corpus.batches(file, task.reading)
+            while True:
+                try:
+                    batch = next(reader, None)
+                except InputError:
+                    yield from oldest(0)  # so that the files before the damaged one count as finished
+                    raise
+                ahead.append(pool.submit(encode, task, batch) if batch else None)
+                yield from oldest(4 * workers)
+                if batch is None:
+                    break
+        yield from oldest(0)
 
 
 class _Output:
@@ -139,7 +122,7 @@ class _Output:
     def __init__(self, task: Task, tokenizer: Tokenizer, prefix: str, files: Sequence[str]) -> None:
         self.task, self.tokenizer = task, tokenizer
         # Adding --skip-bad-lines or raising the limit is how a stopped run is mended, so neither starts it afresh.
-        settings = (task.reading.keys, task.reading.text_unit, tokenizer.kind, tokenizer.fingerprint, task.append_eod)
+        settings = (task.reading.keys, task.text_unit, tokenizer.kind, tokenizer.fingerprint, task.append_eod)
         self.journal = Journal(prefix, ascii(settings if _bos(task) is None else (*settings, _bos(task))), files)
         self.bad_list = open(f"{prefix}.skipped.txt", "ab")  # noqa: SIM115
         if try_lock(self.bad_list) is False:
@@ -232,21 +215,20 @@ def run(task: Task, inputs: Sequence[str], prefix: str, workers: int, part: tupl
     if problems:
         raise InputError(*problems)
     print(found.report(), flush=True)
+    (index, count), files = part or (0, 1), found.files
+    own = range(len(files) * index // count, len(files) * (index + 1) // count)
+    if part:
+        print(f"part {index} of {count} takes {len(own):,} of them", flush=True)
+    shards = distinct_shards(files, own, task.reading, workers)
     with naming(prefix):
-        if part:
-            (index, count), files = part, found.files
-            own = files[len(files) * index // count : len(files) * (index + 1) // count]
-            print(f"part {index} of {count} takes {len(own):,} of them")
-            _write(task, own, prefix, workers, (index, count, _deal(task, files)))
-        else:
-            _write(task, found.files, prefix, workers, None)
+        _write(task, shards, prefix, workers, (index, count, _deal(task, files)) if part else None)
 
 
 def _deal(task: Task, files: Sequence[str]) -> str:
     """Equal for the parts of one array, even if the corpus has moved between two of them, or a shard was mended."""
     root = os.path.commonpath([Path(file).absolute().parent for file in files])
     names = [os.path.relpath(file, root) for file in files]
-    return hashlib.sha256(ascii((names, task.reading.text_unit)).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii((names, task.text_unit)).encode()).hexdigest()[:16]
 
 
 def _write(task: Task, files: Sequence[str], prefix: str, workers: int, part: tuple[int, int, str] | None) -> None:
@@ -271,7 +253,7 @@ def _fill(output: _Output, files: Sequence[str], workers: int) -> None:
     done, sizes = output.mark.shards, [os.path.getsize(file) for file in files]
     if done:
         print(f"going on after {done} of {text.plural(len(files), 'file')}, which an earlier try finished")
-    before, plain_text = sum(sizes[:done]), False
+    before = sum(sizes[:done])
     # In a log file, one line a minute.
     pace: dict[str, Any] = (
         {} if sys.stderr.isatty() else {"mininterval": 60, "maxinterval": 60, "delay": 60, "ncols": 0}
@@ -287,7 +269,4 @@ def _fill(output: _Output, files: Sequence[str], workers: int) -> None:
                 output.end_shard()
             else:
                 output.add(encoded)
-                plain_text |= encoded.kind == "text"
                 bar.update(before + encoded.bytes_read - bar.n)
-    if plain_text:
-        print(f"plain text: each {output.task.reading.text_unit} is one document (see --text-unit)")

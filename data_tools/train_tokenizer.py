@@ -4,6 +4,7 @@ import io
 import random
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import sentencepiece
@@ -20,15 +21,14 @@ _LEAST_VOCABULARY = 270
 
 
 def _passages(files: Sequence[str], reading: corpus.Reading, bad_lines: list[str]) -> Iterator[str]:
-    for batch in (batch for file in files for batch in corpus.batches(file, reading)):
-        for number, item in batch.items:
-            try:
-                documents = corpus.parse(batch.kind, item, reading)
-            except corpus.BadLine as error:
-                bad_lines.append(corpus.bad_line(batch, number, error, reading))
-                continue
-            for document in documents:
-                yield from (document[i : i + _PASSAGE_CHARACTERS] for i in range(0, len(document), _PASSAGE_CHARACTERS))
+    """Without --text-unit, plain text is taken as it runs, with its newlines."""
+    by_unit = replace(reading, text_unit=reading.text_unit or "line")
+    for batch in (batch for file in files for batch in corpus.batches(file, by_unit)):
+        rows, skipped = corpus.rows(batch, by_unit)
+        bad_lines += skipped
+        documents = [document for row in rows for document in row]
+        for document in ["\n".join(documents)] if batch.kind == "text" and not reading.text_unit else documents:
+            yield from (document[i : i + _PASSAGE_CHARACTERS] for i in range(0, len(document), _PASSAGE_CHARACTERS))
 
 
 def _sample(passages: Iterator[str]) -> list[str]:

@@ -11,7 +11,7 @@ echo "== Text, tokenizer and tokens"
 "$python" examples/python_corpus.py > "$out/python.jsonl"
 "$python" -m data_tools train-tokenizer --input "$out/python.jsonl" --vocab-size 1024 --output "$out/tok.model"
 "$python" -m data_tools preprocess --input "$out/python.jsonl" --output-prefix "$out/python" \
-    --tokenizer-model "$out/tok.model" --append-eod
+    --tokenizer-model "$out/tok.model"
 
 echo "== Training"
 "$python" pretrain_gpt.py --config examples/demo.yaml

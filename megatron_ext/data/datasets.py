@@ -12,6 +12,7 @@ from itertools import accumulate
 
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.files import read_small
+from megatron_ext.common.paths import expanded
 from megatron_ext.config.schema import Config, Data
 from megatron_ext.data.order import samples_per_epoch
 from megatron_ext.data.source import MOCK_TOKENS, Source, check_ids
@@ -21,11 +22,15 @@ from megatron_ext.tokenizer import Tokenizer
 SPLITS = ("train", "valid", "test")
 # Tokens compared with the vocabulary before the start, over all files. The loader checks each batch as well.
 _PROBED_TOKENS = 2**23
+# What an error may offer in place of a --split that leaves too little.
+_OTHER_SPLITS = ((98, 1, 1), (90, 5, 5), (8, 1, 1), (2, 1, 1), (1, 1, 1))
 
 # What a shell takes for one quoted stretch, or else for a comment: a # at the start of a word.
 _QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\.)|(?<!\S)#.*""")
 
 Datasets = dict[str, list[Source]]
+# With their weights, if those are given.
+_Files = list[tuple[TokenFile, Fraction | None]]
 
 
 @dataclass(frozen=True)
@@ -64,9 +69,11 @@ def open_datasets(config: Config, tokenizer: Tokenizer | None, wanted: Sequence[
     else:
         files = _open_files(chosen[0], data.data_path or _read_args(data), config, tokenizer, problems)
         with collect(problems):
-            _split_files(files, data.split, parts)
-    for split in wanted if config.model.seq_length else ():
-        problems += _too_short(split, parts[split], config)
+            shares = _shares(data.split)
+            if "train" in wanted and not shares[0]:
+                raise InputError(f"--split {data.split} leaves nothing to train on; raise its first share")
+            parts = _split_files(files, shares, wanted)
+            problems += _too_short(files, shares, parts, config)
     if problems:
         raise InputError(*problems)
     return {split: _sources(parts[split], config, eod) for split in wanted}
@@ -76,11 +83,16 @@ def _read_args(data: Data) -> list[str]:
     content = read_small("--data-args-path", data.data_args_path, 16)
     try:
         text = _QUOTED_OR_COMMENT.sub(lambda match: match[1] or "", content.decode("utf-8-sig"))
-        words = [os.path.expanduser(word) for word in shlex.split(text.replace("\r\n", "\n")) if word.strip()]
+        words = [word for word in shlex.split(text.replace("\r\n", "\n")) if word.strip()]
     except ValueError as error:
         raise InputError(f"--data-args-path {data.data_args_path}: {error}; save it as UTF-8, quotes paired") from None
     if not words:
         raise InputError(f"--data-args-path {data.data_args_path} is empty; list the token files in it")
+    for index, word in enumerate(words):
+        try:
+            words[index] = expanded(word)
+        except InputError as error:
+            raise InputError(f"--data-args-path {data.data_args_path}, at {word}: {error}") from None
     return words
 
 
@@ -103,13 +115,14 @@ def weighted_paths(flag: str, words: Sequence[str]) -> list[tuple[str, Fraction 
 
 def _open_files(
     flag: str, words: Sequence[str], config: Config, tokenizer: Tokenizer | None, problems: list[str]
-) -> list[tuple[TokenFile, Fraction | None]]:
+) -> _Files:
     files, found = [], list[str]()
     with collect(problems):
         paths = weighted_paths(flag, words)
         for path, weight in paths:
             with collect(found):
                 file = TokenFile(path)
+                _check_length(file, config, len(paths) > 1)
                 if tokenizer:
                     _check_tokens(file, config, tokenizer, max(1024, _PROBED_TOKENS // len(paths)))
                 files.append((file, weight))
@@ -117,6 +130,18 @@ def _open_files(
     if len(found) > 10:
         problems.append(f"{flag}: and {len(found) - 10} more files with problems")
     return files
+
+
+def _check_length(file: TokenFile, config: Config, has_others: bool) -> None:
+    seq_length = config.model.seq_length
+    if file.tokens > seq_length:
+        return
+    fix = "leave it out, or join the files with `python -m data_tools merge`" if has_others else "give more text"
+    if not file.tokens:
+        raise InputError(f"{file.prefix} is empty; {fix}")
+    raise InputError(
+        f"{file.prefix} has {file.tokens:,} tokens, and a sample takes --seq-length + 1 = {seq_length + 1:,}; {fix}"
+    )
 
 
 def _same_vocabulary(info: Info, tokenizer: Tokenizer) -> bool:
@@ -143,41 +168,54 @@ def _check_tokens(file: TokenFile, config: Config, tokenizer: Tokenizer, budget:
     if info and finds_ends and not info.append_eod and tokenizer.kind != "NullTokenizer":
         raise InputError(
             f"{file.prefix} has no end-of-document tokens for --reset-position-ids, --reset-attention-mask "
-            "and --eod-mask-loss to find; preprocess it with --append-eod"
+            "and --eod-mask-loss to find; preprocess its text again, without --no-append-eod"
         )
     check_ids(file, file.probe(budget), config.vocab)
 
 
-def _split_files(files: list[tuple[TokenFile, Fraction | None]], split: str, parts: dict[str, list[_Part]]) -> None:
+def _shares(split: str) -> list[Fraction]:
     words = [word for word in re.split(r"[,/\s'\"]+", split) if word]
     shares = [share for word in words if (share := _number(word)) is not None and share >= 0]
     if len(shares) != len(words) or len(shares) > 3 or not any(shares):
         raise InputError(f"--split {split!r} must be up to three shares, such as 969,30,1 or 100,0,0")
+    return shares
+
+
+def _split_files(files: _Files, shares: list[Fraction], wanted: Sequence[str]) -> dict[str, list[_Part]]:
+    parts: dict[str, list[_Part]] = {split: [] for split in wanted}
     bounds = [0, *accumulate(share / sum(shares) for share in shares)]
     for file, weight in files:
         offsets = [file.document_offset(round(bound * file.documents)) for bound in bounds]
         for index, name in enumerate(SPLITS[: len(shares)]):
             if shares[index] and name in parts:
                 parts[name].append(_Part(file, weight, offsets[index], offsets[index + 1] - offsets[index]))
+    return parts
 
 
-def _too_short(split: str, parts: list[_Part], config: Config) -> list[str]:
-    seq_length, data = config.model.seq_length, config.data
-    whole_files = not (data.data_path or data.data_args_path)
-    if split == "train" and not parts and not whole_files and _number(re.split(r"[,/\s]", data.split)[0]) == 0:
-        return [f"--split {data.split} leaves nothing to train on; raise its first share"]
-    problems = []
-    for part in [part for part in parts if part.tokens <= seq_length][:3]:
-        name, need = part.file.prefix, f"and a sample takes --seq-length + 1 = {seq_length + 1}"
-        if whole_files:
-            problems.append(f"--{split}-data-path {name} has {part.tokens} tokens, {need}; give more text")
-        else:
-            fix = "raise that share" + ("" if split == "train" else " or set it to 0, or give --eval-iters 0")
-            problems.append(
-                f"--split {data.split} leaves {part.tokens} tokens of {name} ({part.file.documents:,} documents) "
-                f"for the {split} split, {need}; {fix}"
-            )
-    return problems
+def _too_short(files: _Files, shares: list[Fraction], parts: dict[str, list[_Part]], config: Config) -> list[str]:
+    seq_length = config.model.seq_length
+
+    def short(parts: dict[str, list[_Part]]) -> list[tuple[str, _Part]]:
+        return [(split, part) for split, own in parts.items() for part in own if part.tokens <= seq_length]
+
+    if not seq_length or not (found := short(parts)):
+        return []
+    # The splits that have no share keep none.
+    others = [[Fraction(n if share else 0) for n, share in zip(other, shares, strict=False)] for other in _OTHER_SPLITS]
+    working = next((other for other in others if not short(_split_files(files, other, [*parts]))), None)
+    ways = [f"use --split {','.join(map(str, working))}"] if working else []
+    if len(files) > 1:
+        ways.append("join the files with `python -m data_tools merge`")
+    if "train" in parts:
+        ways.append("give up validation with --split 100,0,0")
+    else:
+        ways.append("evaluate on whole files with --valid-data-path")
+    return [
+        f"--split {config.data.split} leaves {part.tokens} tokens of {part.file.prefix} ({part.file.documents:,} "
+        f"documents) for the {split} split, and a sample takes --seq-length + 1 = {seq_length + 1}; "
+        + ", or ".join(ways)
+        for split, part in found[:3]
+    ]
 
 
 def _sources(parts: list[_Part], config: Config, eod: int) -> list[Source]:

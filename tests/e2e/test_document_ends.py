@@ -9,7 +9,8 @@ from megatron_ext.config import schema
 from megatron_ext.data.token_file import TokenFile
 from megatron_ext.job import prepare
 from megatron_ext.tokenizer import load_tokenizer
-from tests.harness import GPT, argv_of, data_command, refusal, train
+from megatron_ext.tokenizer.display import Display
+from tests.harness import GPT, argv_of, data_command, refusal, train, write_tokens
 
 T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -23,6 +24,38 @@ def preprocess(tmp_path):
         return file.read([(0, file.tokens)]).tolist(), file
 
     return run
+
+
+def test_a_document_ends_with_one_end_token_unless_none_is_asked_for(preprocess):
+    assert preprocess("5 6", "--vocab-size", 9)[0] == preprocess("5 6 9", "--vocab-size", 9)[0] == [5, 6, 9]
+    ids, file = preprocess("5 6", "--vocab-size", 9, "--no-append-eod")
+    assert (ids, file.info.append_eod) == ([5, 6], False)
+
+
+def test_the_trainer_names_the_files_whose_documents_run_together(corpus, tmp_path):
+    argv = ["--input", corpus.text, "--tokenizer-model", corpus.tokenizer, "--no-append-eod"]
+    data_command("preprocess", *argv, "--output-prefix", tmp_path / "bare")
+    foreign = {name: write_tokens(tmp_path / name, [[7] * 20 + [end]] * 9) for name, end in (("ends", 2), ("none", 8))}
+    files = [corpus.prefix, f"{tmp_path}/bare_text_document", *foreign.values()]
+    notes = prepare(argv_of(GPT | corpus.flags | {"data_path": files, "split": "1,0,0"})).notes
+    assert [note.partition(";")[0] for note in notes if "end token" in note] == [
+        f"no end token separates the documents of {files[1]}, {foreign['none']}"
+    ]
+
+
+def test_a_special_token_does_not_look_like_its_spelling(preprocess, corpus, tmp_path):
+    _, file = preprocess("a </s> ⟦<s>⟧", "--tokenizer-model", corpus.tokenizer, "--prepend-bos")
+    assert "'⟦<s>⟧a </s> ⟦⟦<s>⟧⟧⟦</s>⟧'" in data_command("inspect", file.prefix)
+
+    model = tokenizers.ByteLevelBPETokenizer()
+    model.train_from_iterator(
+        ["some text"], vocab_size=260, special_tokens=["<|endoftext|>", "<pad>"], show_progress=False
+    )
+    model.save(str(tmp_path / "tokenizer.json"))
+    ids, file = preprocess("x" * 90 + "<pad><|endoftext|>", "--tokenizer-model", tmp_path / "tokenizer.json")
+    assert "x' ... 'doftext|>⟦<|endoftext|>⟧'" in data_command("inspect", file.prefix)
+    display = Display(load_tokenizer(schema.Tokenizer(tokenizer_model=str(tmp_path / "tokenizer.json"))))
+    assert display([1, *ids[90:], 999]) == "⟦<pad>⟧<pad><|endoftext|>⟦<|endoftext|>⟧⟦id 999⟧"
 
 
 @pytest.mark.slow
@@ -51,7 +84,7 @@ def test_the_start_token_comes_once_and_is_recorded(preprocess, corpus, kind):
 
 def test_start_tokens_that_are_named_absent_or_unlike(preprocess, tmp_path):
     ids, first = preprocess("5 6", "--vocab-size", 9, "--prepend-bos", "--bos-token", 1)
-    assert ids == [1, 5, 6]
+    assert ids == [1, 5, 6, 9]
     second = preprocess("5 6", "--vocab-size", 9, prefix="q")[1]
     output = ["--output-prefix", tmp_path / "m"]
     assert "--prepend-bos False" in data_command("merge", "--input", first.prefix, second.prefix, *output, status=2)

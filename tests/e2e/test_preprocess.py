@@ -5,7 +5,10 @@ import gzip
 import json
 import lzma
 import os
+import re
+import shutil
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -50,7 +53,7 @@ def parquet(**columns):
 @pytest.fixture
 def run(corpus, tmp_path):
     def run(*argv, prefix="out/p", **options):
-        tokenizer = ["--tokenizer-model", corpus.tokenizer, "--append-eod"]
+        tokenizer = ["--tokenizer-model", corpus.tokenizer]
         return data_command("preprocess", *tokenizer, "--output-prefix", tmp_path / prefix, *argv, **options)
 
     return run
@@ -95,7 +98,7 @@ SAVED_AS = {
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_every_form_gives_the_same_documents(run, corpus, tmp_path, name):
     (tmp_path / name).write_bytes(SAVED_AS[name])
-    output = run("--input", tmp_path / name)
+    output = run("--input", tmp_path / name, *["--text-unit", "line"] * (".txt" in name))
     assert texts_in(corpus, tmp_path / "out/p_text_document") == TEXTS
     assert ("skipped 2 empty" in output) == (name == "empty-texts.jsonl")
     assert len(list((tmp_path / "out").iterdir())) == 3
@@ -108,13 +111,34 @@ def test_units_of_plain_text(run, corpus, tmp_path, unit, expected):
     assert texts_in(corpus, tmp_path / "out/p_text_document") == expected
 
 
+@pytest.mark.parametrize("name", ["book.txt", "book-without-ending"])
+def test_plain_text_needs_its_unit_before_any_work_is_done(run, corpus, tmp_path, name):
+    book = "def f():\n    return 1\n\nThe end.\nNext line.\n"
+    (tmp_path / name).write_text(book)
+    for inputs in ([tmp_path / name], [corpus.text, tmp_path / name]):
+        refused = run("--input", *inputs, status=2)
+        assert f"{name} is plain text" in refused and "give --text-unit file" in refused
+        assert not list(tmp_path.glob("out/*"))
+    run("--input", tmp_path / name, "--text-unit", "file")
+    assert texts_in(corpus, tmp_path / "out/p_text_document") == [book]
+
+
+def test_a_tokenizer_that_is_trained_on_plain_text_learns_its_newlines(tmp_path):
+    (tmp_path / "t.txt").write_text("".join(f"line {number} of the text:\n" for number in range(200)))
+    data_command(
+        "train-tokenizer", "--input", tmp_path / "t.txt", "--vocab-size", 290, "--output", tmp_path / "t.model"
+    )
+    tokenizer = load_tokenizer(schema.Tokenizer(tokenizer_model=str(tmp_path / "t.model")))
+    assert any("\n" in piece for piece in tokenizer.spellings())
+
+
 def test_several_keys_and_inspect(run, corpus, tmp_path):
     (tmp_path / "t.jsonl").write_text('{"q": "why", "a": "because"}\n{"q": "how", "a": ""}\n')
     run("--input", tmp_path / "t.jsonl", "--json-keys", "q", "a")
     assert [texts_in(corpus, tmp_path / f"out/p_{key}_document") for key in "qa"] == [["why", "how"], ["because"]]
     shown = data_command("inspect", tmp_path / "out/p_q_document")
     assert "documents   2" in shown
-    assert "'how'" in shown
+    assert "'how⟦</s>⟧'" in shown
 
 
 @pytest.mark.parametrize("name", ["t.jsonl", "t.parquet"])
@@ -125,7 +149,7 @@ def test_nested_keys(run, corpus, tmp_path, name):
     run("--input", tmp_path / name, "--json-keys", "meta.text", "a.b")
     assert texts_in(corpus, tmp_path / "out/p_meta.text_document") == ["inner", "more"]
     assert texts_in(corpus, tmp_path / "out/p_a.b_document") == ["dotted"] * 3
-    assert "from ['meta.text']" in run("--input", tmp_path / name, "--json-keys", "meta.body", status=2)
+    assert "from ['meta.text'" in run("--input", tmp_path / name, "--json-keys", "meta.body", status=2)
 
 
 def test_a_line_without_end_is_refused_at_the_limit(run, tmp_path):
@@ -145,27 +169,107 @@ def test_every_file_of_a_folder_is_read_or_named(run, corpus, tmp_path):
     (folder := tmp_path / "in/deep").mkdir(parents=True)
     read = {"a.jsonl": bytes, "a.jsonl.gz": gzip.compress, "deep/b.JSONL.XZ": lzma.compress, "c.json.bz2": bz2.compress}
     for name, compress in read.items():
-        (folder.parent / name).write_bytes(compress(b'{"text": "shard"}'))
+        (folder.parent / name).write_bytes(compress(json.dumps({"text": name}).encode()))
     left_out = [".hidden.jsonl", "d.jsonl.lz4", "README.md", "shard-without-ending"]
     for name in [*left_out, "LICENSE.txt", *(f"sum{number}.md5" for number in range(30))]:
         (folder / name).write_text("other")
     links = {"broken.jsonl": "nowhere", "same.jsonl": "../a.jsonl", "loop": ".."}
     for name, target in links.items():
         (folder / name).symlink_to(target)
-    output = run("--input", folder.parent)
-    assert sorted(texts_in(corpus, tmp_path / "out/p_text_document")) == ["other", *["shard"] * 4]
-    assert "reading 5 files: 4 JSON Lines, 1 plain text" in output
-    assert f"another format than the rest: {folder}/LICENSE.txt" in output
-    assert f"copies of one file: {folder.parent}/a.jsonl and {folder.parent}/a.jsonl.gz" in output
+    assert "LICENSE.txt is plain text" in run("--input", folder.parent, status=2)
+    output = run("--input", folder.parent, "--text-unit", "line")
+    assert sorted(texts_in(corpus, tmp_path / "out/p_text_document")) == sorted(["other", *read])
+    assert f"reading 5 files: 4 JSON Lines, 1 plain text\nplain text: {folder}/LICENSE.txt" in output
     named = "".join(line for line in output.splitlines() if line.startswith("left out"))
     assert [name for name in [*left_out, *links] if name not in named] == []
     assert "and 23 more" in named
 
 
+def lines_of(texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+
+
+def test_a_copy_is_left_out_in_whatever_form_and_by_whichever_part(run, corpus, tmp_path):
+    texts = [f"document {number}" for number in range(40)]
+    other = [*texts[:-1], "another end"]
+    (folder := tmp_path / "in").mkdir()
+    shards = {"a.jsonl": lines_of(texts), "a.jsonl.gz": gzip.compress(lines_of(texts)), "b.jsonl": lines_of(other)}
+    shards |= {"c.jsonl": lines_of(texts), "d.parquet": parquet(text=texts), "e.jsonl": b"", "f.jsonl": b""}
+    shards["g.jsonl"] = lines_of(other).replace(b"\n", b"\r\n")
+    for name, content in shards.items():
+        (folder / name).write_bytes(content)
+    output = run("--input", folder)
+    assert texts_in(corpus, tmp_path / "out/p_text_document") == texts + other
+    copies = {"a.jsonl.gz": "a.jsonl", "c.jsonl": "a.jsonl", "d.parquet": "a.jsonl", "g.jsonl": "b.jsonl"}
+    assert dict(re.findall(r"in/(\S+) \(of \S+/in/(\S+)\)", output)) == copies
+    for part in range(3):
+        run("--input", folder, "--part", f"{part}/3", prefix=f"parts/{part}")
+    data_command("merge", "--input", tmp_path / "parts", "--output-prefix", tmp_path / "merged_text_document")
+    assert content_of(tmp_path / "merged") == content_of(tmp_path / "out/p")
+
+    (folder / "joined.jsonl").write_bytes(lines_of(texts + other))
+    assert f"joined.jsonl begins with all of {folder}/a.jsonl," in run("--input", folder, status=2)
+
+
+def test_a_pipe_is_read_once_and_whole(run, corpus, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(lines_of(["file"]))
+    reader, writer = os.pipe()
+    with open(reader, "rb"):
+        with open(writer, "wb") as pipe:
+            pipe.write(lines_of(["pipe"]))
+        run("--input", tmp_path / "a.jsonl", f"/dev/fd/{reader}")
+    assert texts_in(corpus, tmp_path / "out/p_text_document") == ["file", "pipe"]
+
+
+CHATS = {
+    "messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}],
+    "the 'turns'": [{"from": "human", "value": "Hello"}, {"from": "gpt", "value": "Hi"}],
+}
+
+
+@pytest.mark.parametrize("key", CHATS)
+def test_a_chat_is_called_one_and_nobody_is_told_to_skip_it(run, corpus, tmp_path, key):
+    (tmp_path / "t.jsonl").write_text((json.dumps({"id": "1", key: CHATS[key]}) + "\n") * 3)
+    (tmp_path / "t.parquet").write_bytes(parquet(**{key: [CHATS[key]] * 3}))
+    for argv in ([tmp_path / "t.parquet"], [tmp_path / "t.jsonl"], [tmp_path / "t.jsonl", "--json-keys", key]):
+        refused = run("--input", *argv, status=2)
+        assert "holds a chat" in refused and "--skip-bad-lines" not in refused and "choose" not in refused
+    if shutil.which("jq"):
+        subprocess.run(
+            re.search("`(.*)`", refused)[1] + " t.jsonl > joined.jsonl", shell=True, cwd=tmp_path, check=True
+        )
+        run("--input", tmp_path / "joined.jsonl")
+        assert texts_in(corpus, tmp_path / "out/p_text_document") == ["Hello\nHi"] * 3
+
+
+URLS = [
+    "preprocess --vocab-size 9 --input t.jsonl --output-prefix s3://lab/p",
+    "preprocess --vocab-size 9 --input gs://lab/t.jsonl --output-prefix p",
+    "preprocess --tokenizer-model https://lab/t.model --input t.jsonl --output-prefix p",
+    "train-tokenizer --vocab-size 300 --input t.jsonl --output az://lab/t.model",
+    "merge --input p --output-prefix s3://lab/m",
+    "merge --input s3://lab/p --output-prefix m",
+    "inspect file:///p",
+]
+
+
+def test_a_url_is_no_path_and_a_tilde_is_home(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    Path("t.jsonl").write_bytes(lines_of(["1 2"]))
+    for line in URLS:
+        assert data_tools.__main__.main(line.split()) == 2
+        assert re.search(r"\S+://\S+ is a URL", capsys.readouterr().err), line
+    data_command("preprocess", "--vocab-size", 9, "--input", "t.jsonl", "--output-prefix=~/p")
+    data_command("merge", "--input", "~/*.idx", "--output-prefix=~/m")
+    assert "1 2" in data_command("inspect", "~/m")
+    assert sorted(os.listdir()) == ["home", "t.jsonl"]
+
+
 BAD_LINES = {
     b'{"text": "cut': "not valid JSON",
     b'{"text": "\xe9"}': "not valid UTF-8",
-    b'{"body": "x", "id": 1}': "no key 'text'; choose --json-keys from ['body', 'id']",
+    b'{"body": "x", "id": 1}': "no key 'text'; choose --json-keys from ['body']",
     b'{"text": 5}': "'text' holds a value of type int",
     b'{"text": "\\ud800"}': "'text' holds half of a surrogate pair",
     b'"bare"': "not a JSON object",
@@ -177,7 +281,8 @@ BAD_LINES = {
 def test_a_bad_line_stops_or_is_listed(run, corpus, tmp_path, line):
     (tmp_path / "t.jsonl").write_bytes(b'{"text": "a"}\n\n' + line + b'\n{"text": "b"}\n')
     argv, expected = ["--input", tmp_path / "t.jsonl", "--max-document-mb", 1], f"t.jsonl:3: {BAD_LINES[line]}"
-    assert expected in run(*argv, status=2)
+    refused = run(*argv, status=2)
+    assert expected in refused and "--skip-bad-lines" in refused
     assert list((tmp_path / "out").iterdir()) == []
     assert expected in run(*argv, "--skip-bad-lines")
     assert expected in (tmp_path / "out/p.skipped.txt").read_text()
@@ -207,15 +312,8 @@ def test_a_bad_file_is_refused_by_name(run, tmp_path, name):
 
 def test_ids_beyond_16_bits(tmp_path):
     (tmp_path / "t.txt").write_text("1 69999\n")
-    argv = [
-        "preprocess",
-        "--input",
-        tmp_path / "t.txt",
-        "--output-prefix",
-        tmp_path / "p",
-        "--append-eod",
-        "--vocab-size",
-    ]
+    argv = ["preprocess", "--input", tmp_path / "t.txt", "--text-unit", "line", "--output-prefix", tmp_path / "p"]
+    argv.append("--vocab-size")
     assert "t.txt:1: NullTokenizer reads ids from 0 to 100" in data_command(*argv, 100, status=2)
     data_command(*argv, 70_000)
     assert TokenFile(str(tmp_path / "p_text_document")).read([(0, 3)]).tolist() == [1, 69_999, 70_000]

@@ -1,6 +1,7 @@
 """Token files: the same as megatron-core's, and checked before a run starts."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,13 +16,14 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatase
 from megatron.core.datasets.utils import Split
 
 from data_tools import inspection
+from data_tools.writer import TokenWriter
 from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
 from megatron_ext.data.token_file import TokenFile
 from megatron_ext.job import prepare
 from megatron_ext.tokenizer import load_tokenizer
 from tests import harness
-from tests.harness import GPT, argv_of, data_command, write_tokens
+from tests.harness import GPT, argv_of, data_command, train, write_tokens
 
 FLAGS = GPT | {"mock_data": None, "eval_iters": 0, "split": "1,0,0"}
 
@@ -94,7 +96,7 @@ def test_faults_are_caught_at_the_start(tmp_path, corpus):
 
 
 def test_a_blend_from_a_file(tmp_path):
-    a, b = (write_tokens(tmp_path / name, [[1] * 50]) for name in ("a", "b c"))
+    a, b = (write_tokens(tmp_path / name, [[len(name)] * 50]) for name in ("a", "b c"))
     (tmp_path / "blend.txt").write_text(f"\ufeff# weights\r\n0.75 {a}\r\n\r\n.25 '{b}'")
     sources = prepare(argv_of(FLAGS | {"data_args_path": tmp_path / "blend.txt"})).datasets["train"]
     assert [(source.name, source.weight) for source in sources] == [(a, 3), (b, 1)]
@@ -102,10 +104,73 @@ def test_a_blend_from_a_file(tmp_path):
 
 def test_a_comment_starts_only_at_a_word_and_a_tilde_is_home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    names = [write_tokens(tmp_path / name, [[1] * 50]) for name in ("c#", "java", "a #b")]
+    names = [write_tokens(tmp_path / name, [[ord(name[0])] * 50]) for name in ("c#", "java", "a #b")]
     (tmp_path / "blend.txt").write_text("0.5 ~/c# 0.5 ~/java # it's a comment\n1 '~/a #b' \\\n")
     sources = prepare(argv_of(FLAGS | {"data_args_path": tmp_path / "blend.txt"})).datasets["train"]
     assert [source.name for source in sources] == names
+
+
+@pytest.mark.parametrize("kind", ["config", "data_args_path"])
+def test_each_kind_of_file_expands_a_path_alike(tmp_path, monkeypatch, kind):
+    def flags(word):
+        Path("file").write_text(f"data-path: {word}" if kind == "config" else word)
+        return FLAGS | {kind: "file"}
+
+    monkeypatch.chdir(tmp_path)
+    for name, value in {
+        "HOME": str(tmp_path),
+        "DATA": f"{tmp_path}/my data",
+        "TILDE": "~/my data",
+        "NAME": "p",
+    }.items():
+        monkeypatch.setenv(name, value)
+    path = write_tokens(tmp_path / "my data/p", [[1] * 50])
+    expected = dict.fromkeys(["$DATA/p", "${DATA}/$NAME", "'~/my data/p'", "$TILDE/p"], path)
+    expected["$HOME$/p"] = write_tokens("$HOME$/p", [[2] * 50])
+    for word, name in expected.items():
+        assert prepare(argv_of(flags(word))).datasets["train"][0].name == name
+    assert "the variable NO_SUCH is not set" in refusal(flags("$NO_SUCH/p"))
+    assert "URL" in refusal(flags("s3://lab/p"))
+
+
+def test_merge_takes_no_tokens_twice(tmp_path):
+    documents = np.random.default_rng(0).integers(0, 200, (100, 50))
+    other = np.concatenate([documents[:-1], documents[:1]])
+    a, b = write_tokens(tmp_path / "a", documents), write_tokens(tmp_path / "b", other)
+    copy = built_by_megatron(tmp_path / "copy", [[ids] for ids in documents.tolist()], np.uint16)
+    output = data_command("merge", "--input", a, b, copy, "--output-prefix", tmp_path / "all")
+    assert f"left out, as a copy: {copy} (of {a})" in output
+    assert TokenFile(str(tmp_path / "all")).read([(0, 10_000)]).tolist() == [*documents.flat, *other.flat]
+    assert TokenFile(str(tmp_path / "all")).tokens == 10_000
+    refused = data_command("merge", "--input", tmp_path, "--output-prefix", tmp_path / "out/again", status=2)
+    assert f"{tmp_path}/all begins with all of {a}" in refused
+
+
+def test_a_blend_has_no_file_twice_unless_its_run_already_had(tmp_path, monkeypatch):
+    a, copy = (write_tokens(tmp_path / name, [range(50)] * 9) for name in ("a", "copy"))
+    assert f"{a} is given twice" in refusal({"data_path": (a, a)})
+    assert f"{copy} holds the same tokens as {a}" in refusal({"data_path": ("1", a, "2", copy)})
+    flags = FLAGS | {"data_path": (a, copy), "save": tmp_path / "c", "load": tmp_path / "c", "train_iters": 1}
+    train(flags, before=lambda: monkeypatch.setattr("megatron_ext.data.scrutiny.repeats", lambda *_: []))
+    assert [source.name for source in prepare(argv_of(flags)).datasets["train"]] == [a, copy]
+
+
+def test_the_advice_for_an_empty_or_a_small_shard_works(tmp_path):
+    whole = write_tokens(tmp_path / "in/whole", [range(50)] * 200)
+    few, tiny = write_tokens(tmp_path / "in/few", [[3] * 50] * 10), write_tokens(tmp_path / "in/tiny", [[4] * 5])
+    TokenWriter(empty := str(tmp_path / "in/empty"), np.dtype("<i4")).finish(None, 0)
+    flags = {"split": "969,30,1", "eval_iters": 1}
+    for shard, fault in {empty: "is empty", tiny: "has 5 tokens, and a sample takes --seq-length + 1 = 13"}.items():
+        refused = refusal(flags | {"data_path": (whole, shard), "split": "9,1,0"})
+        assert refused.startswith(f"--data-path: {shard} {fault}; leave it out, or join") and "--split" not in refused
+
+    splits = set(re.findall(r"--split ([\d,]+\d)", refusal(flags | {"data_path": (whole, few)}))) - {"969,30,1"}
+    assert splits == {"8,1,1", "100,0,0"}
+    for split in splits:
+        prepare(argv_of(FLAGS | flags | {"data_path": (whole, few), "split": split}))
+    data_command("merge", "--input", tmp_path / "in", "--output-prefix", tmp_path / "all")
+    job = prepare(argv_of(FLAGS | flags | {"data_path": tmp_path / "all", "split": "9,1,0"}))
+    assert job.datasets["train"][0].tokens + job.datasets["valid"][0].tokens == 210 * 50 + 5
 
 
 @pytest.mark.parametrize("tokens", [[2] * 50, [2] * 500, [1] * 20], ids=["as long", "longer", "shorter"])
