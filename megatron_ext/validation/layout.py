@@ -9,7 +9,7 @@ from megatron_ext.config.fixes import fixes, multiples, nearest
 from megatron_ext.config.flag import spell
 from megatron_ext.config.layout import stage_layers
 from megatron_ext.config.plugins import Plugins
-from megatron_ext.config.resolve import ACCOUNTING_FLAGS, END_STAGE_FLAGS
+from megatron_ext.config.resolve import ACCOUNTING_FLAGS, END_STAGE_FLAGS, PIPELINE_FLAGS
 from megatron_ext.config.schema import FLAGS, Config, Model, Parallel
 from megatron_ext.validation.context import CP, context_problems
 from megatron_ext.validation.experts import EP, expert_layout_problems
@@ -65,7 +65,30 @@ def pipeline_problems(layers: int, parallel: Parallel) -> Iterator[str]:
         values = {"num_layers": layers} | {name: getattr(parallel, name) for name in knobs}
         ways = fixes(**{k: nearest(v, lambda n, k=k: splits(k, n), 256) for k, v in values.items()})  # type: ignore[misc]
         flags = [f"{spell(name)} {values[name]}" for name in knobs] + [spell(name) for name in counted]
-        yield f"--num-layers {layers} does not split evenly under {' and '.join(flags)}; use {ways or f'{PP} 1'}"
+        ways = ", or ".join(filter(None, (_end_stages(layers, parallel), ways))) or f"{PP} 1"
+        yield f"--num-layers {layers} does not split evenly under {' and '.join(flags)}; use {ways}"
+
+
+def _end_stages(layers: int, parallel: Parallel) -> str:
+    """Flags that keep the model and the number of stages, with the fewest layers on the fullest stage."""
+    pp = parallel.pp
+    interleaving = "num_virtual_stages_per_pipeline_rank"
+    for vpp in (parallel.vpp, 1):
+        if layers % vpp or (chunks := layers // vpp) < pp:
+            continue
+        splits = [(middle, chunks - middle * (pp - 2)) for middle in (-(-chunks // pp), chunks // pp)]
+        _, ends = min((max(middle, -(-ends // 2)), ends) for middle, ends in splits if ends >= 2)
+        # The last stage has the loss to compute, so the first takes the larger half.
+        sizes = (ends - ends // 2) * vpp, ends // 2 * vpp
+        wanted = {} if sizes[0] == sizes[1] == layers / pp else dict(zip(END_STAGE_FLAGS, sizes, strict=True))
+        wanted |= {interleaving: vpp} if vpp > 1 or not wanted else {}
+        given = [name for name in PIPELINE_FLAGS if getattr(parallel, name) != FLAGS[name].default]
+        if parallel.num_layers_per_virtual_pipeline_stage:  # the count of chunks was then worked out from it
+            given = [name for name in given if name != interleaving]
+        words = " ".join(f"{spell(name)} {value}" for name, value in wanted.items())
+        dropped = " and ".join(spell(name) for name in given if name not in wanted)
+        return f"{words} in place of {dropped}" if dropped else words
+    return ""
 
 
 def world_problems(config: Config) -> Iterator[str]:
