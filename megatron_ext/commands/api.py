@@ -17,6 +17,8 @@ from megatron_ext.runtime.launcher import die_with_parent
 def train(**flags: Any) -> list[records.Record]:
     """Run a job to its end, or to a stop that its flags ask for, and return the records that it wrote.
 
+    Of the iterations that a rollback undid, only the events are returned.
+
     The keywords are the command line's flags, with underscores. Raises `InputError` if the flags or inputs are wrong,
     and `RunError` if the run fails. The job has its own processes, so the caller's torch and signals are untouched.
     """
@@ -30,7 +32,8 @@ def train(**flags: Any) -> list[records.Record]:
             raise InputError(*(message.split("\n  - ")[1:] if re.match(r"\d+ problems\n", message) else [message]))
         if status:
             raise RunError(message or f"the job ended with status {status}")
-        return list(records.read(metrics))[earlier:] if metrics.is_file() else []
+        own = list(records.read(metrics))[earlier:] if metrics.is_file() else []
+        return [one for one, gone in zip(own, records.abandoned(own), strict=True) if "event" in one or not gone]
 
 
 def _run(argv: list[str]) -> tuple[int, str]:

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.common.arguments import Parser, positive
+from megatron_ext.common.arguments import Parser, local_path, positive
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.text import count, printable
 from megatron_ext.metrics.curves import Curves, Result
@@ -61,8 +61,10 @@ class _Choice:
 
 def _options(argv: Sequence[str]) -> Namespace:
     parser = Parser("megatron-ext plot", __doc__)
-    parser.add_argument("metrics", nargs="+", type=Path, metavar="METRICS.jsonl", help="each run's --metrics-file")
-    parser.add_argument("--output", type=Path, required=True, metavar="FILE.png")
+    parser.add_argument(
+        "metrics", nargs="+", type=local_path, metavar="METRICS.jsonl", help="each run's --metrics-file"
+    )
+    parser.add_argument("--output", type=local_path, required=True, metavar="FILE.png")
     parser.add_argument("--x-axis", choices=("iteration", "tokens"), default="iteration", help="[iteration]")
     parser.add_argument("--smooth", type=positive, default=1, metavar="N", help="a running mean over N iterations")
     parser.add_argument(
@@ -84,14 +86,30 @@ def _options(argv: Sequence[str]) -> Namespace:
     return options
 
 
+def _runs_in(path: Path, name: str, fields: list[str], choice: _Choice) -> dict[str, Curves]:
+    """By name. A file may hold several, such as two branches of one run."""
+    first = Curves(path, fields, choice)
+    if len(first.runs) <= 1:
+        return {name: first}
+    named = {}
+    for number, (run, branched) in enumerate(first.runs.items(), 1):
+        label = f"{name}, run {number}" + ("" if branched is None else f" (a branch from iteration {branched:,})")
+        named[label] = first if number == 1 else Curves(path, fields, choice, run)
+    return named
+
+
 def _read(options: Namespace, view: View, choice: _Choice) -> list[Run]:
-    runs, fields = [], [*_TRAINING, "valid_loss", "task_scores", *(["consumed_tokens"] if view.by_tokens else [])]
-    for index, (path, name) in enumerate(zip(options.metrics, _names(options.metrics), strict=True)):
-        runs.append(Run(curves := Curves(path, fields, choice), name, f"C{index}"))
-        if not any(map(curves.has, ("loss", "valid_loss", "task_scores"))):
+    runs: list[Run] = []
+    fields = [*_TRAINING, "valid_loss", "task_scores", *(["consumed_tokens"] if view.by_tokens else [])]
+    for path, name in zip(options.metrics, _names(options.metrics), strict=True):
+        found = _runs_in(path, name, fields, choice)
+        found = {label: one for label, one in found.items() if any(map(one.has, ("loss", "valid_loss", "task_scores")))}
+        if not found:
             raise InputError(f"{path} has no training records; give a file that a run's --metrics-file wrote")
-        if view.by_tokens and not len(curves.curve("consumed_tokens")[0]):
-            raise InputError(f"{path} does not count its tokens; use --x-axis iteration")
+        for label, curves in found.items():
+            if view.by_tokens and not len(curves.curve("consumed_tokens")[0]):
+                raise InputError(f"{path} does not count its tokens; use --x-axis iteration")
+            runs.append(Run(curves, label, f"C{len(runs)}"))
     if not any(len(view.shown(run, run.curves.iterations(field))[0]) for run in runs for field in fields):
         raise InputError("--range {:g} {:g} holds no record; it counts in the units of --x-axis".format(*options.range))
     return runs
@@ -99,7 +117,8 @@ def _read(options: Namespace, view: View, choice: _Choice) -> list[Run]:
 
 def _panels(runs: list[Run], choice: _Choice) -> dict[Any, str]:
     """Each one's title, in the order of the page."""
-    results = sorted((r for r, is_taken in choice.results.items() if is_taken), key=lambda r: [*_RESULTS].index(r[0]))
+    drawn = {result for run in runs for result in (*run.curves.evaluations, *run.curves.afterwards)}
+    results = sorted((r for r in choice.results if r in drawn), key=lambda r: [*_RESULTS].index(r[0]))
     if sum(field == "valid_loss_by_source" for field, _ in choice.results) == 1 and choice.matches("validation loss"):
         results = [result for result in results if result[0] != "valid_loss_by_source"]
     training = _TRAINING | {term: term.replace("_", " ") for run in runs for term in run.curves.terms}

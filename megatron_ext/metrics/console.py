@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from megatron_ext.common.text import duration, printable, ranges, table
 from megatron_ext.config.schema import Logging
-from megatron_ext.metrics.records import FIELDS, Record
+from megatron_ext.metrics.records import FIELDS, Record, goes_on_from
 
 _MOST_LISTED = 10
 _EVENTS: dict[str, Callable[[Record], str]] = {
@@ -40,6 +40,7 @@ class Console:
             self._start(record["iteration"] - 1, record["last_iteration"])
         elif message := _EVENTS.get(record.get("event", "")):
             self.say(f"iteration {record['iteration']}: {message(record)}")
+            self._interval = [one for one in self._interval if one["iteration"] <= goes_on_from(record)]
         elif "loss" in record:
             self._advance(record)
         for field, name in (("valid_loss", "validation"), ("test_loss", "test")):
@@ -50,10 +51,11 @@ class Console:
                     self._list(by_source, None if self._lists_all_sources else _MOST_LISTED)
         if "task_scores" in record:
             self.say(f"iteration {record['iteration']}: task scores")
-            self._list(record["task_scores"], None)
+            self._list(record["task_scores"], None, record["task_stderr"])
 
-    def _list(self, values: dict[str, float], most: int | None) -> None:
-        rows = [(name, f"{value:.5g}") for name, value in values.items()]
+    def _list(self, values: dict[str, float], most: int | None, errors: dict[str, float] | None = None) -> None:
+        margins = {name: f" ± {error:.2g}" for name, error in (errors or {}).items()}
+        rows = [(name, f"{value:.5g}{margins.get(name, '')}") for name, value in values.items()]
         if most and len(rows) > most:
             rows[most:] = [(f"and {len(rows) - most:,} more", "")]
         self.say(table(rows))

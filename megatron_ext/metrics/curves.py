@@ -2,6 +2,7 @@
 
 import sys
 from array import array
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -33,6 +34,13 @@ class Evaluations:
         self._values.append(value if isinstance(value, (int, float)) else np.nan)
         self._digests.append(sys.intern(digest) if isinstance(digest, str) else "")
 
+    def cut(self, last: float) -> bool:
+        """Drop what lies beyond an iteration. Returns whether anything is left."""
+        kept = [index for index, iteration in enumerate(self._iterations) if iteration <= last]
+        self._iterations, self._values = (array("d", (c[i] for i in kept)) for c in (self._iterations, self._values))
+        self._digests = [self._digests[index] for index in kept]
+        return bool(kept)
+
     def stretches(self) -> list[tuple[str, np.ndarray, np.ndarray]]:
         """The digest, iterations and values of each stretch on the same data. Old records have no digest."""
         iterations, last = np.unique(np.asarray(self._iterations)[::-1], return_index=True)
@@ -43,7 +51,11 @@ class Evaluations:
 
 
 class Curves:
-    def __init__(self, path: Path, fields: Sequence[str], wanted: Callable[[Result], bool] = bool) -> None:
+    """Of one run in a file: that of this id, or else the first. What the run has abandoned is left out."""
+
+    def __init__(
+        self, path: Path, fields: Sequence[str], wanted: Callable[[Result], bool] = bool, run: str | None = None
+    ) -> None:
         self._series = defaultdict(_columns, {field: _columns() for field in (*fields, "skipped")})
         # The iterations after which a start or a rollback took the run up.
         self.starts: list[int] = []
@@ -53,22 +65,46 @@ class Curves:
         # The run's own evaluations, and those of --eval-only.
         self.evaluations: dict[Result, Evaluations] = defaultdict(Evaluations)
         self.afterwards: dict[Result, Evaluations] = defaultdict(Evaluations)
-        for record in records.read(path):
-            if (event := record.get("event")) == "start":
-                self.starts.append(record["iteration"] - 1)
-                for term in record.get("terms", ()):
-                    self.terms[term] = None
-                    self._series.setdefault(term, _columns())
-            elif event == "rollback":
-                self.rollbacks.append(record["to_iteration"])
-            elif "loss" in record:
-                record.setdefault("skipped", False)
-            if "valid_loss" in record or "task_scores" in record:
-                self._add_evaluation(record, wanted)
-            for field, (iterations, values) in self._series.items():
-                if field in record:
-                    iterations.append(record["iteration"])
-                    values.append(value if isinstance(value := record[field], (int, float)) else np.nan)
+        # The id of each run in the file, and the iteration at which it branched if it is a branch.
+        self.runs: dict[str, int | None] = {}
+        self._reached = 0.0
+        for owner, record in records.with_runs(records.read(path)):
+            if owner not in self.runs:
+                self.runs[owner] = record["iteration"] - 1 if record.get("parent") else None
+                run = owner if run is None else run
+            if owner == run:
+                self._add(record, wanted)
+
+    def _add(self, record: records.Record, wanted: Callable[[Result], bool]) -> None:
+        if (last := records.goes_on_from(record)) < self._reached:
+            self._cut(last)
+        self._reached = max(self._reached, record["iteration"])
+        if (event := record.get("event")) == "start":
+            self.starts.append(record["iteration"] - 1)
+            for term in record.get("terms", ()):
+                self.terms[term] = None
+                self._series.setdefault(term, _columns())
+        elif event == "rollback":
+            self.rollbacks.append(record["to_iteration"])
+        elif "loss" in record:
+            record.setdefault("skipped", False)
+        if "valid_loss" in record or "task_scores" in record:
+            self._add_evaluation(record, wanted)
+        for field, (iterations, values) in self._series.items():
+            if field in record:
+                place = bisect_right(iterations, record["iteration"])
+                iterations.insert(place, record["iteration"])
+                values.insert(place, value if isinstance(value := record[field], (int, float)) else np.nan)
+
+    def _cut(self, last: float) -> None:
+        self._reached = last
+        for iterations, values in self._series.values():
+            kept = bisect_right(iterations, last)
+            del iterations[kept:], values[kept:]
+        for results in (self.evaluations, self.afterwards):
+            for result in [result for result, series in results.items() if not series.cut(last)]:
+                del results[result]
+        self.starts, self.rollbacks = ([n for n in marks if n <= last] for marks in (self.starts, self.rollbacks))
 
     def _add_evaluation(self, record: records.Record, wanted: Callable[[Result], bool]) -> None:
         found = [("valid_loss", "", record["valid_loss"], record.get("valid_data"))] if "valid_loss" in record else []

@@ -159,8 +159,12 @@ class TensorBoard:
         self._writer: Any = SummaryWriter(folder, purge_step=first_iteration, max_queue=1000, flush_secs=10)
 
     def write(self, record: Record) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.compat.proto.summary_pb2 import Summary
 
+        if record.get("event") == "rollback":  # what `purge_step` writes
+            purge = Event(session_log=SessionLog(status=SessionLog.START))
+            self._writer.file_writer.add_event(purge, record["to_iteration"] + 1)
         # One event for the record. `add_scalar` would queue, checksum and write one for each value.
         if values := [Summary.Value(tag=name, simple_value=value) for name, value in _named(record).items()]:
             self._writer.file_writer.add_summary(Summary(value=values), record["iteration"])

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ FIELDS = """
     tflops_per_rank mfu state_bytes memory_bytes data_wait_s save_wait_s goodput skipped_total skipped loss_scale
     params_norm valid_loss test_loss near_ties eval_only valid_loss_by_source test_loss_by_source task_scores
     valid_data test_data valid_data_by_source test_data_by_source task_data grad_norm_by_layer weight_norm_by_layer
-    update_norm_by_layer
+    update_norm_by_layer task_stderr run_id
 """.split()  # noqa: SIM905
 # For each result of an evaluation, the field that tells which data it was measured on.
 DIGESTS = {
@@ -36,6 +36,8 @@ class MetricsFile:
     def __init__(self, path: str) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        # On each record, since two runs with one config may write to one file at the same time.
+        self._run: Record = {}
         if size := os.path.getsize(path):
             with open(path, "rb") as file:
                 # A process that was killed may have left half a line.
@@ -43,7 +45,9 @@ class MetricsFile:
                     self._file.write(b"\n")
 
     def write(self, record: Record) -> None:
-        self._file.write(json.dumps(_finite(record) | {"version": VERSION}).encode() + b"\n")
+        if "run_id" in record:
+            self._run = {"run_id": record["run_id"]}
+        self._file.write(json.dumps(_finite(record) | self._run | {"version": VERSION}).encode() + b"\n")
 
     def close(self) -> None:
         self._file.close()
@@ -73,11 +77,39 @@ def read(path: str | Path) -> Iterator[Record]:
             yield record
 
 
+def with_runs(records: Iterable[Record]) -> Iterator[tuple[str, Record]]:
+    """Each record with its run's id. One that names none belongs to the run of the record before it."""
+    run = ""
+    for record in records:
+        run = str(record.get("run_id") or run)
+        yield run, record
+
+
+def goes_on_from(record: Record) -> float:
+    """The iteration that the run is at, by this record. What it wrote earlier about later ones is abandoned."""
+    if record.get("eval_only"):
+        return math.inf
+    if record.get("event") == "rollback":
+        return record["to_iteration"]
+    return record["iteration"] - (record.get("event") == "start")
+
+
+def abandoned(records: Sequence[Record]) -> list[bool]:
+    """For each record, whether its run has since gone back to before it, in a restart, a rewind or a rollback."""
+    limits: dict[str, float] = {}
+    verdicts = []
+    for run, record in reversed(list(with_runs(records))):
+        limit = limits.get(run, math.inf)
+        verdicts.append(record["iteration"] > limit)
+        limits[run] = min(limit, goes_on_from(record))
+    return verdicts[::-1]
+
+
 def curve(records: list[Record], field: str = "loss") -> list[Record]:
-    """The last record of each iteration that has `field`: after a restart or a rollback, the one that counts.
+    """The record of each iteration that has `field` and that counts: the last one, unless it was abandoned.
 
     Records of --eval-only count only where the run has none with that field.
     """
-    found = [record for record in records if field in record]
+    found = [record for record, gone in zip(records, abandoned(records), strict=True) if field in record and not gone]
     last = {record["iteration"]: record for record in [r for r in found if not r.get("eval_only")] or found}
     return [last[iteration] for iteration in sorted(last)]

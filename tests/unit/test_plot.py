@@ -35,3 +35,12 @@ def test_panels_that_do_not_fit_are_told_of_and_can_be_chosen(metrics, tmp_path)
     assert (tmp_path / "p.svg").read_text().count("validation: s") == 1
     assert "holds no record" in command("plot", *options, "--range", 50, 60, status=2)
     assert "no title has that" in command("plot", *options, "--panels", "nothing", status=2)
+
+
+def test_a_url_is_no_path(metrics, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "--output: s3://lab/p.png is a URL" in command("plot", metrics, "--output", "s3://lab/p.png", status=2)
+    assert "gs://lab/m.jsonl is a URL" in command("plot", "gs://lab/m.jsonl", "--output", "p.png", status=2)
+    assert "s3://lab/m.jsonl is a URL" in command("samples", "s3://lab/m.jsonl", status=2)
+    assert "--load: s3://lab/c is a URL" in command("samples", metrics, "--load", "s3://lab/c", status=2)
+    assert list(tmp_path.iterdir()) == [metrics]
