@@ -22,7 +22,7 @@ KINDS = {
 
 
 def write(folder, kinds=KINDS):
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     rows = ({"question": question, "choices": choices, "label": 0} for question, *choices in FACTS)
     (folder / "facts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     data = {"data_files": {"test": str(folder / "facts.jsonl")}, "cache_dir": str(folder / "cache")}

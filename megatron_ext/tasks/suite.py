@@ -1,6 +1,7 @@
 """The tasks of a run. Their requests are made once, so that no GPU waits for a tokenizer at each evaluation."""
 
 import logging
+import math
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 import tokenizers
 import xxhash
 from lm_eval import evaluator, utils
+from lm_eval.api import metrics
 from lm_eval.api.model import TemplateLM
 
 from megatron_ext.common import text
@@ -20,11 +22,22 @@ from megatron_ext.common.errors import InputError
 from megatron_ext.config.schema import Config
 from megatron_ext.hf.tokenizer import exported_files
 from megatron_ext.tasks import loading
+from megatron_ext.tasks.errors import blaming
 from megatron_ext.tasks.requests import Request
 from megatron_ext.tokenizer import HUGGING_FACE_FILE, Tokenizer
 
 # A continuation's log-likelihood, and whether greedy decoding would give it.
 Answer = tuple[float, bool]
+# For a standard error that has no formula. The harness's own 100,000 would keep every GPU waiting for minutes.
+_RESAMPLES = 1000
+
+
+def _bootstrap(metric: Callable[[Sequence[Any]], float], items: Sequence[Any], iters: int) -> float:
+    """The harness's own draws, without the processes that it would fork from a rank."""
+    try:
+        return float(metrics.sample_stddev(metrics._bootstrap_internal(metric, iters)((0, items))))
+    except OverflowError:
+        return math.inf
 
 
 @contextmanager
@@ -37,7 +50,11 @@ def _as_a_guest() -> Iterator[None]:
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), mock.patch("lm_eval.api.task.tqdm", lambda docs, **_: docs):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            mock.patch("lm_eval.api.task.tqdm", lambda docs, **_: docs),
+            mock.patch("lm_eval.api.metrics.bootstrap_stderr", _bootstrap),
+        ):
             yield
     finally:
         random.setstate(states[0])
@@ -120,10 +137,10 @@ class Suite:
         # For each task, a digest of what it asks.
         self.digests: dict[str, str] = {}
         with _as_a_guest():
-            self._loaded = loading.load(self._flags)
+            self._loaded, self._unused = loading.load(self._flags)
             for name, task in self._loaded["tasks"].items():
-                with loading.blaming(name):
-                    self._evaluate({"tasks": {name: task}})
+                with blaming(name):
+                    self._evaluate({"tasks": {name: task}}, resamples=2)
                 task.build_all_requests = lambda **_: None
                 asked = (config.model.seq_length, [instance.args for instance in task.instances])
                 self.digests[name] = xxhash.xxh32_hexdigest(ascii(asked).encode())
@@ -135,23 +152,28 @@ class Suite:
         tokens = text.count(sum(len(request.tokens) - 1 for request in self.requests))
         cut = f"; {self._model.truncated:,} lose their start to --seq-length" if self._model.truncated else ""
         tasks, requests = text.plural(len(self._loaded["tasks"]), "task"), text.plural(len(self.requests), "request")
-        return f"{tasks}: {requests} of {tokens} tokens{cut}"
+        unused = "".join(f"\nleft out, as it defines no task and none includes it: {path}" for path in self._unused)
+        return f"{tasks}: {requests} of {tokens} tokens{cut}{unused}"
 
-    def scores(self, answers: Sequence[Answer]) -> dict[str, float]:
-        """By `task/metric`, for an answer to each of `requests`."""
+    def scores(self, answers: Sequence[Answer]) -> tuple[dict[str, float], dict[str, float]]:
+        """The scores and their standard errors, by `task/metric`, for an answer to each of `requests`."""
         self._model.answers = answers
         for task in self._loaded["tasks"].values():
             for instance in task.instances:
                 instance.resps.clear()
         with _as_a_guest():
-            results = self._evaluate(self._loaded)
-        return {
-            f"{task}/{metric.removesuffix(',none')}": float(value)
-            for task, metrics in results.items()
-            for metric, value in metrics.items()
-            if "," in metric and "_stderr," not in metric and isinstance(value, int | float | np.number)
-        }
+            results = self._evaluate(self._loaded, _RESAMPLES)
+        scores: dict[str, float] = {}
+        errors: dict[str, float] = {}
+        for task, values in results.items():
+            for key, value in values.items():
+                metric, has_filter, filter = key.partition(",")
+                if has_filter and isinstance(value, int | float | np.number):
+                    name = f"{task}/{metric.removesuffix('_stderr')},{filter}".removesuffix(",none")
+                    (errors if metric.endswith("_stderr") else scores)[name] = float(value)
+        return scores, errors
 
-    def _evaluate(self, loaded: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    def _evaluate(self, loaded: dict[str, dict[str, Any]], resamples: int) -> dict[str, dict[str, Any]]:
         limit = self._flags.eval_tasks_limit or None
-        return evaluator.evaluate(self._model, loaded, limit=limit, bootstrap_iters=0, log_samples=False)["results"]
+        found = evaluator.evaluate(self._model, loaded, limit=limit, bootstrap_iters=resamples, log_samples=False)
+        return found["results"]

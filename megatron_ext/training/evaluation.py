@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from megatron_ext.common.errors import complain
+from megatron_ext.common.errors import RunError, complain
 from megatron_ext.common.text import printable
 from megatron_ext.data.held_out import Selection
 from megatron_ext.job import Job
@@ -72,11 +72,16 @@ class Tasks:
         """Empty on all ranks but the leader. None if it was cut short."""
         if (answers := self.answers(goes_on)) is None:
             return None
+        if not self.suite:
+            return {}
         try:
-            return {"task_scores": self.suite.scores(answers), "task_data": self.suite.digests} if self.suite else {}
+            scores, errors = self.suite.scores(answers)
         except Exception as error:  # a task's metric may overflow, or refuse a value that is not finite
+            if self._trainer.config.checkpoint.eval_only:
+                raise RunError(f"--eval-tasks could not be scored: {error!r}") from None
             complain(printable(f"warning: the tasks could not be scored, and training goes on: {error!r}"))
             return {}
+        return {"task_scores": scores, "task_stderr": errors, "task_data": self.suite.digests}
 
 
 def _load_suite(job: Job, trainer: Trainer) -> "Suite":

@@ -4,14 +4,19 @@ import importlib.util
 import json
 import os
 import pickle
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_ext.common.errors import InputError
+from megatron_ext.config import schema
 from megatron_ext.tasks.requests import Packing, Request
+from megatron_ext.training.evaluation import Tasks
 from tests import task_files, wandb_files
 from tests.distributed.test_transformer_engine import TE, local_layers_for_te
 from tests.harness import DROPOUT, EXPERTS, GPT, LLAMA, argv_of, command, layout, refusal, train
@@ -28,28 +33,31 @@ def tasks(tmp_path_factory):
     return task_files.write(tmp_path_factory.mktemp("tasks"))
 
 
-def theirs(model, tasks, folder):
-    """The scores, and the answer to each request."""
+def theirs(model, tasks, folder, include_path=None):
+    """The scores, the answer to each request, and the scores' standard errors."""
 
     def run():
         import lm_eval
         from lm_eval.tasks import TaskManager
 
+        os.environ["DISABLE_MULTIPROC"] = "1"
         options = {"pretrained": str(model), "max_length": LENGTH, "dtype": "float32"}
-        found = lm_eval.simple_evaluate(
-            "hf", options, tasks, device="cpu", task_manager=TaskManager(include_defaults=False), bootstrap_iters=0
-        )
+        manager = TaskManager(include_path=include_path, include_defaults=False)
+        found = lm_eval.simple_evaluate("hf", options, tasks, device="cpu", task_manager=manager, bootstrap_iters=1000)
         (folder / "theirs").write_bytes(pickle.dumps((found["results"], found["samples"])))
 
     Process(run).wait()
     results, samples = pickle.loads((folder / "theirs").read_bytes())
-    scores = {
-        f"{task}/{name.removesuffix(',none')}": value
-        for task, metrics in results.items()
-        for name, value in metrics.items()
-        if name.endswith(",none") and "stderr" not in name
-    }
-    return scores, {task: [one for doc in docs for (one,) in doc["resps"]] for task, docs in samples.items()}
+
+    def ending_in(ending):
+        named = ((task, name, value) for task, metrics in results.items() for name, value in metrics.items())
+        return {
+            f"{task}/{name.removesuffix(ending)}": v for task, name, v in named if name.endswith(ending) and v != "N/A"
+        }
+
+    scores = {name: value for name, value in ending_in(",none").items() if "stderr" not in name}
+    answers = {task: [one for doc in docs for (one,) in doc["resps"]] for task, docs in samples.items()}
+    return scores, answers, ending_in("_stderr,none")
 
 
 def ours(flags, tasks, folder, before=None):
@@ -70,7 +78,7 @@ def ours(flags, tasks, folder, before=None):
 
     sizes = {"seq_length": LENGTH, "micro_batch_size": 1, "global_batch_size": 4}
     run = train(flags | sizes | {"eval_only": True, "eval_tasks": tasks}, before=keep_answers)
-    return run.values("task_scores")[0], pickle.loads((folder / "ours").read_bytes())
+    return run.values("task_scores")[0], pickle.loads((folder / "ours").read_bytes()), run.values("task_stderr")[0]
 
 
 def assert_alike(found, expected):
@@ -79,6 +87,7 @@ def assert_alike(found, expected):
     for task, answers in expected[1].items():
         assert np.array(found[1][task], float) == pytest.approx(np.array(answers, float), rel=5e-5, abs=2e-4), task
     assert found[0] == pytest.approx(expected[0], rel=1e-4)
+    assert found[2] == pytest.approx(expected[2], rel=1e-4) and "last_word/perplexity" in found[2]
 
 
 @pytest.mark.slow
@@ -106,6 +115,83 @@ def expert_model(tasks, corpus, tmp_path_factory):
 def test_an_expert_model(expert_model, parallel, tasks, tmp_path):
     flags, expected = expert_model
     assert_alike(ours(flags | parallel, tasks, tmp_path), expected)
+
+
+def group(path, name, members, **more):
+    metrics = [{"metric": "acc", "weight_by_size": True}]
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(yaml.safe_dump({"group": name, "task": members, "aggregate_metric_list": metrics} | more))
+    return path
+
+
+def test_a_folder_of_groups_and_subfolders_has_the_harnesss_scores(expert_model, tmp_path):
+    folder, kinds = tmp_path / "tasks", task_files.KINDS
+    task_files.write(folder, {"choice": kinds["choice"]})
+    task_files.write(folder / "words", {"last_word": kinds["last_word"] | {"tag": "of_words"}})
+    task_files.write(folder / "words/long", {"rolling": kinds["rolling"]})
+    group(folder / "words/inner.yaml", "inner", ["of_words"])
+    group(folder / "board.yaml", "board", ["choice", "inner"])
+    flags, _ = expert_model
+    expected = theirs(flags["load"].with_name("hf"), ["board", "rolling"], tmp_path, str(folder))
+    assert_alike(ours(flags, folder, tmp_path), expected)
+    assert {"board/acc", "inner/acc"} <= expected[0].keys() and expected[2]["board/acc"] > 0
+
+
+def test_which_tasks_the_words_and_the_files_name(tmp_path, monkeypatch):
+    """In one process, since the harness takes seconds to import."""
+    folder, kinds = tmp_path / "tasks", task_files.KINDS
+    choice, last_word, rolling = task_files.write(folder)
+    board = group(folder / "board.yaml", "board", ["choice", "last_word"])
+    elsewhere = tmp_path / "elsewhere"
+    other = group(elsewhere / "other.yaml", "other", ["choice"])
+    fewer = group(tmp_path / "fewer/g.yaml", "fewer", ["choice"], num_fewshot=0)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("TASKS", str(folder))
+    data = {"data_files": {"test": ["$TASKS/facts.jsonl"]}, "cache_dir": "~/tasks/cache"}
+    for name, content in {
+        "own": {"include": "${TASKS}/choice.yaml", "task": "own", "dataset_kwargs": data},
+        "typo": {"tasks": "typo"} | kinds["choice"],
+    }.items():
+        (tmp_path / "more").mkdir(exist_ok=True)
+        (tmp_path / f"more/{name}.yml").write_text(yaml.safe_dump(content))
+
+    def run():
+        from lm_eval.tasks import TaskManager
+
+        from megatron_ext.tasks import loading
+
+        # The harness's own tasks take many seconds to list, and none of them is asked for.
+        loading.TaskManager = lambda include_defaults: TaskManager(include_defaults=False)
+
+        def load(*words):
+            loaded, unused = loading.load(schema.Evaluation(eval_tasks=tuple(map(str, words))))
+            return sorted(loaded["tasks"]), sorted(loaded["groups"]), [path.name for path in unused]
+
+        def refused(*words):
+            with pytest.raises(InputError) as caught:
+                load(*words)
+            return str(caught.value)
+
+        assert load(board) == (["choice", "last_word"], ["board"], [])
+        assert load(board, other, choice, rolling) == (["choice", "last_word", "rolling"], ["board", "other"], [])
+        assert load(tmp_path / "more") == (["own"], [], ["typo.yml"])
+        assert "its member choice is none of the harness's tasks" in refused(other)
+        assert "has the task choice with other settings" in refused(board, fewer, choice)
+        assert "both define last_word" in refused(last_word, shutil.copy(last_word, elsewhere))
+        assert "a member of itself" in refused(group(elsewhere / "loop.yaml", "loop", ["loop"]))
+        assert "a list under `task`" in refused(group(elsewhere / "label.yaml", "label", "name"))
+        del os.environ["TASKS"]
+        assert "own.yml: the variable TASKS is not set" in refused(tmp_path / "more")
+
+    Process(run).wait()
+
+
+def test_scores_that_cannot_be_worked_out_fail_an_evaluation(expert_model, tasks):
+    def with_hopeless_answers():
+        Tasks.answers = lambda self, goes_on: [(-1e9, False)] * len(self.suite.requests)
+
+    flags = expert_model[0] | {"eval_only": True, "eval_tasks": tasks[1], "micro_batch_size": 1}
+    assert "could not be scored: OverflowError" in train(flags, status=1, before=with_hopeless_answers).output
 
 
 def test_requests_that_saw_each_other_would_be_noticed(expert_model, tasks, tmp_path):
