@@ -14,6 +14,9 @@ from tests.cluster import until
 from tests.harness import ROOT, Recorded, argv_of
 from tests.namespace import Namespace
 
+# Made up. Only the driver has them.
+KEYS = {"WANDB_API_KEY": "feedc0de" * 5, "HF_TOKEN": "hf_NotARealTokenOfAnyone"}
+
 
 class RayCluster:
     def __init__(self):
@@ -21,7 +24,9 @@ class RayCluster:
         self.home = Path(tempfile.mkdtemp(prefix="ray"))
         # Without the file, Ray asks cloud metadata addresses. Without the last variable, it probes for its own.
         (self.home / "ray_bootstrap_config.yaml").write_text("{}\n")
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "WANDB_"))}
+        self.env = {
+            name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "WANDB_", "HF_TOKEN"))
+        }
         self.env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         self.env |= {"HOME": str(self.home), "RAY_TMPDIR": str(self.home), "TMPDIR": str(self.home)}
         self.env |= {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
@@ -39,6 +44,12 @@ class RayCluster:
     def tell(self, line):
         print(line, file=self._daemons.stdin, flush=True)
         assert self._daemons.stdout.readline() == "done\n"
+
+    def all_that_it_shows(self):
+        """Its logs, and its head's tables, from which the state API and the dashboard answer."""
+        self.tell(f"dump {self.home / 'tables'}")
+        files = [path for path in self.home.rglob("*") if path.is_file()]
+        return {str(path.relative_to(self.home)): path.read_bytes() for path in files}
 
     def processes(self):
         """All that this cluster has started, known by their environment."""
@@ -73,7 +84,7 @@ class RayJob(Recorded):
         super().__init__(folder / "metrics.jsonl")
         self.cluster, self._log = cluster, folder / "job.log"
         argv = ["ray", *argv_of(flags | {"metrics_file": self.metrics.name}), "--address", cluster.address, *options]
-        env = {"WANDB_MODE": "offline", "GLOO_OF_THE_DRIVER": "1"}
+        env = {"WANDB_MODE": "offline", "GLOO_OF_THE_DRIVER": "1"} | KEYS
         with open(self._log, "w") as log:
             self.driver = cluster.spawn("megatron_ext", *argv, env=env, cwd=folder, stdout=log, stderr=log)
 

@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 
 from megatron_ext.common.arguments import Parser, positive
 from megatron_ext.common.errors import InputError, complain
-from megatron_ext.config.schema import Checkpoint
 from megatron_ext.elastic.order import Order
 from megatron_ext.elastic.sizes import Sizes
 from megatron_ext.job.layouts import checked_model
@@ -36,7 +35,8 @@ def main(argv: Sequence[str]) -> int:
     defaults = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
     order = Order(f"ray-{uuid.uuid4().hex[:12]}", flags, os.getcwd(), defaults, sizes.first_valid())
     job = order.prepare()
-    _warn_of_losses(job.config.checkpoint)
+    if not (job.config.checkpoint.save or job.config.checkpoint.eval_only):
+        complain("warning: without --save the job cannot grow, and begins anew when it loses a rank")
 
     from megatron_ext.elastic import cluster
     from megatron_ext.elastic.driver import Driver
@@ -44,15 +44,6 @@ def main(argv: Sequence[str]) -> int:
     cluster.connect(options.address)
     with _marked(order, job.config.checkpoint.save):
         return Driver(order, job, sizes, options.max_tries, 60 * options.wait_minutes).run()
-
-
-def _warn_of_losses(flags: Checkpoint) -> None:
-    if flags.eval_only:
-        return
-    if not flags.save:
-        complain("warning: without --save the job cannot grow, and begins anew when it loses a rank")
-    elif not flags.save_interval:
-        complain("warning: without --save-interval, a lost rank costs all that was trained since the last start")
 
 
 @contextmanager

@@ -21,7 +21,7 @@ _GRACE_SECONDS = 15
 
 class Attempt:
     def __init__(self, order: Order, cluster: Cluster, placed: dict[str, int]) -> None:
-        self.placed, self.size, self._cluster = placed, sum(placed.values()), cluster
+        self.placed, self.size, self._order, self._cluster = placed, sum(placed.values()), order, cluster
         # As the trainer last reported them.
         self.state, self.saved = "starting", 0
         # The first thing that went wrong.
@@ -34,7 +34,7 @@ class Attempt:
         for node, count in placed.items():
             resources = {"num_gpus": count, "num_cpus": 0} if on_gpu else {"num_cpus": count}
             actor: Any = ray.remote(Node).options(scheduling_strategy=on_node(node), **resources)
-            self._actors[node] = actor.remote(order, on_gpu)
+            self._actors[node] = actor.remote(on_gpu)
 
     def start(self) -> bool:
         """False if a node has gone, or has been taken by another job, since it was counted."""
@@ -48,7 +48,7 @@ class Attempt:
         leader, first = next(iter(self.placed)), 0
         for node, count in self.placed.items():
             actor, ranks = self._actors[node], range(first, first + count)
-            actor.start.remote(ranks, self.size, self._cluster.addresses[leader], ports[leader])
+            actor.start.remote(self._order, ranks, self.size, self._cluster.addresses[leader], ports[leader])
             self._polls[actor.poll.remote()] = node
             first += count
         return True

@@ -30,8 +30,8 @@ class News:
 
 
 class Node:
-    def __init__(self, order: Order, on_gpu: bool) -> None:
-        self._order, self._on_gpu = order, on_gpu
+    def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         self._folder = Path(tempfile.mkdtemp(prefix="megatron-ext-"))
         self._ranks: dict[int, subprocess.Popen] = {}
         self._unread = {"output": 0, "errors": 0}
@@ -41,9 +41,10 @@ class Node:
             probe.bind(("", 0))
             return probe.getsockname()[1]
 
-    def start(self, ranks: range, size: int, address: str, port: int) -> None:
+    def start(self, order: Order, ranks: range, size: int, address: str, port: int) -> None:
+        """The order holds keys. It comes with this call, since Ray's head stores the arguments of a constructor."""
         shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": len(ranks), "MASTER_ADDR": address, "MASTER_PORT": port}
-        env = self._order.env | {"MEGATRON_EXT_STATUS_FILE": str(self._folder / "status"), "OMP_NUM_THREADS": "1"}
+        env = order.env | {"MEGATRON_EXT_STATUS_FILE": str(self._folder / "status"), "OMP_NUM_THREADS": "1"}
         if self._on_gpu:
             del env["OMP_NUM_THREADS"]  # the trainer shares out the node's cores
         else:
@@ -52,8 +53,8 @@ class Node:
             for rank in ranks:
                 place = shared | {"RANK": rank, "LOCAL_RANK": rank - ranks.start}
                 self._ranks[rank] = subprocess.Popen(
-                    [sys.executable, "-m", "megatron_ext", "train", *self._order.argv],
-                    cwd=self._order.folder,
+                    [sys.executable, "-m", "megatron_ext", "train", *order.argv],
+                    cwd=order.folder,
                     env=env | {name: str(value) for name, value in place.items()},
                     stdin=subprocess.DEVNULL,
                     stdout=output,

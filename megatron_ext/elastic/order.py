@@ -2,7 +2,7 @@
 
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatron_ext.common.errors import InputError, describe_os_error
@@ -18,8 +18,8 @@ class Order:
     argv: list[str]
     # The driver's, from which relative paths start.
     folder: str
-    # The driver's variables that a node takes unless it has its own.
-    defaults: dict[str, str]
+    # The driver's variables that a node takes unless it has its own. They hold keys, so no message may show them.
+    defaults: dict[str, str] = field(repr=False)
     # A number of ranks with a valid layout, for checking the flags.
     valid_ranks: int
 

@@ -13,7 +13,7 @@ from megatron_ext.planner import hardware
 from tests import namespace, wandb_files
 from tests.harness import GPT, ROOT, argv_of, assert_same_run, command, one_process, write_tokens
 from tests.processes import Process
-from tests.ray_cluster import RayCluster, RayJob
+from tests.ray_cluster import KEYS, RayCluster, RayJob
 
 FLAGS = GPT | {"train_iters": 60, "lr": 2e-4}
 ELASTIC = FLAGS | {"micro_batch_size": None, "save": "ckpt", "save_interval": 2, "keep_checkpoints": 2}
@@ -100,6 +100,7 @@ def test_the_ways_in_which_a_job_ends_early(cluster, tmp_path):
     (tmp_path / "slow").touch()
     job = RayJob(cluster, tmp_path, flags | {"save_interval": 100}, "--max-ranks", 1)
     job.trains(1, 1)
+    assert KEYS.items() <= cluster.rank(0).environ().items()
     job.driver.send_signal(signal.SIGINT)
     job.end(0)
     saved = (tmp_path / "ckpt/latest_checkpointed_iteration.txt").read_text().strip()
@@ -110,6 +111,12 @@ def test_the_ways_in_which_a_job_ends_early(cluster, tmp_path):
     job = RayJob(cluster, tmp_path, flags, "--max-ranks", 1, "--max-tries", 2).end(1)
     assert job.log.count("ray: starting") == job.log.count("AssertionError: the planted crash") == 2
     assert "2 starts in a row saved nothing new" in job.log
+
+    shown = cluster.all_that_it_shows() | {"the job's log": job.log.encode()}
+    assert all(name in shown["tables"] for name in (b"Node.start", b"survey")) and any(
+        "raylet" in name for name in shown
+    )
+    assert [name for name, content in shown.items() if any(key.encode() in content for key in KEYS.values())] == []
 
 
 @pytest.mark.parametrize(
@@ -151,6 +158,10 @@ def test_a_node_with_other_files_is_told_apart(tmp_path, monkeypatch):
     assert "another --config file" in problem("config")
     assert "does not see the driver's --save" in problem("save")
     assert "No such file" in problem("absent")
+
+
+def test_no_message_about_an_order_shows_its_keys():
+    assert KEYS["HF_TOKEN"] not in repr(Order("ray-1", [], "", KEYS, 1))
 
 
 def test_it_takes_as_many_ranks_as_the_batch_and_the_memory_allow():
