@@ -80,6 +80,7 @@ OVERLAPS = {"overlap_grad_reduce": True, "overlap_param_gather": True, "ddp_buck
 DOCUMENTS = {"reset_attention_mask": True, "reset_position_ids": True, "eod_mask_loss": True}
 FULL, SELECTIVE = {"recompute_granularity": "full"}, {"recompute_granularity": "selective"}
 BF16_MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
+BF16_MOMENTS |= {"adam_beta2": 0.95}
 MUON = {"optimizer": "muon", "muon_extra_scale_factor": 0.2, "muon_use_nesterov": True}
 _HOW_IT_RUNS = schema.names_in(schema.Parallel, schema.Memory, schema.Kernels, schema.Precision, schema.Checkpoint)
 

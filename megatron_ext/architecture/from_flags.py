@@ -89,8 +89,9 @@ def _experts(model: Model, mlp: MLP) -> Experts:
 
 def _latent_attention(model: Model, norm: Norm, windowed: bool, rotates: bool) -> LatentAttention:
     rope = rope_of(model, model.qk_pos_emb_head_dim, windowed) if rotates else None
-    # What YaRN takes from the rotated channels, it gives back to all of them.
-    gain = yarn_gain(rope.yarn.factor, model.mscale_all_dim) if rope and rope.yarn else 1
+    # What YaRN takes from the rotated channels, it gives back to all of them. Megatron-LM does so under plain RoPE too.
+    is_scaled = rope and (rope.yarn or not model.yarn)
+    gain = yarn_gain(model.rotary_scaling_factor, model.mscale_all_dim) if is_scaled else 1
     epsilon = norm.epsilon if model.latent_norm_epsilon is None else model.latent_norm_epsilon
     return LatentAttention(
         model.hidden_size,

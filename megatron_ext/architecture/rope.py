@@ -36,7 +36,7 @@ def rope_of(model: Model, channels: int, windowed: bool) -> Rope:
     if windowed and model.window_rotary_base:
         return Rope(channels, model.window_rotary_base)
     yarn, factor = None, model.rotary_scaling_factor
-    if model.rope_type == "yarn" and factor > 1:
+    if model.yarn:
         yarn = Yarn(
             factor,
             model.yarn_original_max_position_embeddings,

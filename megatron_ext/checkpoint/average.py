@@ -25,14 +25,17 @@ def _means(readers: list[Reader]) -> Iterator[Piece]:
             yield slab
 
 
-def average(paths: list[Path], last: Manifest, target: Folder) -> None:
+def average(found: dict[Path, Manifest], target: Folder) -> None:
     """The result has the flags, the tokenizer and the validation mixture of the last one."""
     set_host_allocator(hand_back=True)  # the holes that the slabs leave in the heap can double the peak
-    readers = [Reader(path) for path in paths]
+    paths = list(found)
+    last, readers = found[paths[-1]], [Reader(path) for path in paths]
     for reader in readers[:-1]:
         if unequal := sorted(reader.weight_shapes().items() ^ readers[-1].weight_shapes().items()):
             raise InputError(f"{reader.folder} and {paths[-1]} differ in {unequal[0][0]}; give those of one model")
     names = [str(path.absolute()) for path in paths]
     manifest = replace(last, progress=None, has_optimizer=False, run_id="", slurm_job="", parent=None, averaged=names)
+    ancestors = sorted({ancestor for one in found.values() for ancestor in one.lineage})
+    manifest = replace(manifest, kept="", command="", ancestors=ancestors)
     tokenizer = load_tokenizer(last.tokenizer_flags(paths[-1]))
     write_weights(target, _means(readers), manifest, tokenizer, last.carried_files(paths[-1]))

@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 
 from megatron_ext.checkpoint.folder import Folder
-from megatron_ext.checkpoint.start import Start, same_folder
+from megatron_ext.checkpoint.start import Start, Way, same_folder
 from megatron_ext.config.flag import spell
 from megatron_ext.config.schema import Config
 
 
 def problems(start: Start, config: Config) -> Iterator[str]:
-    if not (start.branches and start.manifest and (progress := start.manifest.progress)) or config.checkpoint.eval_only:
+    if not (start.way is Way.BRANCH and start.manifest and (progress := start.progress)):
         return
     batch, iteration = config.batch, progress["iteration"]
     if batch.global_batch_size and batch.end(iteration, progress["consumed_samples"])[0] <= iteration:

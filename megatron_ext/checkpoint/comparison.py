@@ -1,4 +1,4 @@
-"""A job beside the checkpoint that it starts from: what contradicts it, and what only changes. No torch import."""
+"""A job beside the checkpoint that it starts from: what contradicts it. No torch import."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.architecture.comparison import differences
-from megatron_ext.checkpoint import growth
+from megatron_ext.checkpoint import growth, plugin_records
+from megatron_ext.checkpoint.inheritance import counts_otherwise
 from megatron_ext.checkpoint.manifest import Manifest
-from megatron_ext.checkpoint.start import RATE_FLAGS, Start, counts_otherwise
+from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.config import schema
-from megatron_ext.config.flag import spell
+from megatron_ext.config.flag import shown, spell
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import STRETCH_FLAGS, Config
 from megatron_ext.tokenizer import Tokenizer, load_tokenizer
@@ -22,35 +23,25 @@ def _unequal_plugin_flags(manifest: Manifest, config: Config) -> dict[str, tuple
     return {n: (here, stored[n]) for n, here in config.plugins.values if n in defining and stored.get(n, here) != here}
 
 
-def _shown(value: object) -> str:
-    if isinstance(value, tuple | list):
-        value = ",".join(map(str, value))
-    return "not set" if value in (None, "") else str(value)
-
-
 def contradictions(start: Start, config: Config, tokenizer: Tokenizer | None) -> Iterator[str]:
-    if config.checkpoint.use_checkpoint_args:
-        yield from _against_megatrons_arguments(start, config)
+    if start.stated and start.path:
+        yield from _against_the_model(config, resolve(vars(config.model) | start.stated).model, start.path)
     if not (manifest := start.manifest) or not start.path:
         return
-    keeps_schedule = config.schedule.use_checkpoint_opt_param_scheduler and not start.weights_only
+    keeps_schedule = config.schedule.use_checkpoint_opt_param_scheduler and start.trains_on
     if keeps_schedule and counts_otherwise(manifest.flags, vars(config.batch)):
         there = "--train-iters" if manifest.flags["train_iters"] else "--train-samples"
         yield (
             f"--use-checkpoint-opt_param-scheduler: the schedule of {start.path} goes with {there}; give the run's "
             "length that way, or remove the flag and give the schedule"
         )
-    stored = replace(manifest.section(schema.Model), **{name: getattr(config.model, name) for name in STRETCH_FLAGS})
-    unequal = {
-        n: (getattr(config.model, n), getattr(stored, n)) for n in differences(config.model, stored, config.plugins)
-    }
-    for name, (here, there) in (unequal | _unequal_plugin_flags(manifest, config)).items():
-        here, there = map(_shown, (here, there))
-        yield f"{spell(name)} is {here} here, and {there} in {start.path}; leave the flag out, or use that value"
+    yield from _against_the_model(config, manifest.section(schema.Model), start.path)
+    for name, (here, there) in _unequal_plugin_flags(manifest, config).items():
+        yield _unequal(name, here, there, start.path)
+    yield from plugin_records.problems(manifest.plugins, config, start.path, start.trains_on)
     if tokenizer:
         yield from _against_the_tokenizer(start, start.path, manifest, config, tokenizer)
-    flags = config.checkpoint
-    if start.weights_only or flags.no_load_optim or flags.eval_only:
+    if not start.trains_on or config.checkpoint.no_load_optim:
         return
     if not manifest.has_optimizer:
         yield f"{start.path} was saved with --no-save-optim; give --no-load-optim to go on without Adam's state"
@@ -64,7 +55,7 @@ def contradictions(start: Start, config: Config, tokenizer: Tokenizer | None) ->
 def _against_the_tokenizer(
     start: Start, path: Path, manifest: Manifest, config: Config, tokenizer: Tokenizer
 ) -> Iterator[str]:
-    may_grow = start.weights_only and not config.checkpoint.eval_only
+    may_grow = start.way is Way.FINETUNE
     # NullTokenizer takes ids as they are, so it agrees with any tokenizer.
     both_read_text = "NullTokenizer" not in (tokenizer.kind, manifest.tokenizer["kind"])
     if both_read_text and tokenizer.fingerprint != manifest.tokenizer["fingerprint"]:
@@ -84,40 +75,12 @@ def _against_the_tokenizer(
         yield f"the vocabulary is {config.vocab} here, and {manifest.vocab} in {path}; leave --vocab-size out"
 
 
-def _against_megatrons_arguments(start: Start, config: Config) -> Iterator[str]:
-    theirs = resolve(vars(config.model) | start.stated).model
-    for name in differences(config.model, theirs, config.plugins) if start.stated else ():
-        here, there = (_shown(getattr(model, name)) for model in (config.model, theirs))
-        yield f"{spell(name)} is {here} here, and {there} in {start.path}; use that value"
+def _against_the_model(config: Config, model: schema.Model, path: Path) -> Iterator[str]:
+    """RoPE may be stretched."""
+    stored = replace(model, **{name: getattr(config.model, name) for name in STRETCH_FLAGS})
+    for name in differences(config.model, stored, config.plugins):
+        yield _unequal(name, getattr(config.model, name), getattr(stored, name), path)
 
 
-def changes(start: Start, config: Config) -> Iterator[str]:
-    """What a run does differently from the one that saved, where the user might not expect it."""
-    yield from (f"warning: {difference}" for difference in _against_megatrons_arguments(start, config))
-    if start.manifest:
-        before = start.manifest.section(schema.Model)
-        if names := [name for name in differences(config.model, before, config.plugins) if name in STRETCH_FLAGS]:
-            steps = (
-                f"{spell(n)} from {_shown(getattr(before, n))} to {_shown(getattr(config.model, n))}" for n in names
-            )
-            yield f"RoPE changes: {', '.join(steps)}; expect the loss to rise at first"
-    if not start.manifest or not start.manifest.progress or start.weights_only or config.checkpoint.eval_only:
-        return
-    stored, now, position = start.manifest.flags, config.flags(), start.manifest.progress["position"]
-    names = [plugin.name for plugin in config.plugins.loaded().values()]
-    if dropped := [name for name in start.manifest.plugins if name not in names]:
-        yield f"warning: the run had the plugin {dropped[0]!r}, and goes on without its loss terms and metrics"
-    for name in schema.names_in(schema.Loss):
-        if (old := _shown(stored[name])) != (new := _shown(now[name])):
-            yield f"{spell(name)} goes from {old} to {new}"
-    decay_is_run = not (config.schedule.lr_decay_iters or config.schedule.lr_decay_samples)
-    watched = [*RATE_FLAGS, "train_iters", "train_samples"] if decay_is_run else RATE_FLAGS
-    changed = [f"{spell(name)} from {stored[name]} to {now[name]}" for name in watched if stored[name] != now[name]]
-    if changed and not (
-        config.schedule.override_opt_param_scheduler or config.schedule.use_checkpoint_opt_param_scheduler
-    ):
-        yield f"the learning rate follows {', '.join(changed)}; --use-checkpoint-opt_param-scheduler keeps the old"
-    if position["seed"] != config.model.seed:
-        yield f"the data keeps the order of --seed {position['seed']}, so that no sample repeats"
-    if position["seq_length"] != config.model.seq_length:
-        yield "warning: another --seq-length cuts other samples, so text from the current epoch may come again"
+def _unequal(name: str, here: Any, there: Any, path: Path) -> str:
+    return f"{spell(name)} is {shown(here)} here, and {shown(there)} in {path}; leave the flag out, or use that value"

@@ -91,4 +91,19 @@ WHEN_ABSENT: dict[str, Any] = {
     "tp_comm_overlap": False,
     "save_wgrads_interval": 0,
     "moe_router_force_load_balancing": False,
+    "muon_coefficient_type": "simple",
+    "save_interval_in_mins": None,
+    "eval_samples": 0,
+    "accept_plugins": "",
 }
+
+
+def with_later_flags(stored: dict[str, Any]) -> dict[str, Any]:
+    flags = WHEN_ABSENT | stored
+    if "eval_samples" not in stored:
+        flags["eval_samples"] = stored["eval_iters"] * stored["global_batch_size"]
+        # Under plain RoPE, those releases' latent attention did not scale its logits by --mscale-all-dim.
+        if flags["multi_latent_attention"] and flags["rope_type"] == "rope" and flags["mscale_all_dim"]:
+            plain = (flags["qk_head_dim"] + flags["qk_pos_emb_head_dim"]) ** -0.5
+            flags["softmax_scale"] = flags["softmax_scale"] or plain
+    return flags

@@ -1,20 +1,18 @@
 """Megatron's folder of checkpoints: `iter_0000100/` and `latest_checkpointed_iteration.txt`. No torch import."""
 
 import json
-import os
 import re
 import shutil
-import socket
-import time
-from collections.abc import Collection
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from megatron_ext.checkpoint import manifest
+from megatron_ext.checkpoint.lock import Lock
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.files import naming, sync_file, sync_folder, try_lock, write_atomically
+from megatron_ext.common.files import URL_ADVICE, is_url, sync_file, sync_folder, write_atomically
 from megatron_ext.common.versions import is_readable
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -25,7 +23,6 @@ RUN_ID_FILE = "run_id.txt"
 PARENT_FILE = "parent.json"
 # Marks what --save-wgrads-interval wrote, which would otherwise pass for weights.
 GRADIENTS_FILE = "gradients.json"
-_LOCK_WAIT_SECONDS = 2
 
 
 def iteration_of(path: Path) -> int | None:
@@ -57,8 +54,10 @@ def other_format(path: Path) -> str | None:
 
 class Folder:
     def __init__(self, path: str | Path) -> None:
+        if is_url(path):
+            raise InputError(f"{path} {URL_ADVICE}; mount it, or give a local path")
         self.path = Path(path)
-        self._lock: IO[bytes] | None = None
+        self._lock: Lock | None = None
 
     def checkpoint(self, iteration: int) -> Path:
         """Its name has seven digits, unless someone has renamed it."""
@@ -122,40 +121,32 @@ class Folder:
             iterations = [int(tracked), *(iteration for iteration in iterations if iteration < int(tracked))]
         return [self.checkpoint(iteration) for iteration in iterations]
 
-    def lock(self) -> bool:
-        """Become the folder's only writer, and clear what a crash left. False if the file system has no locks."""
+    def run_id(self) -> str:
+        return file.read_text().strip() if (file := self.path / RUN_ID_FILE).is_file() else ""
+
+    def lock(self, heartbeat: Callable[[], None] = lambda: None) -> None:
+        """Become the folder's only writer, and clear what a crash left."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = open(self.path / ".lock", "a+b", buffering=0)  # noqa: SIM115
-        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-        while (locked := try_lock(self._lock)) is False:
-            if time.monotonic() > deadline:
-                self._lock.seek(0)
-                holder = self._lock.read(200).decode(errors="replace").strip()
-                raise InputError(
-                    f"--save {self.path} is in use by another job ({holder}); stop it, or give another folder"
-                )
-            time.sleep(0.1)
+        self._lock = Lock(self.path)
+        self._lock.acquire(heartbeat)
         # First, since what a crash left may be what has filled the disk.
         for path in [*self.path.glob(".iter_*.partial"), *self.path.glob(".iter_*.removed")]:
             shutil.rmtree(path, ignore_errors=True)
-        with naming(self.path):
-            self._lock.truncate(0)
-            self._lock.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
-        return bool(locked)
+        self._lock.take_lease()
 
     def holder(self) -> str | None:
         """Who holds the lock, if another process does."""
-        with suppress(OSError), open(self.path / ".lock", "r+") as file:
-            return file.read(200).strip() or "unknown" if try_lock(file) is False else None
-        return None
+        return Lock(self.path).holder()
 
     def unlock(self) -> None:
         if self._lock:
-            self._lock.close()
+            self._lock.release()
 
     def publish(self, iteration: int) -> None:
         """Give a whole, synced checkpoint its name, and make it the latest."""
         sync_folder(self.partial(iteration))
+        if self._lock:
+            self._lock.check()
         with open(self.path / _NEXT_TRACKER, "w") as file:
             file.write(str(iteration))
             sync_file(file)
@@ -174,13 +165,3 @@ class Folder:
             names = (later.with_name(f"{later.name}.{reason}" + f"-{n}" * (n > 1)) for n in count(1))
             moved.append(later.rename(next(name for name in names if not name.exists())))
         return moved
-
-    def milestones(self, interval: int, save_interval: int) -> set[int]:
-        """The first checkpoint from each multiple of `interval` on, since skipped updates put a save off."""
-        in_time = (found for found in self.iterations() if found >= interval and found % interval < save_interval)
-        return set({found // interval: found for found in in_time}.values())
-
-    def prune(self, keep: int, spare: int | None, milestones: Collection[int]) -> None:
-        for iteration in (old for old in self.iterations()[keep:] if old != spare and old not in milestones):
-            # Renamed first, so that a crash cannot leave half a checkpoint under a checkpoint's name.
-            shutil.rmtree(self.checkpoint(iteration).rename(self.path / f".iter_{iteration:07}.removed"))

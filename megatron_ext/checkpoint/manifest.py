@@ -8,14 +8,14 @@ from typing import Any
 
 import xxhash
 
-from megatron_ext.checkpoint.earlier_flags import WHEN_ABSENT
+from megatron_ext.checkpoint.earlier_flags import with_later_flags
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.versions import is_readable
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
 from megatron_ext.tokenizer import stored_flags
 
-VERSION = 2
+VERSION = 3
 FILE = "megatron_ext.json"
 TOKENIZER_FOLDER = "tokenizer"
 # The small files of the Hugging Face model that a run began from, which its export gives back.
@@ -43,7 +43,7 @@ class Manifest:
     files: dict[str, tuple[int, str]] = field(default_factory=dict)
     # Of the file that this was read from.
     version: int = VERSION
-    # By each plugin's name: its `source` then, its `flags`, and whether it is `needed` to make the model.
+    # As `plugin_records` describes them.
     plugins: dict[str, dict[str, Any]] = field(default_factory=dict)
     # For whoever lacks those plugins. 0 if it is not recorded.
     parameters: int = 0
@@ -53,14 +53,31 @@ class Manifest:
     parent: dict[str, Any] | None = None
     # Of an average: the paths of the checkpoints in it.
     averaged: list[str] = field(default_factory=list)
+    # From version 3. Why it is kept, as a `retention.Kept`.
+    kept: str = ""
+    # Of the job that saved it: where its relative paths start, and the digest of its flags.
+    working_folder: str = ""
+    command: str = ""
+    # Every range of tokens that the run has held out, as `held_out_ranges` describes them.
+    held_out: list[dict[str, Any]] = field(default_factory=list)
+    # The `lineage` of the checkpoint whose weights the run began with.
+    ancestors: list[str] = field(default_factory=list)
+
+    @property
+    def lineage(self) -> list[str]:
+        """Ids of the runs, and of the imported weights, that these weights descend from."""
+        own = self.run_id or checksum(json.dumps(sorted(self.files.items())).encode())[1]
+        return sorted({own, *self.ancestors, *([self.parent["run_id"]] if self.parent else [])})
 
     @property
     def needed_plugins(self) -> list[str]:
         return [name for name, plugin in self.plugins.items() if plugin["needed"]]
 
+    def value(self, name: str) -> Any:
+        return tuple(value) if isinstance(value := self.flags[name], list) else value
+
     def section(self, kind: Any) -> Any:
-        values = {name: self.flags[name] for name in schema.names_in(kind)}
-        return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+        return kind(**{name: self.value(name) for name in schema.names_in(kind)})
 
     def tokenizer_flags(self, folder: Path) -> schema.Tokenizer:
         kind, size = self.tokenizer["kind"], self.tokenizer["size"]
@@ -74,18 +91,6 @@ class Manifest:
     def dumps(self) -> bytes:
         content = asdict(replace(self, version=VERSION))
         return json.dumps(content | {"checksum": _own_checksum(content)}, indent=1).encode() + b"\n"
-
-
-def plugin_fields(config: schema.Config) -> dict[str, dict[str, Any]]:
-    values = dict(config.plugins.values)
-    return {
-        plugin.name: {
-            "source": source,
-            "needed": bool(plugin.block_changes) or config.model.activation in plugin.activations,
-            "flags": {name: values[name] for name in plugin.flags},
-        }
-        for source, plugin in config.plugins.loaded().items()
-    }
 
 
 def checksum(content: bytes) -> tuple[int, str]:
@@ -112,7 +117,7 @@ def read(folder: Path) -> Manifest:
         )
     if unknown := _unknown_settings(content):
         raise InputError(f"{folder} has settings that this release lacks: {', '.join(unknown)}; upgrade megatron-ext")
-    content["flags"] = WHEN_ABSENT | content["flags"]
+    content["flags"] = with_later_flags(content["flags"])
     manifest = Manifest(**content)
     verify(folder, manifest, [name for name in manifest.files if name.startswith(TOKENIZER_FOLDER)])
     return manifest

@@ -1,25 +1,36 @@
 """The model's flags in a checkpoint of Megatron-LM, which keeps its arguments in `common.pt`. No torch import."""
 
+import math
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.architecture.rope import yarn_gain
 from megatron_ext.checkpoint import pickles
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
 from megatron_ext.config.parse import parse, to_argv
-from megatron_ext.config.schema import FLAGS
+from megatron_ext.config.schema import FLAGS, YARN_FLAGS
 
 _MOST_BYTES = 2**26
 _RENAMED = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
 _ALSO_TAKEN = ("group_query_attention", "seq_length", "attention_dropout", "hidden_dropout")
 # Arguments that make another model of the same tensors, or that add tensors, and that we have no flag for.
 _NOT_BUILT = """
-    rotary_interleaved qk_l2_norm
-    activation_func_clamp_value glu_linear_offset apply_residual_connection_post_layernorm attention_output_gate
-    moe_latent_size moe_apply_probs_on_input mtp_num_layers use_mup spec hybrid_override_pattern hybrid_layer_pattern
+    rotary_interleaved qk_l2_norm softmax_type attention_output_gate experimental_attention_variant
+    activation_func_clamp_value glu_linear_offset apply_residual_connection_post_layernorm enable_mhc_connections
+    moe_latent_size moe_apply_probs_on_input moe_expert_capacity_factor moe_expert_rank_capacity_factor
+    moe_router_topk_limited_devices moe_router_force_biased moe_mlp_glu_interleave_size
+    moe_shared_expert_glu_interleave_size mtp_num_layers use_mup spec retro_add_retriever
+    hybrid_override_pattern hybrid_layer_pattern hybrid_attention_ratio hybrid_mlp_ratio is_hybrid_model
+    heterogeneous_layers_config_path heterogeneous_layers_config_encoded_json
 """
+# Beside None, False and 0, the values at which they ask for nothing.
+_NEUTRAL = {"softmax_type": "vanilla", "spec": ["local"], "moe_expert_capacity_factor": -1}
+_OTHER_ROUTERS = ("sinkhorn", "quantile_balancing")
+# What its latent attention never reads, since it makes a RoPE of its own.
+_NOT_FOR_LATENTS = ("use_rope_scaling", "rotary_seq_len_interpolation_factor", "no_rope_freq")
 _TRAINED_ROPE_FACTOR = 8
 
 
@@ -37,13 +48,14 @@ def read(checkpoint: Path) -> dict[str, Any] | None:
 
 def model_flags(args: Mapping[str, Any]) -> dict[str, Any]:
     """Those of our flags that the arguments settle."""
+    has_rope_type = "rope_type" in args
     args = {_RENAMED.get(name, name): value for name, value in args.items() if value is not None}
     names = [name for name in schema.names_in(schema.Model) if FLAGS[name].defines_weights or name in _ALSO_TAKEN]
     flags = {name: args[name] for name in names if name in args and name != "rope_scaling_factor"}
     if "add_bias_linear" in args:
         flags["disable_bias_linear"] = not args["add_bias_linear"]
         fused = args["add_bias_linear"] and args.get("bias_gelu_fusion", True)
-        flags["gelu_form"] = "tanh" if fused or args.get("openai_gelu") else "exact"
+        flags["gelu_form"] = "tanh" if fused or args.get("use_te_activation_func") else "exact"
     flags |= {name: str(flags[name]) for name in flags if FLAGS[name].pattern}
     for name in ("squared_relu", "quick_geglu"):
         flags |= {"activation": name.replace("_", "-")} if args.get(name) else {}
@@ -53,17 +65,44 @@ def model_flags(args: Mapping[str, Any]) -> dict[str, Any]:
         flags.pop("num_query_groups", None)
     if flags.get("add_qkv_bias") is False:
         del flags["add_qkv_bias"]  # there too, biases everywhere include this one
+    return _with_its_rope(flags, args, has_rope_type)
+
+
+def _with_its_rope(flags: dict[str, Any], args: Mapping[str, Any], has_rope_type: bool) -> dict[str, Any]:
+    """It stores YaRN's arguments whether it reads them or not."""
+    if args.get("yarn_correction_range_round_to_int") is False:
+        flags["no_yarn_correction_range_round_to_int"] = True
+    if not flags.get("multi_latent_attention"):
+        unread = () if flags.get("position_embedding_type") == "yarn" else ("rope_type", *YARN_FLAGS)
+        return {name: value for name, value in flags.items() if name not in unread}
+    flags = {name: value for name, value in flags.items() if name not in _NOT_FOR_LATENTS and "yarn" not in name}
+    flags["rotary_scaling_factor"] = factor = max(1, flags.get("rotary_scaling_factor", 1))
+    # Up to 0.13, which has no --rope-type, YaRN stretches the longest length, and --mscale scales the logits.
+    if factor > 1 and not has_rope_type:
+        width = flags.get("qk_head_dim", 128) + flags.get("qk_pos_emb_head_dim", 64)
+        flags["yarn_original_max_position_embeddings"] = flags.get("max_position_embeddings")
+        flags["softmax_scale"] = yarn_gain(factor, flags.get("mscale", 1)) ** 2 / math.sqrt(width)
     return flags
+
+
+def parsed_flags(args: Mapping[str, Any]) -> dict[str, Any]:
+    parsed = parse(to_argv(model_flags(args)))
+    return parsed.values | {name: FLAGS[name].default for name in parsed.turned_off}
 
 
 def doubts(args: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
     """What the arguments ask for that `model_flags` cannot give."""
-    if lacking := [spell(name) for name in _NOT_BUILT.split() if args.get(name)]:
-        yield f"was trained with {' '.join(lacking)}, which is not built here"
+    lacking = [spell(name) for name in _NOT_BUILT.split() if args.get(name) and args[name] != _NEUTRAL.get(name)]
+    balancing = str(args.get("moe_router_load_balancing_type")) if args.get("num_experts") else ""
+    lacking += [f"--moe-router-load-balancing-type {kind}" for kind in _OTHER_ROUTERS if kind in balancing]
+    if args.get("multi_latent_attention") and args.get("rope_type") == "rope" and args.get("rotary_percent", 1) < 1:
+        lacking.append("--rotary-percent in latent attention")
+    if lacking:
+        yield f"was trained with {' '.join(lacking)}, which is not built here, so it would be another model"
     yield from (f"has arguments that do not apply: {problem}" for problem in parse(to_argv(model_flags(args))).problems)
     factor = args.get("rope_scaling_factor", _TRAINED_ROPE_FACTOR)
     if args.get("use_rope_scaling") and factor != _TRAINED_ROPE_FACTOR and "rope_scaling_factor" not in given:
         yield (
-            f"names a RoPE scaling factor of {factor}, but Megatron-LM 0.16 trains with {_TRAINED_ROPE_FACTOR} "
+            f"names a RoPE scaling factor of {factor}, but Megatron-LM trains with {_TRAINED_ROPE_FACTOR} "
             "whatever it is given; give --rope-scaling-factor with the one that it had"
         )

@@ -1,55 +1,82 @@
-"""Where a job starts from, and which of its flags the checkpoint supplies. No torch import."""
+"""In which way a job starts, and from which checkpoint. No torch import."""
 
 import os
-import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from megatron_ext.checkpoint import manifest as manifests
-from megatron_ext.checkpoint import megatron_args
+from megatron_ext.checkpoint import retention
 from megatron_ext.checkpoint.folder import Folder, is_checkpoint, iteration_of, other_format
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
-from megatron_ext.common.errors import InputError, collect
+from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
-from megatron_ext.config.parse import parse, to_argv
-from megatron_ext.config.resolve import resolve
-from megatron_ext.config.setting import Parsed
-from megatron_ext.validation import MODEL_REQUIRED
 
-RATE_FLAGS = [name for name in schema.names_in(schema.Schedule) if not name.endswith("scheduler")]
+
+class Way(Enum):
+    NEW = "begins a new run"
+    # From the latest checkpoint in --save, and from an earlier one.
+    RESUME = "resumes after"
+    REWIND = "rewinds to"
+    # The same run, which saves elsewhere or not at all.
+    CONTINUE = "continues after"
+    BRANCH = "branches from"
+    FINETUNE = "fine-tunes the weights of"
+    EVALUATE = "evaluates"
 
 
 @dataclass(frozen=True)
 class Start:
-    """With no candidates, a new run."""
-
+    way: Way = Way.NEW
     # Best first. Only a full check of the first tells whether the next is needed.
     candidates: list[Path] = field(default_factory=list)
     # Of the first candidate that passes the quick check. None for a checkpoint of stock megatron-core.
     manifest: Manifest | None = None
     path: Path | None = None
-    weights_only: bool = False
-    with_optimizer: bool = True
     notes: list[str] = field(default_factory=list)
     # Whether --ckpt-step chose it.
     chosen: bool = False
     # The model's flags that a checkpoint of Megatron-LM names.
     stated: dict[str, Any] = field(default_factory=dict)
-    # Whether this start takes another run's state, as a new run.
-    branches: bool = False
+    # A digest of the flags as they were given, by which a later start knows the same command.
+    command: str = ""
+
+    @property
+    def progress(self) -> dict[str, Any] | None:
+        """Where the checkpoint's run stands, unless only weights are taken."""
+        return self.manifest.progress if self.manifest and self.way is not Way.FINETUNE else None
+
+    @property
+    def weights_only(self) -> bool:
+        return bool(self.path) and not self.progress
+
+    @property
+    def in_place(self) -> bool:
+        return self.way in (Way.RESUME, Way.REWIND)
+
+    @property
+    def trains_on(self) -> bool:
+        """Whether training goes on from where the checkpoint's run stands."""
+        return self.in_place or self.way in (Way.CONTINUE, Way.BRANCH)
+
+    @property
+    def lineage(self) -> list[str]:
+        if self.manifest:
+            return self.manifest.lineage
+        return [os.path.realpath(self.path)] if self.path else []
 
     @property
     def parent(self) -> dict[str, Any] | None:
         """The checkpoint from which this run has branched, now or at an earlier start."""
-        if not (self.manifest and self.manifest.progress and self.path) or self.weights_only:
+        if not (self.manifest and self.progress and self.path):
             return None
-        if not self.branches:
+        if self.way is not Way.BRANCH:
             return self.manifest.parent
-        iteration = self.manifest.progress["iteration"]
+        iteration = self.progress["iteration"]
         return {"run_id": self.manifest.run_id, "iteration": iteration, "path": os.path.abspath(self.path)}
 
 
@@ -57,122 +84,132 @@ def same_folder(first: str | Path, second: str | Path) -> bool:
     return bool(first and second) and os.path.realpath(first) == os.path.realpath(second)
 
 
-def with_checkpoint(parsed: Parsed) -> Start:
-    """Find the checkpoint, and add to `parsed` the flags that come from it."""
-    flags = resolve(parsed.values).checkpoint
-    with collect(parsed.problems):
-        start = find_start(flags)
-        if start.path and not start.manifest:
-            start = _with_megatrons_arguments(start, start.path, parsed.values)
-        parsed.values = inherit(start, parsed.values)
-        return start
-    if flags.load or flags.pretrained_checkpoint or flags.branch_from:
-        # They might have come from the checkpoint, so their absence is no second problem.
-        parsed.failed.update(name for name in MODEL_REQUIRED if name not in parsed.values)
-        parsed.failed.update(["tokenizer_type"] * ("num_layers" not in parsed.values))
-    return Start()
+def find_start(flags: schema.Checkpoint, command: str) -> Start:
+    start = _written_by_this_job(flags) or (_branch(flags) if flags.branch_from else _load(flags, command))
+    return replace(start, way=Way.EVALUATE if flags.eval_only else start.way, command=command)
 
 
-def _with_megatrons_arguments(start: Start, path: Path, given: Mapping[str, Any]) -> Start:
-    args, wanted = megatron_args.read(path), given.get("use_checkpoint_args")
-    if args is None:
-        if wanted:
-            raise InputError(f"--use-checkpoint-args: {path} holds no arguments; remove it, and give the model's flags")
-        return start
-    doubts = [f"{path} {doubt}" for doubt in megatron_args.doubts(args, given)]
-    if wanted and doubts:
-        raise InputError(*(f"--use-checkpoint-args: {doubt}" for doubt in doubts))
-    stated = parse(to_argv(megatron_args.model_flags(args))).values
-    return replace(start, stated=stated, notes=[*start.notes, *(f"warning: {doubt}" for doubt in doubts)])
-
-
-def find_start(flags: schema.Checkpoint) -> Start:
-    if flags.save and not flags.eval_only and (own := _written_by_this_job(flags.save)):
-        return own
-    if flags.branch_from:
-        return _branch_start(flags)
-    in_place = same_folder(flags.load, flags.save)
-    if flags.load and not (in_place and not Folder(flags.load).is_used()):
-        # The step is the pretrained folder's. Applied here, it would rewind the run at each start.
-        step = None if flags.pretrained_checkpoint else flags.ckpt_step
-        start = open_start("--load", flags.load, step, flags.finetune, foreign_ok=flags.eval_only)
-        if flags.pretrained_checkpoint:
-            start.notes.append(f"--load {flags.load} has a checkpoint, so --pretrained-checkpoint no longer applies")
-    elif flags.pretrained_checkpoint:
-        start = open_start("--pretrained-checkpoint", flags.pretrained_checkpoint, flags.ckpt_step, weights_only=True)
-    elif needs := [name for name in _NEED_CHECKPOINT if getattr(flags, name) not in (False, None)]:
-        lack = f"--load {flags.load} holds none" if flags.load else "--load is not given"
-        raise InputError(f"{spell(needs[0])} needs a checkpoint, and {lack}; give a folder that has one")
-    else:
-        start = Start(notes=[f"--load {flags.load} has no checkpoint yet, so this is a new run"] * in_place)
-    start = replace(start, with_optimizer=not (flags.no_load_optim or flags.eval_only))
-    resumes = in_place and start.manifest and not start.weights_only and start.path != Path(flags.load)
-    if resumes and start.path and start.manifest and start.manifest.progress:
-        iteration = start.manifest.progress["iteration"]
-        if iteration_of(start.path) != iteration:
-            raise InputError(f"{start.path} holds iteration {iteration}; rename it to iter_{iteration:07}")
-    if flags.save and not flags.eval_only and Folder(flags.save).is_used() and not resumes:
-        raise InputError(
+def save_problems(start: Start, flags: schema.Checkpoint) -> Iterator[str]:
+    if flags.save and not (start.in_place or flags.eval_only) and Folder(flags.save).is_used():
+        yield (
             f"--save {flags.save} already holds checkpoints, which this run would overwrite. To go on with them, give "
             "the same folder to --load, without --finetune (--pretrained-checkpoint applies only while it is empty); "
             "else give another --save"
         )
+
+
+def _written_by_this_job(flags: schema.Checkpoint) -> Start | None:
+    """A job that SLURM or Ray starts again goes on from its own checkpoints, whatever and however it first loaded."""
+    requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    job = os.environ.get("MEGATRON_EXT_JOB_ID") or (requeued and os.environ.get("SLURM_JOB_ID"))
+    if not (job and flags.save) or flags.eval_only or not Folder(flags.save).is_used():
+        return None
+    start = _own_run("--save", flags.save)
+    return start if start.manifest and start.manifest.slurm_job == job else None
+
+
+def _load(flags: schema.Checkpoint, command: str) -> Start:
+    is_own = same_folder(flags.load, flags.save)
+    if not flags.load or (is_own and not Folder(flags.load).is_used()):
+        return _pretrained(flags) if flags.pretrained_checkpoint else _new_run(flags)
+    # The step is the pretrained folder's. Applied here, it would rewind the run at each start.
+    step = None if flags.pretrained_checkpoint else flags.ckpt_step
+    if not is_own or flags.finetune or flags.eval_only:
+        start = open_start("--load", flags.load, step, flags.finetune, foreign_ok=flags.eval_only)
+    else:
+        start = _own_run("--load", flags.load) if step is None else _rewind(flags.load, step, command)
+    if flags.pretrained_checkpoint:
+        start.notes.append(f"--load {flags.load} has a checkpoint, so --pretrained-checkpoint no longer applies")
     return start
 
 
-def _branch_start(flags: schema.Checkpoint) -> Start:
+def _new_run(flags: schema.Checkpoint) -> Start:
+    if needs := [name for name in ("exit_on_missing_checkpoint", "finetune", "eval_only") if getattr(flags, name)]:
+        lack = f"--load {flags.load} holds none" if flags.load else "--load is not given"
+        raise InputError(f"{spell(needs[0])} needs a checkpoint, and {lack}; give a folder that has one")
+    return Start(notes=[f"--load {flags.load} has no checkpoint yet, so this is a new run"] if flags.load else [])
+
+
+def _pretrained(flags: schema.Checkpoint) -> Start:
+    return open_start("--pretrained-checkpoint", flags.pretrained_checkpoint, flags.ckpt_step, weights_only=True)
+
+
+def _own_run(flag: str, folder: str, step: int | None = None) -> Start:
+    start = open_start(flag, folder, step)
+    if not (start.progress and start.path) or is_checkpoint(Path(folder)):
+        return start  # no run's folder, so `save_problems` refuses to save in it
+    if iteration_of(start.path) != (iteration := start.progress["iteration"]):
+        raise InputError(f"{start.path} holds iteration {iteration}; rename it to iter_{iteration:07}")
+    return replace(start, way=Way.RESUME if step is None else Way.REWIND)
+
+
+def _rewind(folder: str, step: int, command: str) -> Start:
+    """When a job that has rewound restarts, a second rewind would set aside all that it has trained since."""
+    with suppress(InputError):
+        latest = _own_run("--load", folder)
+        if latest.manifest and latest.manifest.command == command:
+            latest.notes.append(f"this very command has already rewound the run to iteration {step:,}, so it resumes")
+            return latest
+    return _own_run("--load", folder, step)
+
+
+def _branch(flags: schema.Checkpoint) -> Start:
     source, own = Path(flags.branch_from), Folder(flags.save)
-    if not flags.save or any(same_folder(flags.save, folder) for folder in (source, *_run_folder(source))):
+    if not flags.save or same_folder(flags.save, source) or same_folder(flags.save, _run_folder(source)):
         raise InputError("--branch-from needs a --save folder of the branch's own; give one")
     others = {"--finetune": flags.finetune, "--pretrained-checkpoint": flags.pretrained_checkpoint}
     others["--load"] = flags.load and not (same_folder(flags.load, flags.save) or same_folder(flags.load, source))
     if other := next((name for name, is_given in others.items() if is_given), None):
         raise InputError(f"--branch-from and {other} each say where to start; give one")
     if own.is_used():
-        resuming = replace(flags, branch_from="", load=flags.save, ckpt_step=None, no_load_optim=False)
-        start = find_start(resuming)
+        start = _own_run("--save", flags.save)
         _require_same_parent(start.parent, flags)
         return start
-    # The parent may have saved again since this branch's first start.
-    step, before = flags.ckpt_step, own.parent()
-    if step is None and before and not is_checkpoint(source):
-        step = before["iteration"]
-    start = open_start("--branch-from", flags.branch_from, step, foreign_ok=True)
-    if start.weights_only:
+    if before := own.parent():
+        _require_same_parent(before, flags)
+        start = _branch_point(before, flags)
+    else:
+        start = open_start("--branch-from", flags.branch_from, flags.ckpt_step, foreign_ok=True)
+    if start.weights_only or not start.path:
         raise InputError(f"--branch-from {source} holds weights, and no run of ours; use --pretrained-checkpoint")
-    with_optimizer = not (flags.no_load_optim or flags.eval_only)
-    start = replace(start, candidates=[start.path] if start.path else [], branches=True, with_optimizer=with_optimizer)
-    if before and start.parent:
-        _require_same_parent(before, replace(flags, ckpt_step=start.parent["iteration"]))
-    return start
+    return replace(start, way=Way.BRANCH, candidates=[start.path])
 
 
-def _run_folder(path: Path) -> list[Path]:
-    return [path.absolute().parent] if is_checkpoint(path) else []
+def _run_folder(path: Path) -> Path:
+    return path.absolute().parent if is_checkpoint(path) else path
+
+
+def _branch_point(parent: dict[str, Any], flags: schema.Checkpoint) -> Start:
+    """That of the branch's first start. Since then the parent may have saved again, rewound, or been replaced."""
+    folder, iteration = _run_folder(Path(flags.branch_from)), parent["iteration"]
+    path = retention.needed_by(Folder(flags.save).run_id(), folder) or Folder(folder).checkpoint(iteration)
+    if is_checkpoint(path):
+        start = open_start("--branch-from", str(path))
+        if start.manifest and start.manifest.run_id == parent["run_id"]:
+            return start
+    raise InputError(
+        f"--branch-from {flags.branch_from} no longer has iteration {iteration:,} of run {parent['run_id']}, where the "
+        f"branch in {flags.save} began; give the folder where that run is now, or another --save for a new branch"
+    )
 
 
 def _require_same_parent(parent: dict[str, Any] | None, flags: schema.Checkpoint) -> None:
-    """The parent may be gone by now. Then there is nothing to compare."""
-    run_id = parent and parent["run_id"]
-    with suppress(InputError):
-        manifest = open_start("", flags.branch_from).manifest
-        run_id = manifest and manifest.run_id
-    if not parent or parent["run_id"] != run_id or flags.ckpt_step not in (None, parent["iteration"]):
-        holds = f"a branch of {parent['path']}" if parent else "a run that is no branch"
-        raise InputError(f"--save {flags.save} holds {holds}; give this branch another --save")
-
-
-_NEED_CHECKPOINT = ("exit_on_missing_checkpoint", "finetune", "eval_only")
-
-
-def _written_by_this_job(save: str) -> Start | None:
-    """A job that SLURM or Ray starts again goes on from its own checkpoints, whatever and however it first loaded."""
-    requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-    job = os.environ.get("MEGATRON_EXT_JOB_ID") or (requeued and os.environ.get("SLURM_JOB_ID"))
-    if not job or not Folder(save).is_used():
-        return None
-    start = open_start("--save", save)
-    return start if start.manifest and start.manifest.slurm_job == job else None
+    """The flags must name the parent's place, whatever lies there by now, or the place to which it has moved."""
+    source = Path(flags.branch_from)
+    if parent and flags.ckpt_step in (None, parent["iteration"]):
+        place = Path(parent["path"])
+        if same_folder(source, place) or same_folder(source, place.parent) or not source.exists():
+            return
+        with suppress(InputError):
+            start = open_start("", flags.branch_from)
+            is_other_step = is_checkpoint(source) and (start.progress or {}).get("iteration") != parent["iteration"]
+            if start.manifest and start.manifest.run_id == parent["run_id"] and not is_other_step:
+                return
+    holds = f"a branch of {parent['path']}" if parent else "a run that is no branch"
+    raise InputError(
+        f"--save {flags.save} holds {holds}; give this branch another --save, or go on with that run by giving "
+        f"--load {flags.save} in place of --branch-from and --ckpt-step"
+    )
 
 
 def open_start(
@@ -196,7 +233,7 @@ def open_start(
             raise InputError(
                 f"{named} was not written by megatron-ext; --finetune with the model's flags takes its weights"
             )
-        return Start(candidates[:1], None, candidates[0], weights_only=True, notes=notes, chosen=step is not None)
+        return Start(Way.FINETUNE, candidates[:1], None, candidates[0], notes, chosen=step is not None)
     faults = []
     for path in candidates:
         try:
@@ -204,8 +241,8 @@ def open_start(
         except Damaged as damage:
             faults.append(f"{path.name}: {damage}")
         else:
-            weights_only = weights_only or manifest.progress is None
-            return Start(candidates, manifest, path, weights_only, notes=notes, chosen=step is not None)
+            way = Way.FINETUNE if weights_only or not manifest.progress else Way.CONTINUE
+            return Start(way, candidates, manifest, path, notes, chosen=step is not None)
     raise no_whole_checkpoint(named, faults)
 
 
@@ -213,47 +250,11 @@ def no_whole_checkpoint(named: str, faults: list[str]) -> InputError:
     return InputError(f"{named} has no whole checkpoint ({'; '.join(faults)}); restore one from a copy")
 
 
-def inherit(start: Start, given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, with the model and tokenizer flags that it leaves out taken from the checkpoint."""
-    if not start.manifest or not start.path:
-        return (start.stated if given.get("use_checkpoint_args") else {}) | dict(given)
-    stored = start.manifest.flags
-    flags = vars(start.manifest.section(schema.Model)) | _inherit_from_plugins(start.path, start.manifest, given)
-    if flags["position_embedding_type"] != "learned_absolute":
-        flags["max_position_embeddings"] = max(flags["max_position_embeddings"], given.get("seq_length", 0))
-    kind = start.manifest.tokenizer["kind"]
-    names_files = {"tokenizer_model", "vocab_file", "merge_file"} & set(given)
-    if not names_files and given.get("tokenizer_type", kind) == kind:
-        flags |= vars(start.manifest.tokenizer_flags(start.path))
-    flags["eod_token"] = stored["eod_token"] if given.get("tokenizer_type", kind) == kind else ""
-    null = not names_files and given.get("tokenizer_type", kind) == "NullTokenizer"
-    if null or start.manifest.vocab > start.manifest.tokenizer["size"] or kind == "NullTokenizer":
-        flags["vocab_size"] = start.manifest.vocab - null
-    flags |= given
-    if given.get("use_checkpoint_opt_param_scheduler") and not start.weights_only:
-        if counts_otherwise(stored, given):  # which `contradictions` tells of
-            return {"lr": stored["lr"]} | flags
-        flags |= {name: stored[name] for name in RATE_FLAGS}
-        # The decay's end stays where it was, even if the run is now longer.
-        flags["lr_decay_iters"] = stored["lr_decay_iters"] or stored["train_iters"]
-        flags["lr_decay_samples"] = stored["lr_decay_samples"] or stored["train_samples"]
-    return flags
+def takes_optimizer(manifest: Manifest, config: schema.Config, in_place: bool) -> bool:
+    """Whether a run that trains on gets the checkpoint's optimizer state.
 
-
-def counts_otherwise(stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
-    return bool(given.get("train_samples" if stored["train_iters"] else "train_iters"))
-
-
-def _inherit_from_plugins(path: Path, manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Raises if the model needs a plugin that is not given. A checkpoint never has code imported by itself."""
-    loaded = {plugin.name: plugin for plugin in resolve(given).plugins.loaded().values()}
-    for name in manifest.needed_plugins:
-        if name not in loaded:
-            source = shlex.quote(manifest.plugins[name]["source"])
-            raise InputError(f"{path} needs the plugin {name!r}; give it, as its run did with --plugin {source}")
-    return {
-        flag: value
-        for name, plugin in loaded.items()
-        for flag, value in manifest.plugins.get(name, {}).get("flags", {}).items()
-        if flag in plugin.flags and plugin.flags[flag].defines_weights
-    }
+    A checkpoint of its own that was saved under --no-load-optim already holds the fresh state that the flag asks for.
+    """
+    is_dropped = config.checkpoint.no_load_optim and not (in_place and manifest.flags["no_load_optim"])
+    fits = manifest.has_optimizer and manifest.section(schema.Optimizer).muon == config.optimizer.muon
+    return fits and not is_dropped

@@ -13,6 +13,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -134,6 +135,11 @@ def index_files(stored: Iterable[Stored], iteration: int) -> dict[str, bytes]:
     }
 
 
+def _matrices(offset: tuple[int, ...], shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """The index of each matrix that a box touches, along all axes but the last two."""
+    return product(*(range(start, start + size) for start, size in zip(offset[:-2], shape[:-2], strict=True)))
+
+
 class Reader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -156,6 +162,12 @@ class Reader:
                 f"{folder / INDEX} is not a checkpoint's index ({error}); restore it from a copy"
             ) from None
         self._corners = {key: np.array([(b.offset, b.shape) for b in boxes]) for key, boxes in self.boxes.items()}
+        # Stacked layers of experts have a box for each layer and expert, too many to compare with every piece.
+        self._by_matrix: dict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
+        for key, boxes in self.boxes.items():
+            for number, box in enumerate(boxes):
+                for matrix in _matrices(box.offset, box.shape):
+                    self._by_matrix[key, matrix].append(number)
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         return {key: boxes[0].global_shape for key, boxes in self.boxes.items() if not _NOT_WEIGHTS.search(key)}
@@ -197,12 +209,14 @@ class Reader:
         """Copy into each piece what the stored boxes hold of it. Each box that is needed is read once."""
         wanted = defaultdict(list)
         for piece in pieces:
-            low, size = self._corners[piece.key].transpose(1, 0, 2)
+            matrices = _matrices(piece.offset, tuple(piece.data.shape))
+            near = np.array(sorted({n for matrix in matrices for n in self._by_matrix[piece.key, matrix]}), int)
+            low, size = self._corners[piece.key][near].transpose(1, 0, 2)
             shared = np.minimum(low + size, np.add(piece.offset, piece.data.shape)) - np.maximum(low, piece.offset)
             elements = shared.clip(0).prod(1)
             if elements.sum() != math.prod(piece.data.shape):
                 raise InputError(f"{self.folder} lacks a part of {piece.key}; restore it from a copy")
-            for number in elements.nonzero()[0]:
+            for number in near[elements > 0]:
                 wanted[self.boxes[piece.key][number]].append(piece)
         for box in sorted(wanted, key=lambda box: (box.file, box.start)):
             data = self._read(box)

@@ -8,6 +8,7 @@ from megatron_ext import validation
 from megatron_ext.architecture import architecture_of
 from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint.folder import Folder
+from megatron_ext.checkpoint.lock import Lock
 from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.checkpoint.start import no_whole_checkpoint
 from megatron_ext.common import text
@@ -56,7 +57,7 @@ def _disk_problems(config: Config) -> Iterator[str]:
                     f"{flags.save_wgrads_interval} keeps {saves:,} × {text.size(size)}; raise it, or free some"
                 )
         if holder := Folder(flags.save).holder():
-            yield f"--save {flags.save} is in use by another job ({holder}); stop it, or give another folder"
+            yield Lock(Path(flags.save)).refusal(holder)
 
 
 def _device_problems(config: Config, machine: Machine | None) -> Iterator[str]:
@@ -102,7 +103,7 @@ def _checkpoint_notes(job: Job) -> list[str]:
 def _rate_notes(job: Job) -> Iterator[str]:
     """The formulas are megatron-core's, whose import is worth its seconds only if the schedule has changed."""
     manifest, config = job.start.manifest, job.config
-    if manifest and manifest.progress and not job.start.weights_only:
+    if manifest and job.start.trains_on:
         length = (manifest.flags["train_iters"], manifest.flags["train_samples"])
         if manifest.section(Schedule) != config.schedule or length != (
             config.batch.train_iters,
@@ -125,10 +126,7 @@ def _tasks(job: Job) -> Iterator[str]:
 
 
 def _report(job: Job, machine: Machine | None) -> Iterator[str]:
-    config, stored = (
-        job.config,
-        job.start.manifest.progress if job.start.manifest and not job.start.weights_only else None,
-    )
+    config, stored = job.config, job.start.progress
     progress = Progress.from_json(stored) if stored else Progress(Position(config.model.seed, config.model.seq_length))
     last, need = config.batch.end(progress.iteration, progress.consumed_samples)[0], memory.fullest(config).total
     room = (
@@ -139,10 +137,7 @@ def _report(job: Job, machine: Machine | None) -> Iterator[str]:
     rows = [
         ("model", f"{architecture_of(config).size_in_words()}, {config.precision.name}"),
         ("layout", f"{describe_layout(config)}, on {text.plural(config.world_size, 'rank')}"),
-        (
-            "run",
-            f"iterations {progress.iteration + 1:,} to {last:,}" + f", from {job.start.path}" * bool(job.start.path),
-        ),
+        ("run", f"iterations {progress.iteration + 1:,} to {last:,}"),
         ("export", export_line(config, job.tokenizer, job.start)),
         ("memory", f"about {text.size(need)} {room}"),
     ]
@@ -150,7 +145,7 @@ def _report(job: Job, machine: Machine | None) -> Iterator[str]:
     if flags.save:
         saves = (last - progress.iteration) // flags.save_interval + 1 if flags.save_interval else 1
         milestones = (last - progress.iteration) // flags.save_retain_interval if flags.save_retain_interval else 0
-        kept = min(saves, milestones + (flags.keep_checkpoints or saves))
+        kept = min(saves, milestones + (flags.keep_checkpoints or saves)) + bool(flags.clock_minutes)
         total, free = checkpoint_bytes(config) * kept, _free_bytes(flags.save)
         rows.append(
             (
@@ -161,7 +156,7 @@ def _report(job: Job, machine: Machine | None) -> Iterator[str]:
         notes += ["warning: the disk will fill before the run ends; give --keep-checkpoints"] * (total > free)
     if machine and memory.fullest(config).with_room > machine.usable_bytes:
         notes.append("warning: memory is tight; `megatron-ext plan` lists layouts with more room")
-    yield from (text.table(rows, ""), *data_table(job, progress), *(f"note: {note}" for note in notes))
+    yield from (text.table(rows + job.origin, ""), *data_table(job, progress), *(f"note: {note}" for note in notes))
 
 
 def main(argv: Sequence[str]) -> None:
@@ -184,6 +179,7 @@ def main(argv: Sequence[str]) -> None:
             *_disk_problems(config),
             *limit_problems(config.world_size),
         ],
+        runs_here=not options.gpu,
     )
     job.notes.extend([*_checkpoint_notes(job), *_rate_notes(job)])
     print(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron_ext.architecture import describe
 from megatron_ext.checkpoint import manifest as manifests
+from megatron_ext.checkpoint import retention
 from megatron_ext.checkpoint.folder import Folder, other_format
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.common import text
@@ -42,6 +43,14 @@ def _describe(manifest: Manifest) -> list[tuple[str, str]]:
     ]
 
 
+def _why_kept(path: Path, manifest: Manifest) -> str:
+    marks = [
+        f"for the branch in {mark.read_text(errors='replace').strip()}" if mark.suffix else f"by its file {mark.name}"
+        for mark in retention.marks(path)
+    ]
+    return "kept " + ", and ".join([retention.reason_of(manifest).value, *marks])
+
+
 def main(argv: Sequence[str]) -> int:
     parser = Parser("megatron-ext inspect", __doc__)
     parser.add_argument("folder", type=Path, metavar="CHECKPOINT_DIR")
@@ -61,12 +70,21 @@ def main(argv: Sequence[str]) -> int:
         except Damaged as damage:
             foreign = (path / ".metadata").exists() and not (path / manifests.TOKENIZER_FOLDER).exists()
             foreign &= not (path / manifests.FILE).exists()
-            rows.append([path.name, "", "not ours; --finetune takes its weights" if foreign else f"damaged: {damage}"])
+            rows.append(
+                [path.name, "", "not ours; --finetune takes its weights" if foreign else f"damaged: {damage}", ""]
+            )
             status |= not foreign
         else:
             shown, size = shown or manifest, sum(size for size, _ in manifest.files.values())
-            rows.append([path.name, text.size(size), "checksums match" if verified else "sizes match"])
-    rows += [[path.name, "", "set aside"] for path in sorted(options.folder.glob("iter_*.*"))]
+            rows.append(
+                [
+                    path.name,
+                    text.size(size),
+                    "checksums match" if verified else "sizes match",
+                    _why_kept(path, manifest),
+                ]
+            )
+    rows += [[path.name, "", "set aside", ""] for path in sorted(options.folder.glob("iter_*.*"))]
     if shown:
         print(text.printable(text.table(_describe(shown), "")))
     print(text.printable(text.table(rows)))

@@ -3,12 +3,20 @@
 import errno
 import fcntl
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from megatron_ext.common.errors import InputError
+
+URL_ADVICE = "is a URL, and only the file system is read and written"
+
+
+def is_url(path: str | Path) -> bool:
+    """`Path` has already made one slash of the two, and would take `s3:` for a local folder."""
+    return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", str(path)))
 
 
 def read_small(flag: str, path: str | Path, mebibytes: int, fix: str = "check the path") -> bytes:
@@ -36,6 +44,8 @@ def naming(path: str | Path) -> Iterator[None]:
 
 def unwritable(path: str | Path, is_folder: bool) -> str | None:
     """Why nothing could be written at `path`, found without creating anything. None if it could."""
+    if is_url(path):
+        return URL_ADVICE
     path = Path(path).absolute()
     try:
         nearest = next(p for p in (path, *path.parents) if p.exists())

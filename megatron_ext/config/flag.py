@@ -9,9 +9,12 @@ import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from enum import Enum
+from functools import partial
 from typing import Any
 
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.files import URL_ADVICE, is_url
 from megatron_ext.config.patterns import read_pattern
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -32,14 +35,37 @@ def parse_switch(name: str, words: Sequence[str]) -> bool:
     return value
 
 
-def flag(default: Any, help: str, **traits: Any) -> Any:
+class Scope(Enum):
+    """What a flag belongs to, which says how long its value holds once a checkpoint has it."""
+
+    # Whatever loads the weights inherits it, a fine-tune too.
+    MODEL = "model"
+    # A resume or a branch inherits it.
+    RUN = "run"
+    # It is never inherited: where to start, the layout, the outputs and when to exit.
+    START = "start"
+
+
+def _declare(scope: Scope, default: Any, help: str, **traits: Any) -> Any:
     """Declare a dataclass field as a flag. `traits` are the optional fields of `Flag`."""
-    return dataclasses.field(default=default, metadata={"help": help, **traits})
+    return dataclasses.field(default=default, metadata={"help": help, "scope": scope, **traits})
+
+
+of_model, of_run, of_start = (partial(_declare, scope) for scope in Scope)
 
 
 def spell(name: str) -> str:
     """A field's name as users type it."""
     return "--" + name.replace("_", "-").replace("opt-param", "opt_param")
+
+
+def shown(value: object) -> str:
+    """A flag's value, in a sentence."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, tuple | list):
+        value = " ".join(map(str, value))
+    return "not set" if value in (None, "") else str(value)
 
 
 @dataclass(frozen=True)
@@ -49,6 +75,7 @@ class Flag:
     many: bool
     default: Any
     help: str
+    scope: Scope
     choices: tuple[Any, ...] = ()
     # Inclusive and exclusive bounds. Whole numbers start at 1 unless stated, which leaves 0 to mean "not given".
     least: float | None = None
@@ -58,6 +85,11 @@ class Flag:
     defines_weights: bool = False
     # Its text is a pattern of layers.
     pattern: bool = False
+    # Other values with which Megatron-LM's scripts ask for nothing. They mean what `--no-X` does.
+    off_values: tuple[str, ...] = ()
+    negative_is_zero: bool = False
+    # Flags that say the same thing in another way. A start that gives this one does not inherit those.
+    replaces: tuple[str, ...] = ()
 
     @property
     def is_free_text(self) -> bool:
@@ -70,6 +102,17 @@ class Flag:
         if many or isinstance(kind, types.UnionType):
             kind = typing.get_args(kind)[0]
         return Flag(field.name, kind, many, field.default, **field.metadata)
+
+    def means_off(self, words: Sequence[str]) -> bool:
+        """A flag that is off by default, and has no use for a 0, takes that for off too."""
+        is_zero = re.fullmatch(r"0+\.?0*", " ".join(words)) and (self.pattern or self.kind in (int, float))
+        if is_zero and not self.default and not self.choices and (self.pattern or self._least > 0):
+            return True
+        return ",".join(re.findall(r"[^\s,()\[\]]+", " ".join(words))) in self.off_values
+
+    @property
+    def _least(self) -> float:
+        return self.least if self.least is not None else 1 if self.kind is int else 0
 
     def parse(self, words: Sequence[str]) -> Any:
         if self.kind is bool:
@@ -108,6 +151,8 @@ class Flag:
         if self.choices and value not in self.choices:
             choices = ", ".join(map(str, self.choices))
             raise InputError(f"{spell(self.name)} {word!r} is not supported; choose from {choices}")
+        if self.path and is_url(word):
+            raise InputError(f"{spell(self.name)} {word} {URL_ADVICE}; mount it, or give a local path")
         return os.path.expanduser(word) if self.path else value
 
     def _parse_number(self, word: str) -> float:
@@ -119,10 +164,10 @@ class Flag:
             wanted = "a whole number, such as 1024" if self.kind is int else "a number, such as 0.1 or 3e-4"
             raise InputError(f"{spell(self.name)} needs {wanted}, not {word!r}") from None
         value = self.kind(exact)
-        least = self.least if self.least is not None else 1 if self.kind is int else 0
+        value = max(value, 0.0) if self.negative_is_zero else value
         below = self.below if self.below is not None else _LIMITS[self.kind]
-        if value < least:
-            raise InputError(f"{spell(self.name)} {word} is too small; it must be at least {least:g}")
+        if value < self._least:
+            raise InputError(f"{spell(self.name)} {word} is too small; it must be at least {self._least:g}")
         if value >= below:
             raise InputError(f"{spell(self.name)} {word} is too large; it must be below {below:,.10g}")
         return value

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import partial
 
-from megatron_ext.config.flag import flag
+from megatron_ext.config.flag import of_model
 
-weights = partial(flag, defines_weights=True)
+weights = partial(of_model, defines_weights=True)
 
 
 @dataclass(frozen=True)
@@ -13,10 +13,10 @@ class SizeFlags:
     num_layers: int = weights(0, "Number of transformer layers. Required.", below=10_000)
     hidden_size: int = weights(0, "Width of the residual stream. Required.", below=2**20)
     num_attention_heads: int = weights(0, "Number of query heads. Required.", below=2**16)
-    seq_length: int = flag(0, "Number of tokens in a sample. Required.", below=2**24)
+    seq_length: int = of_model(0, "Number of tokens in a sample. Required.", below=2**24)
     untie_embeddings_and_output_weights: bool = weights(False, "Give the output layer its own weights.")
     embedding_scale: float = weights(1.0, "Multiply the embedding's output by this.", least=1e-30)
-    make_vocab_size_divisible_by: int = flag(128, "Pad the vocabulary to a multiple of this times TP.", below=2**24)
+    make_vocab_size_divisible_by: int = of_model(128, "Pad the vocabulary to a multiple of this times TP.", below=2**24)
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class AttentionFlags:
     kv_channels: int = weights(
         0, "Width of each head. By default it is the hidden size over the number of heads.", below=2**20
     )
-    group_query_attention: bool = flag(False, "Share keys and values within groups of query heads.")
+    group_query_attention: bool = of_model(False, "Share keys and values within groups of query heads.")
     num_query_groups: int = weights(
         0, "Number of key and value heads under --group-query-attention. The default is 1.", below=2**16
     )
@@ -32,7 +32,10 @@ class AttentionFlags:
         None, "Multiply the attention logits by this. The default is 1 / sqrt(head width).", least=1e-30
     )
     window_size: tuple[int, ...] = weights(
-        (), "A sliding window, given as LEFT,0. A token attends to itself and to the LEFT tokens before it.", least=0
+        (),
+        "A sliding window, given as LEFT,0. A token attends to itself and to the LEFT tokens before it.",
+        least=0,
+        off_values=("-1,0", "-1,-1"),
     )
     window_attn_skip_freq: str = weights(
         "", "With a number N, every Nth layer has no window. In a list, 1 marks each layer that has one.", pattern=True
@@ -68,10 +71,14 @@ class PositionFlags:
     )
     use_rope_scaling: bool = weights(False, "Scale RoPE's low frequencies, as Llama 3.1 does.")
     rope_scaling_factor: float = weights(8.0, "The factor of --use-rope-scaling.", least=1)
-    rotary_seq_len_interpolation_factor: float | None = weights(None, "Divide RoPE's positions by this.", least=1)
+    rotary_seq_len_interpolation_factor: float | None = weights(
+        None, "Divide RoPE's positions by this.", least=1, off_values=("1", "1.0")
+    )
     rope_type: str = weights("", "With yarn, RoPE is scaled as in YaRN.", choices=("rope", "yarn"))
     rotary_scaling_factor: float = weights(1.0, "YaRN's scaling factor.", least=1)
-    yarn_original_max_position_embeddings: int = weights(4096, "The context length before YaRN's scaling.")
+    yarn_original_max_position_embeddings: int = weights(
+        4096, "The context length before YaRN's scaling. For a checkpoint without YaRN, the default is its own length."
+    )
     yarn_beta_fast: float = weights(
         32.0, "YaRN does not scale channels that rotate more often than this in the original context.", least=1e-30
     )
@@ -151,12 +158,12 @@ class ExpertFlags:
 
 @dataclass(frozen=True)
 class RandomnessFlags:
-    seed: int = flag(1234, "The seed of the initial weights, the data order and dropout.", least=0)
-    init_method_std: float = flag(
+    seed: int = of_model(1234, "The seed of the initial weights, the data order and dropout.", least=0)
+    init_method_std: float = of_model(
         0.02, "Standard deviation of the initial weights. For output projections it is divided by sqrt(2 × layers)."
     )
-    output_init_method_std: float | None = flag(
+    output_init_method_std: float | None = of_model(
         None, "Standard deviation of the output projections' initial weights, in place of the scaled one."
     )
-    attention_dropout: float = flag(0.1, "Dropout on attention weights.", below=1)
-    hidden_dropout: float = flag(0.1, "Dropout on the embedding and on each residual branch.", below=1)
+    attention_dropout: float = of_model(0.1, "Dropout on attention weights.", below=1)
+    hidden_dropout: float = of_model(0.1, "Dropout on the embedding and on each residual branch.", below=1)

@@ -12,6 +12,8 @@ from typing import Any
 from megatron_ext.common.errors import InputError
 from megatron_ext.config import fates, plugins
 from megatron_ext.config.flag import Flag, parse_switch, spell
+from megatron_ext.config.idle import idle_flags
+from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import FLAGS
 from megatron_ext.config.setting import Parsed, Setting, field_name
 from megatron_ext.config.yaml_file import read_settings
@@ -34,15 +36,17 @@ def parse(argv: Sequence[str]) -> Parsed:
                 parsed.failed.update(FLAGS)
     ignored = []
     refused: dict[str, list[str]] = {}
+    bad: dict[str, tuple[Setting, str]] = {}
     settings = [setting for setting in stored + typed if setting.name not in ("config", "plugin")]
     flags = FLAGS | _plugin_flags([setting for setting in stored + typed if setting.name == "plugin"], parsed)
     for name, setting in _last_of_each(settings, flags, parsed.problems).items():
-        if name in flags:
+        if name in flags and (setting.off or flags[name].means_off(setting.words)):
+            parsed.turned_off.add(name)
+        elif name in flags:
             try:
                 parsed.values[name] = flags[name].parse(setting.words)
             except InputError as error:
-                parsed.problems.append(setting.origin + str(error))
-                parsed.failed.add(name)
+                bad[name] = setting, setting.origin + str(error)
         elif effect := fates.effect_there(name, setting.words):
             parsed.notes.append(f"{spell(name)} is ignored. In Megatron-LM it {effect}")
         elif fates.is_ignored(name, setting.words):
@@ -52,12 +56,25 @@ def parse(argv: Sequence[str]) -> Parsed:
         elif "plugin" not in parsed.failed:  # else it may be that plugin's
             known = flags if len(parsed.problems) < _MOST_SUGGESTIONS else ()
             parsed.problems.append(setting.origin + _unknown(name, known))
+    _judge_bad_values(bad, parsed)
     if refused:
         features = "".join(f"\n      {' '.join(names)}: {feature}" for feature, names in refused.items())
         parsed.problems.append(f"these flags ask for what is not built here; remove them to train without:{features}")
     if ignored:
         parsed.notes.append(f"ignored, as they cannot change the result: {' '.join(ignored)}")
     return parsed
+
+
+def _judge_bad_values(bad: dict[str, tuple[Setting, str]], parsed: Parsed) -> None:
+    """Scripts give 0 or -1 to the flags of a feature that they turn off, and Megatron-LM then never reads them."""
+    is_placeholder = {name: setting.words in (("0",), ("0.0",), ("-1",)) for name, (setting, _) in bad.items()}
+    idle = idle_flags(resolve(parsed.values)) if any(is_placeholder.values()) else []
+    for name, (setting, problem) in bad.items():
+        if is_placeholder[name] and (reason := next((rule.reason for rule in idle if name in rule.names), None)):
+            parsed.notes.append(f"no effect {reason}: {spell(name)} {setting.words[0]}")
+        else:
+            parsed.problems.append(problem)
+            parsed.failed.add(name)
 
 
 def to_argv(values: dict[str, Any]) -> list[str]:
@@ -140,7 +157,7 @@ def _last_of_each(settings: Iterable[Setting], flags: dict[str, Flag], problems:
 
 
 def _without_no(setting: Setting, flags: dict[str, Flag]) -> Setting:
-    """Turns `--no-X` into `--X false`. Raises if a switch that is not one of our own flags has no truth value."""
+    """Makes `--no-X` a setting of X. Raises if a switch that is not one of our own flags has no truth value."""
     name, plain = setting.name, setting.name.removeprefix("no_")
     if name in flags or setting.unset:
         return setting
@@ -148,6 +165,9 @@ def _without_no(setting: Setting, flags: dict[str, Flag]) -> Setting:
         parse_switch(name, setting.words)
     elif fates.is_switch_alias(plain) or (plain in flags and flags[plain].kind is bool):
         return replace(setting, name=plain, words=(str(not parse_switch(name, setting.words)),))
+    elif plain in flags and not flags[plain].default:
+        is_off = parse_switch(name, setting.words)
+        return replace(setting, name=plain, off=is_off, unset=not is_off)
     return setting
 
 

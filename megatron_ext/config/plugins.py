@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.config.flag import Flag
+from megatron_ext.config.flag import Flag, Scope
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,8 +36,10 @@ class Plugin:
         """Its type is that of its default. One that `defines_weights` must agree with a checkpoint."""
         if type(default) not in (bool, int, float, str):
             raise TypeError(f"the default of {name} must be a bool, an int, a float or a str")
-        name = _field(name)
-        self.flags[name] = Flag(name, type(default), False, default, help, least=0, defines_weights=defines_weights)
+        name, scope = _field(name), Scope.MODEL if defines_weights else Scope.RUN
+        self.flags[name] = Flag(
+            name, type(default), False, default, help, scope, least=0, defines_weights=defines_weights
+        )
 
     def activation(self, name: str, gated: bool = False) -> Callable[[Function], Function]:
         """Decorates a function of one tensor, for `--activation NAME`."""
@@ -84,16 +86,18 @@ def users_code(source: str) -> Iterator[None]:
         raise InputError(f"--plugin {source}{where}: {type(error).__name__}: {error}") from None
 
 
-def load(source: str) -> Plugin:
+def module_of(source: str) -> ModuleType:
     """From a file, or from the name of a module."""
     if source.endswith(".py") or os.sep in source:
         if not os.path.isfile(source):
             raise InputError(f"--plugin {source}: no such file")
-        module = _run_file(source, os.path.realpath(source), os.stat(source).st_mtime_ns)
-    else:
-        with users_code(source):
-            module = importlib.import_module(source)
-    found = [value for value in vars(module).values() if isinstance(value, Plugin)]
+        return _run_file(source, os.path.realpath(source), os.stat(source).st_mtime_ns)
+    with users_code(source):
+        return importlib.import_module(source)
+
+
+def load(source: str) -> Plugin:
+    found = [value for value in vars(module_of(source)).values() if isinstance(value, Plugin)]
     if len(found) != 1:
         raise InputError(f'--plugin {source} has {len(found)} plugins; make one, with `plugin = Plugin("name")`')
     return found[0]

@@ -7,6 +7,8 @@ from typing import Any
 from megatron_ext.config.plugins import Plugins
 from megatron_ext.config.schema import FLAGS, SECTIONS, Config, names_in
 
+# That of the Switch Transformer.
+BALANCE_WEIGHT = 0.01
 _DEFAULTS = {name: flag.default for name, flag in FLAGS.items()}
 _NAMES = {name: names_in(section) for name, section in SECTIONS.items()}
 
@@ -17,8 +19,7 @@ def resolve(given: Mapping[str, Any], world_size: int = 1, vocab: int = 0) -> Co
     _resolve_model(values)
     _resolve_layout(values, world_size)
     _resolve_memory(values, "zero_stage" in given)
-    if values["save_retain_interval"]:  # as in Megatron-LM
-        values["keep_checkpoints"] = values["keep_checkpoints"] or 1
+    _resolve_run(values)
     sections = {name: _section(name, values) for name in SECTIONS}
     plugins = Plugins(tuple(values["plugin"]))
     own = tuple((name, given.get(name, flag.default)) for name, flag in plugins.flags().items())
@@ -63,11 +64,27 @@ def _resolve_layout(v: dict[str, Any], world_size: int) -> None:
         v["num_virtual_stages_per_pipeline_rank"] = max(1, parallel.slots(v["num_layers"]) // (pp * chunk))
 
 
+def _resolve_run(v: dict[str, Any]) -> None:
+    if v["save_retain_interval"]:  # as in Megatron-LM
+        v["keep_checkpoints"] = v["keep_checkpoints"] or 1
+    if v["full_validation"]:  # as in Megatron-LM, it wins over --eval-iters 0
+        v["eval_iters"] = v["eval_iters"] or 1
+    v["grad_reduce_in_bf16"] = v["grad_reduce_in_bf16"] and v["bf16"]
+    v["eval_samples"] = v["eval_samples"] or v["eval_iters"] * v["global_batch_size"]
+    # With no balancing at all, a few experts soon take every token.
+    is_balanced = v["moe_router_enable_expert_bias"] or v["moe_router_force_load_balancing"]
+    weight = BALANCE_WEIGHT if v["num_experts"] and not is_balanced else 0.0
+    v["moe_aux_loss_coeff"] = v["moe_aux_loss_coeff"] or (weight,) * len(v["moe_router_load_balancing_type"])
+
+
 def _resolve_memory(v: dict[str, Any], stage_given: bool) -> None:
     if not stage_given:
         v["zero_stage"] = 3 if v["cpu_offload"] else int(v["use_distributed_optimizer"])
     elif v["cpu_offload"] and v["zero_stage"] == 1:
         v["zero_stage"] = 2
+    if not v["recompute_num_layers"]:
+        v["recompute_num_layers"] = 1
+        v["recompute_granularity"] = v["recompute_granularity"].replace("full", "none")
     if v["recompute_activations"] and v["recompute_granularity"] == "none":
         v["recompute_granularity"] = "selective"
 

@@ -1,21 +1,22 @@
 """Every flag, declared once, here or in `model_flags.py`.
 
-The parser, the YAML keys, `--help` and the reference page come from these declarations.
+The parser, the YAML keys, `--help`, the reference page and what a start inherits come from these declarations.
 A default of 0 or "" that the flag itself would refuse means "not given"; `resolve` fills in those that are derived.
 """
 
 import dataclasses
 import math
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from megatron_ext.config import model_flags
-from megatron_ext.config.flag import Flag, flag
+from megatron_ext.config.flag import Flag, of_model, of_run, of_start
 from megatron_ext.config.grid import Grid
 from megatron_ext.config.plugins import Plugins
 
-path = partial(flag, path=True)
+_BY_SPLIT = ("train_data_path", "valid_data_path", "test_data_path")
+_ALL_SPLITS = ("data_path", "data_args_path", "mock_data")
 _SIGNALS = tuple(f"SIG{name}" for name in ("TERM", "INT", "HUP", "USR1", "USR2", "QUIT", "ALRM", "XCPU", "URG", "CONT"))
 
 
@@ -44,42 +45,72 @@ class Model(
     def rope(self) -> bool:
         return self.position_embedding_type == "rope"
 
+    @property
+    def yarn(self) -> bool:
+        return self.rope_type == "yarn" and self.rotary_scaling_factor > 1
+
 
 @dataclass(frozen=True)
 class Loss:
-    z_loss_coeff: float = flag(0.0, "Add this times the squared log-sum-exp of each token's logits to the loss.")
-    moe_router_load_balancing_type: tuple[str, ...] = flag(
+    z_loss_coeff: float = of_run(0.0, "Add this times the squared log-sum-exp of each token's logits to the loss.")
+    moe_router_load_balancing_type: tuple[str, ...] = of_run(
         ("aux_loss",),
         "Balance the experts' load over each sample, over the global batch, or both. aux_loss means seq_aux_loss.",
         choices=("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
     )
-    moe_aux_loss_coeff: tuple[float, ...] = flag((0.0,), "The weight of each balance loss, in every layer.")
-    moe_z_loss_coeff: float = flag(0.0, "Add this times the squared log-sum-exp of each router's logits.")
-    moe_router_bias_update_rate: float = flag(1e-3, "The step by which the experts' bias moves after each update.")
-    moe_router_force_load_balancing: bool = flag(False, "Route by fixed random logits. For benchmarks and tests only.")
+    moe_aux_loss_coeff: tuple[float, ...] = of_run(
+        (),
+        "The weight of each balance loss, in every layer. The default is 0.01, or 0 with the experts' bias.",
+        negative_is_zero=True,
+    )
+    moe_z_loss_coeff: float = of_run(0.0, "Add this times the squared log-sum-exp of each router's logits.")
+    moe_router_bias_update_rate: float = of_run(1e-3, "The step by which the experts' bias moves after each update.")
+    moe_router_force_load_balancing: bool = of_run(
+        False, "Route by fixed random logits. For benchmarks and tests only."
+    )
 
 
 @dataclass(frozen=True)
 class Data:
-    data_path: tuple[str, ...] = path((), "Token files: `P`, `P1 P2` weighted by size, or `w1 P1 w2 P2`.")
-    split: str = flag("969,30,1", "Proportions of each --data-path's documents for training, validation and test.")
-    train_data_path: tuple[str, ...] = path((), "Training files, in place of --data-path.")
-    valid_data_path: tuple[str, ...] = path((), "Validation files, with --train-data-path.")
-    test_data_path: tuple[str, ...] = path((), "Test files, with --train-data-path.")
-    data_args_path: str = path("", "A text file that holds the value of --data-path.")
-    mock_data: bool = flag(False, "Train on seeded random tokens.")
-    num_workers: int = flag(2, "Threads that read batches ahead of training; at most 4 are used.", least=0, below=257)
-    reset_position_ids: bool = flag(False, "Count positions from the start of each document.")
-    reset_attention_mask: bool = flag(False, "Keep attention inside each document.")
-    eod_mask_loss: bool = flag(False, "Take no loss where the input is the end-of-document token.")
-    mean_document_length: int = flag(
+    data_path: tuple[str, ...] = of_run(
+        (),
+        "Token files: `P`, `P1 P2` weighted by size, or `w1 P1 w2 P2`.",
+        path=True,
+        replaces=(*_BY_SPLIT, "data_args_path", "mock_data"),
+    )
+    split: str = of_run("969,30,1", "Proportions of each --data-path's documents for training, validation and test.")
+    train_data_path: tuple[str, ...] = of_run(
+        (), "Training files, in place of --data-path.", path=True, replaces=_ALL_SPLITS
+    )
+    valid_data_path: tuple[str, ...] = of_run(
+        (), "Validation files, with --train-data-path.", off_values=("",), path=True, replaces=_ALL_SPLITS
+    )
+    test_data_path: tuple[str, ...] = of_run(
+        (), "Test files, with --train-data-path.", off_values=("",), path=True, replaces=_ALL_SPLITS
+    )
+    data_args_path: str = of_run(
+        "",
+        "A text file that holds the value of --data-path.",
+        path=True,
+        replaces=(*_BY_SPLIT, "data_path", "mock_data"),
+    )
+    mock_data: bool = of_run(
+        False, "Train on seeded random tokens.", replaces=(*_BY_SPLIT, "data_path", "data_args_path")
+    )
+    num_workers: int = of_start(
+        2, "Threads that read batches ahead of training; at most 4 are used.", least=0, below=257
+    )
+    reset_position_ids: bool = of_run(False, "Count positions from the start of each document.")
+    reset_attention_mask: bool = of_run(False, "Keep attention inside each document.")
+    eod_mask_loss: bool = of_run(False, "Take no loss where the input is the end-of-document token.")
+    mean_document_length: int = of_run(
         4096, "The mean number of tokens in a document. The planner uses it under --reset-attention-mask."
     )
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    tokenizer_type: str = flag(
+    tokenizer_type: str = of_model(
         "",
         "The kind of tokenizer. By default it follows from the other tokenizer flags.",
         choices=(
@@ -91,30 +122,34 @@ class Tokenizer:
             "NullTokenizer",
         ),
     )
-    tokenizer_model: str = path("", "A SentencePiece model, or a Hugging Face name, folder or tokenizer.json.")
-    vocab_file: str = path("", "GPT-2's vocab.json.")
-    merge_file: str = path("", "GPT-2's merges.txt.")
-    vocab_size: int = flag(
+    tokenizer_model: str = of_model(
+        "", "A SentencePiece model, or a Hugging Face name, folder or tokenizer.json.", path=True
+    )
+    vocab_file: str = of_model("", "GPT-2's vocab.json.", path=True)
+    merge_file: str = of_model("", "GPT-2's merges.txt.", path=True)
+    vocab_size: int = of_model(
         0,
         "NullTokenizer's end token, above all its other ids. With other tokenizers, a larger model vocabulary.",
         below=2**31,
     )
-    eod_token: str = flag(
+    eod_token: str = of_model(
         "", "The token that ends a document, as it is spelled. The default is the tokenizer's end token."
     )
 
 
 @dataclass(frozen=True)
 class Batch:
-    micro_batch_size: int = flag(0, "Number of samples in one forward pass of one rank. Required.", below=2**24)
-    global_batch_size: int = flag(
+    micro_batch_size: int = of_start(0, "Number of samples in one forward pass of one rank. Required.", below=2**24)
+    global_batch_size: int = of_run(
         0, "Number of samples in one update. The default is the microbatch size × DP.", below=2**24
     )
-    rampup_batch_size: tuple[int, ...] = flag(
+    rampup_batch_size: tuple[int, ...] = of_run(
         (), "START STEP SAMPLES: grow the global batch from START, by STEP, over SAMPLES samples.", least=0
     )
-    train_iters: int = flag(0, "Length of the run in iterations. Give this or --train-samples.")
-    train_samples: int = flag(0, "Length of the run in samples.")
+    train_iters: int = of_run(
+        0, "Length of the run in iterations. Give this or --train-samples.", replaces=("train_samples",)
+    )
+    train_samples: int = of_run(0, "Length of the run in samples.", replaces=("train_iters",))
 
     def size_at(self, consumed_samples: int) -> int:
         """The global batch of the iteration that follows `consumed_samples`."""
@@ -141,38 +176,45 @@ class Batch:
 
 @dataclass(frozen=True)
 class Optimizer:
-    optimizer: str = flag(
+    optimizer: str = of_run(
         "adam",
         "adam is AdamW. muon and dist_muon use Muon for the blocks' matrices, and AdamW for the rest.",
         choices=("adam", "muon", "dist_muon"),
     )
-    adam_beta1: float = flag(0.9, "Decay rate of Adam's first moment.", below=1)
-    adam_beta2: float = flag(0.999, "Decay rate of Adam's second moment.", below=1)
-    adam_eps: float = flag(1e-8, "Adam's epsilon.", least=1e-30)
-    weight_decay: float = flag(0.01, "Weight decay. Biases and norms never decay.")
-    no_embedding_weight_decay: bool = flag(False, "Leave the embeddings, and so a tied output layer, out of the decay.")
-    clip_grad: float = flag(1.0, "Clip the gradient to this norm; 0 turns clipping off.")
-    use_precision_aware_optimizer: bool = flag(False, "Allow Adam's moments to be stored in bf16.")
-    exp_avg_dtype: str = flag("fp32", "The type in which the first moment is stored.", choices=("fp32", "bf16"))
-    exp_avg_sq_dtype: str = flag("fp32", "The type in which the second moment is stored.", choices=("fp32", "bf16"))
-    muon_momentum: float = flag(0.9, "Decay rate of Muon's momentum.", below=1)
-    muon_use_nesterov: bool = flag(False, "Use Nesterov's form of the momentum.")
-    muon_no_split_qkv: bool = flag(False, "Orthogonalize queries, keys and values as one matrix.")
-    muon_scale_mode: str = flag(
+    adam_beta1: float = of_run(0.9, "Decay rate of Adam's first moment.", below=1)
+    adam_beta2: float = of_run(0.999, "Decay rate of Adam's second moment.", below=1)
+    adam_eps: float = of_run(1e-8, "Adam's epsilon.", least=1e-30)
+    weight_decay: float = of_run(0.01, "Weight decay. Biases and norms never decay.")
+    no_embedding_weight_decay: bool = of_run(
+        False, "Leave the embeddings, and so a tied output layer, out of the decay."
+    )
+    clip_grad: float = of_run(1.0, "Clip the gradient to this norm; 0 turns clipping off.", negative_is_zero=True)
+    use_precision_aware_optimizer: bool = of_run(False, "Allow Adam's moments to be stored in bf16.")
+    exp_avg_dtype: str = of_run("fp32", "The type in which the first moment is stored.", choices=("fp32", "bf16"))
+    exp_avg_sq_dtype: str = of_run("fp32", "The type in which the second moment is stored.", choices=("fp32", "bf16"))
+    muon_momentum: float = of_run(0.9, "Decay rate of Muon's momentum.", below=1)
+    muon_use_nesterov: bool = of_run(False, "Use Nesterov's form of the momentum.")
+    muon_no_split_qkv: bool = of_run(False, "Orthogonalize queries, keys and values as one matrix.")
+    muon_scale_mode: str = of_run(
         "spectral",
         "Scale each update by sqrt(max(rows, columns)), sqrt(rows / columns), or sqrt(max(1, rows / columns)).",
         choices=("spectral", "unit_rms_norm", "shape_scaling"),
     )
-    muon_extra_scale_factor: float = flag(
+    muon_extra_scale_factor: float = of_run(
         1.0, "Also scale each update by this. With 0.2 and spectral, AdamW's learning rate suits Muon."
     )
-    muon_num_ns_steps: int = flag(5, "Number of Newton-Schulz iterations.", below=100)
-    muon_fp32_matmul_prec: str = flag(
+    muon_coefficient_type: str = of_run(
+        "quintic",
+        "The coefficients of the Newton-Schulz iterations. simple has those of torch.optim.Muon.",
+        choices=("simple", "quintic", "polar_express", "aol"),
+    )
+    muon_num_ns_steps: int = of_run(5, "Number of Newton-Schulz iterations.", below=100)
+    muon_fp32_matmul_prec: str = of_run(
         "",
         "Iterate in bf16 (low, medium) or in fp32 (high, highest). By default only an fp32 run uses fp32.",
         choices=("low", "medium", "high", "highest"),
     )
-    muon_tp_mode: str = flag(
+    muon_tp_mode: str = of_run(
         "duplicated",
         "Accepted for Megatron-LM's scripts. Matrices are always orthogonalized whole.",
         choices=("blockwise", "duplicated", "distributed"),
@@ -185,50 +227,81 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Schedule:
-    lr: float | None = flag(None, "Peak learning rate. Required.")
-    min_lr: float = flag(0.0, "Learning rate at the end of the decay.")
-    decoupled_lr: float | None = flag(None, "Peak learning rate of the word embedding and the output layer.")
-    decoupled_min_lr: float | None = flag(
+    lr: float | None = of_run(None, "Peak learning rate. Required.")
+    min_lr: float = of_run(0.0, "Learning rate at the end of the decay.")
+    decoupled_lr: float | None = of_run(None, "Peak learning rate of the word embedding and the output layer.")
+    decoupled_min_lr: float | None = of_run(
         None, "Final learning rate of the word embedding and the output layer. The default is --min-lr."
     )
-    lr_decay_style: str = flag(
+    lr_decay_style: str = of_run(
         "linear", "Shape of the decay.", choices=("constant", "linear", "cosine", "inverse-square-root", "WSD")
     )
-    lr_decay_iters: int = flag(0, "The iteration at which the decay ends. The default is the run's last.")
-    lr_decay_samples: int = flag(0, "The sample at which the decay ends, with --train-samples.")
-    lr_warmup_iters: int = flag(0, "Iterations of linear warm-up.", least=0)
-    lr_warmup_samples: int = flag(0, "Samples of linear warm-up, with --train-samples.", least=0)
-    lr_warmup_fraction: float | None = flag(
-        None, "Length of the warm-up, as a fraction of the decay's length.", below=1
+    lr_decay_iters: int = of_run(
+        0, "The iteration at which the decay ends. The default is the run's last.", replaces=("lr_decay_samples",)
     )
-    lr_warmup_init: float = flag(0.0, "Learning rate at the start of the warm-up.")
-    lr_wsd_decay_iters: int = flag(0, "Iterations in WSD's final decay.")
-    lr_wsd_decay_samples: int = flag(0, "Samples in WSD's final decay, with --train-samples.")
-    lr_wsd_decay_style: str = flag(
+    lr_decay_samples: int = of_run(
+        0, "The sample at which the decay ends, with --train-samples.", replaces=("lr_decay_iters",)
+    )
+    lr_warmup_iters: int = of_run(
+        0, "Iterations of linear warm-up.", least=0, replaces=("lr_warmup_samples", "lr_warmup_fraction")
+    )
+    lr_warmup_samples: int = of_run(
+        0,
+        "Samples of linear warm-up, with --train-samples.",
+        least=0,
+        replaces=("lr_warmup_iters", "lr_warmup_fraction"),
+    )
+    lr_warmup_fraction: float | None = of_run(
+        None,
+        "Length of the warm-up, as a fraction of the decay's length.",
+        below=1,
+        replaces=("lr_warmup_iters", "lr_warmup_samples"),
+    )
+    lr_warmup_init: float = of_run(0.0, "Learning rate at the start of the warm-up.")
+    lr_wsd_decay_iters: int = of_run(0, "Iterations in WSD's final decay.", replaces=("lr_wsd_decay_samples",))
+    lr_wsd_decay_samples: int = of_run(
+        0, "Samples in WSD's final decay, with --train-samples.", replaces=("lr_wsd_decay_iters",)
+    )
+    lr_wsd_decay_style: str = of_run(
         "exponential", "Shape of WSD's final decay.", choices=("exponential", "linear", "cosine", "minus_sqrt")
     )
-    override_opt_param_scheduler: bool = flag(False, "On a resume, follow the given schedule without printing a note.")
-    use_checkpoint_opt_param_scheduler: bool = flag(False, "On a resume, keep the checkpoint's schedule.")
+    override_opt_param_scheduler: bool = of_start(
+        False, "On a resume, let another length of the run move a decay that has begun."
+    )
+    use_checkpoint_opt_param_scheduler: bool = of_start(False, "On a resume, keep the checkpoint's schedule.")
+
+    def decay_end(self, batch: Batch) -> int:
+        """In the unit of the run's length, as is `warmup`."""
+        return self.lr_decay_iters or self.lr_decay_samples or batch.train_iters or batch.train_samples
+
+    def warmup(self, batch: Batch) -> float:
+        return self.lr_warmup_iters or self.lr_warmup_samples or (self.lr_warmup_fraction or 0) * self.decay_end(batch)
 
 
 @dataclass(frozen=True)
 class Precision:
-    bf16: bool = flag(False, "Compute in bfloat16 over fp32 master weights.")
-    fp16: bool = flag(False, "Compute in float16 over fp32 master weights, with loss scaling.")
-    loss_scale: float | None = flag(None, "A fixed fp16 loss scale, in place of the dynamic one.", least=1e-30)
-    initial_loss_scale: float = flag(2.0**32, "Initial value of the dynamic loss scale.", least=1e-30)
-    min_loss_scale: float = flag(1.0, "Lowest value of the dynamic loss scale.", least=1e-30)
-    loss_scale_window: int = flag(1000, "Iterations without overflow after which the scale doubles.")
-    hysteresis: int = flag(2, "Number of overflows after which the loss scale halves.")
-    accumulate_allreduce_grads_in_fp32: bool = flag(False, "Sum gradients in fp32. This is already the default.")
-    grad_reduce_in_bf16: bool = flag(False, "Sum gradients in bf16, to halve their traffic.")
-    calculate_per_token_loss: bool = flag(False, "Average the loss over the global batch's tokens. This is always on.")
-    fp8_format: str = flag(
+    bf16: bool = of_run(False, "Compute in bfloat16 over fp32 master weights.", replaces=("fp16",))
+    fp16: bool = of_run(False, "Compute in float16 over fp32 master weights, with loss scaling.", replaces=("bf16",))
+    loss_scale: float | None = of_run(None, "A fixed fp16 loss scale, in place of the dynamic one.", least=1e-30)
+    initial_loss_scale: float = of_run(2.0**32, "Initial value of the dynamic loss scale.", least=1e-30)
+    min_loss_scale: float = of_run(1.0, "Lowest value of the dynamic loss scale.", least=1e-30)
+    loss_scale_window: int = of_run(1000, "Iterations without overflow after which the scale doubles.")
+    hysteresis: int = of_run(2, "Number of overflows after which the loss scale halves.")
+    accumulate_allreduce_grads_in_fp32: bool = of_run(
+        False, "Sum gradients in fp32. This is already the default.", replaces=("grad_reduce_in_bf16",)
+    )
+    grad_reduce_in_bf16: bool = of_run(
+        False, "Sum gradients in bf16, to halve their traffic.", replaces=("accumulate_allreduce_grads_in_fp32",)
+    )
+    calculate_per_token_loss: bool = of_run(
+        False, "Average the loss over the global batch's tokens. This is always on."
+    )
+    fp8_format: str = of_run(
         "",
         "Run the blocks' dense matmuls in FP8. e4m3 uses E4M3 throughout, and hybrid uses E5M2 for gradients.",
         choices=("e4m3", "hybrid"),
     )
-    fp8_recipe: str = flag(
+    fp8_recipe: str = of_run(
         "delayed",
         "How FP8 tensors are scaled. delayed runs as tensorwise.",
         choices=("delayed", "tensorwise", "blockwise", "mxfp8"),
@@ -246,47 +319,49 @@ class Precision:
 
 @dataclass(frozen=True)
 class Parallel:
-    nproc: int = flag(0, "Start this many ranks on this machine.", below=257)
-    distributed_backend: str = flag(
+    nproc: int = of_start(0, "Start this many ranks on this machine.", below=257)
+    distributed_backend: str = of_start(
         "",
         "gloo trains on CPUs even where there is a GPU. nccl uses the GPUs if there are any.",
         choices=("nccl", "gloo"),
     )
-    auto_parallel: bool = flag(False, "Take the planner's best layout for the ranks at hand, keeping the flags given.")
-    tensor_model_parallel_size: int = flag(
+    auto_parallel: bool = of_start(
+        False, "Take the planner's best layout for the ranks at hand, keeping the flags given."
+    )
+    tensor_model_parallel_size: int = of_start(
         1, "Tensor parallelism (TP): the number of ranks that each layer is split over."
     )
-    sequence_parallel: bool = flag(False, "Split norms, dropout and the residual stream over the TP ranks too.")
-    tp_comm_overlap: bool = flag(False, "Run sequence parallelism's transfers in pieces, beside their matmuls.")
-    pipeline_model_parallel_size: int = flag(
+    sequence_parallel: bool = of_start(False, "Split norms, dropout and the residual stream over the TP ranks too.")
+    tp_comm_overlap: bool = of_start(False, "Run sequence parallelism's transfers in pieces, beside their matmuls.")
+    pipeline_model_parallel_size: int = of_start(
         1, "Pipeline parallelism (PP): the number of stages that the layers are split over."
     )
-    num_virtual_stages_per_pipeline_rank: int = flag(
+    num_virtual_stages_per_pipeline_rank: int = of_start(
         1, "Interleave the pipeline, with this many chunks on each rank (VPP)."
     )
-    num_layers_per_virtual_pipeline_stage: int = flag(0, "Interleave the pipeline, in chunks of this many layers.")
-    decoder_first_pipeline_num_layers: int = flag(0, "Layers on the first stage, where it differs from the rest.")
-    decoder_last_pipeline_num_layers: int = flag(0, "Layers on the last stage, where it differs from the rest.")
-    account_for_embedding_in_pipeline_split: bool = flag(False, "Count the embedding as a layer when splitting.")
-    account_for_loss_in_pipeline_split: bool = flag(False, "Count the loss as a layer when splitting.")
-    no_overlap_p2p_communication: bool = flag(
+    num_layers_per_virtual_pipeline_stage: int = of_start(0, "Interleave the pipeline, in chunks of this many layers.")
+    decoder_first_pipeline_num_layers: int = of_start(0, "Layers on the first stage, where it differs from the rest.")
+    decoder_last_pipeline_num_layers: int = of_start(0, "Layers on the last stage, where it differs from the rest.")
+    account_for_embedding_in_pipeline_split: bool = of_start(False, "Count the embedding as a layer when splitting.")
+    account_for_loss_in_pipeline_split: bool = of_start(False, "Count the loss as a layer when splitting.")
+    no_overlap_p2p_communication: bool = of_start(
         False, "Wait for each of the pipeline's sends, and batch them on GPUs. Try it if a pipeline hangs."
     )
-    context_parallel_size: int = flag(
+    context_parallel_size: int = of_start(
         1, "Context parallelism (CP): the number of ranks that each sample's tokens are split over."
     )
-    cp_comm_type: tuple[str, ...] = flag(
+    cp_comm_type: tuple[str, ...] = of_start(
         (),
         "a2a exchanges tokens for heads, and allgather gathers the keys. The default is a2a where the heads divide.",
         choices=("a2a", "allgather", "all_gather", "p2p", "a2a+p2p"),
     )
-    expert_model_parallel_size: int = flag(
+    expert_model_parallel_size: int = of_start(
         1, "Expert parallelism (EP): the number of ranks that each layer's experts are split over."
     )
-    use_distributed_optimizer: bool = flag(False, "Shard the optimizer over the DP ranks: --zero-stage 1.")
-    overlap_grad_reduce: bool = flag(False, "Reduce gradients during the backward pass.")
-    overlap_param_gather: bool = flag(False, "Gather the updated weights during the next forward pass.")
-    ddp_bucket_size: int = flag(
+    use_distributed_optimizer: bool = of_start(False, "Shard the optimizer over the DP ranks: --zero-stage 1.")
+    overlap_grad_reduce: bool = of_start(False, "Reduce gradients during the backward pass.")
+    overlap_param_gather: bool = of_start(False, "Gather the updated weights during the next forward pass.")
+    ddp_bucket_size: int = of_start(
         0, "Number of parameters in each overlapped transfer. The default is 40 million or more."
     )
 
@@ -332,39 +407,39 @@ class Parallel:
 
 @dataclass(frozen=True)
 class Memory:
-    zero_stage: int = flag(
+    zero_stage: int = of_start(
         0,
         "Shard over DP. Stage 1 shards the optimizer, 2 also the gradients, and 3 also the weights.",
         choices=(0, 1, 2, 3),
         least=0,
     )
-    zero_shard_size: int = flag(
+    zero_shard_size: int = of_start(
         0, "At stages 2 and 3, shard within groups of this many DP ranks. By default all ranks form one group."
     )
-    cpu_offload: bool = flag(False, "Keep the sharded state in host memory, and update it there.")
-    recompute_activations: bool = flag(False, "The same as --recompute-granularity selective.")
-    recompute_granularity: str = flag(
+    cpu_offload: bool = of_start(False, "Keep the sharded state in host memory, and update it there.")
+    recompute_activations: bool = of_start(False, "The same as --recompute-granularity selective.")
+    recompute_granularity: str = of_start(
         "none",
         "Recompute the cheap parts of each layer (selective), or whole layers (full).",
         choices=("none", "selective", "full"),
     )
-    recompute_method: str = flag(
+    recompute_method: str = of_start(
         "uniform",
         "Under full recomputation, recompute all layers in groups (uniform), or each chunk's first layers (block).",
         choices=("uniform", "block"),
     )
-    recompute_num_layers: int = flag(
-        1, "The number of layers in each group (uniform), or recomputed in each chunk (block)."
+    recompute_num_layers: int = of_start(
+        1, "The number of layers in each group (uniform), or recomputed in each chunk (block).", least=0
     )
 
 
 @dataclass(frozen=True)
 class Kernels:
-    transformer_impl: str = flag(
+    transformer_impl: str = of_run(
         "local", "Use our own layers (local), or Transformer Engine's.", choices=("local", "transformer_engine")
     )
-    compile: bool | None = flag(None, "Use torch.compile. By default it is on for a GPU and off for a CPU.")
-    deterministic_mode: bool = flag(False, "Use only kernels that repeat bit for bit.")
+    compile: bool | None = of_start(None, "Use torch.compile. By default it is on for a GPU and off for a CPU.")
+    deterministic_mode: bool = of_run(False, "Use only kernels that repeat bit for bit.")
 
     @property
     def te(self) -> bool:
@@ -377,97 +452,138 @@ class Kernels:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    save: str = path("", "Write checkpoints in this folder: at each interval, on a stop, and at the end.")
-    save_interval: int = flag(0, "Iterations between checkpoints.")
-    keep_checkpoints: int = flag(0, "Keep only this many of the newest checkpoints. By default all are kept.")
-    save_retain_interval: int = flag(
+    save: str = of_start(
+        "", "Write checkpoints in this folder: at each interval, on a stop, and at the end.", path=True
+    )
+    save_interval: int = of_run(0, "Iterations between checkpoints.")
+    save_interval_in_mins: float | None = of_run(
+        None,
+        "Minutes between checkpoints that only guard against a crash. The default is 30 without --save-interval.",
+        least=1e-6,
+    )
+    keep_checkpoints: int = of_run(
+        0, "Of the checkpoints that are saved under this flag, keep only this many. By default all are kept."
+    )
+    save_retain_interval: int = of_run(
         0, "Keep the checkpoints at multiples of this iteration. Of the others, keep --keep-checkpoints, or else one."
     )
-    async_save: bool = flag(False, "Go on training while a checkpoint is written, from a copy in host memory.")
-    no_save_optim: bool = flag(False, "Leave Adam's state out of checkpoints.")
-    save_wgrads_interval: int = flag(0, "Iterations between saves of every weight's gradient, in wgrads/ under --save.")
-    ckpt_format: str = flag(
+    async_save: bool = of_start(False, "Go on training while a checkpoint is written, from a copy in host memory.")
+    no_save_optim: bool = of_start(False, "Leave Adam's state out of checkpoints.")
+    save_wgrads_interval: int = of_start(
+        0, "Iterations between saves of every weight's gradient, in wgrads/ under --save."
+    )
+    ckpt_format: str = of_start(
         "torch_dist",
         "Checkpoints are always torch_dist; another value gets a note.",
         choices=("torch_dist", "torch", "torch_dcp", "fsdp_dtensor", "zarr"),
     )
-    load: str = path("", "Go on from this folder's latest checkpoint. If it is --save and empty, start a new run.")
-    ckpt_step: int | None = flag(
+    load: str = of_start(
+        "", "Go on from this folder's latest checkpoint. If it is --save and empty, start a new run.", path=True
+    )
+    ckpt_step: int | None = of_start(
         None,
         "Load this iteration of --branch-from, --pretrained-checkpoint or --load, in place of the latest.",
         least=0,
     )
-    finetune: bool = flag(False, "Take only the weights from --load, and start at iteration 1.")
-    pretrained_checkpoint: str = path("", "Fine-tune from this folder while --load has no checkpoint.")
-    branch_from: str = path("", "Start a new run from this run's whole state, unless --save already has a checkpoint.")
-    eval_only: bool = flag(False, "Load, evaluate, record and exit.")
-    use_checkpoint_args: bool = flag(
-        False, "Take the model's flags from a Megatron-LM checkpoint. Our own checkpoints always supply them."
+    finetune: bool = of_start(False, "Take only the weights from --load, and start at iteration 1.")
+    pretrained_checkpoint: str = of_start("", "Fine-tune from this folder while --load has no checkpoint.", path=True)
+    branch_from: str = of_start(
+        "", "Start a new run from this run's whole state, unless --save already has a checkpoint.", path=True
     )
-    no_load_optim: bool = flag(False, "Go on with a fresh Adam state.")
-    no_load_rng: bool = flag(False, "Has no effect, since dropout follows from the seed and the iteration.")
-    exit_on_missing_checkpoint: bool = flag(False, "Refuse to start a new run, even where --load is --save.")
+    eval_only: bool = of_start(False, "Load, evaluate, record and exit.")
+    use_checkpoint_args: bool = of_start(
+        False,
+        "Refuse a Megatron-LM checkpoint that has no arguments. Those that it has always supply the model's flags.",
+    )
+    no_load_optim: bool = of_start(
+        False, "Go on with a fresh optimizer state, once. When the job restarts, it keeps its new state."
+    )
+    no_load_rng: bool = of_start(False, "Has no effect, since dropout follows from the seed and the iteration.")
+    exit_on_missing_checkpoint: bool = of_start(False, "Refuse to start a new run, even where --load is --save.")
+
+    @property
+    def clock_minutes(self) -> float | None:
+        """The longest time that a run trains without a save."""
+        return self.save_interval_in_mins or (None if self.save_interval else 30)
 
 
 @dataclass(frozen=True)
 class Faults:
-    exit_interval: int = flag(0, "Save and stop at each multiple of this iteration.")
-    exit_duration_in_mins: float | None = flag(None, "Save and stop after this long.", least=1e-6)
-    exit_margin_in_mins: float = flag(
+    exit_interval: int = of_start(0, "Save and stop at each multiple of this iteration.")
+    exit_duration_in_mins: float | None = of_start(None, "Save and stop after this long.", least=1e-6)
+    exit_margin_in_mins: float = of_start(
         5.0, "Save and stop this long before SLURM's time limit. The margin is at most a quarter of the limit."
     )
-    exit_signal: str = flag("SIGTERM", "One more signal on which to save and stop.", choices=_SIGNALS)
-    exit_signal_handler: bool = flag(False, "Save and stop on USR1, USR2, TERM, HUP or Ctrl-C. This is always on.")
-    distributed_timeout_minutes: float = flag(
+    exit_signal: str = of_start("SIGTERM", "One more signal on which to save and stop.", choices=_SIGNALS)
+    exit_signal_handler: bool = of_start(False, "Save and stop on USR1, USR2, TERM, HUP or Ctrl-C. This is always on.")
+    distributed_timeout_minutes: float = of_start(
         10.0, "End the job when a rank is silent or stuck for this long.", least=0.05, below=10**6
     )
-    spike_factor: float | None = flag(
+    spike_factor: float | None = of_run(
         None, "Skip an update whose gradient norm is this many times the recent median, and allow rollbacks.", least=1
     )
-    skip_patience: int = flag(10, "After this many skips in a row, roll back, or else end the run.")
-    max_rollbacks: int = flag(3, "The most rollbacks in the whole run, under --spike-factor.", least=0)
+    skip_patience: int = of_run(10, "After this many skips in a row, roll back, or else end the run.")
+    max_rollbacks: int = of_run(3, "The most rollbacks in the whole run, under --spike-factor.", least=0)
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    eval_interval: int = flag(1000, "Iterations between evaluations. There is also one at the end.")
-    eval_iters: int = flag(100, "Global batches in an evaluation. 0 turns evaluation off.", least=0, below=10**7)
-    eval_samples_per_source: int = flag(
+    eval_interval: int = of_run(
+        1000, "Iterations between evaluations. There is also one at the end, and with 0 only that.", least=0
+    )
+    eval_iters: int = of_run(
+        100, "Global batches in an evaluation, which set --eval-samples. 0 turns evaluation off.", least=0, below=10**7
+    )
+    eval_samples: int = of_run(
+        0,
+        "Samples in an evaluation. The default is --eval-iters global batches, as they are at the run's first start.",
+        below=10**15,
+    )
+    eval_samples_per_source: int = of_run(
         512, "The most samples on which each source's own validation loss is measured.", below=10**9
     )
-    multiple_validation_sets: bool = flag(False, "Give each source all of --eval-iters, and print each one's loss.")
-    validation_set_names: tuple[str, ...] = flag((), "A name for each validation source. The default is its path.")
-    full_validation: bool = flag(False, "Evaluate on all of the validation data, whatever --eval-iters says.")
-    eval_tasks: tuple[str, ...] = path((), "Tasks of lm-evaluation-harness to score: names, YAML files or folders.")
-    eval_tasks_interval: int = flag(0, "Iterations between scorings of the tasks. The default is --eval-interval.")
-    eval_tasks_limit: int = flag(0, "Score only this many documents of each task. By default all are scored.")
-    eval_tasks_fewshot: int | None = flag(
+    multiple_validation_sets: bool = of_run(False, "Give each source all of --eval-samples, and print each one's loss.")
+    validation_set_names: tuple[str, ...] = of_run((), "A name for each validation source. The default is its path.")
+    full_validation: bool = of_run(False, "Evaluate on all of the validation data, whatever --eval-samples says.")
+    eval_tasks: tuple[str, ...] = of_run(
+        (), "Tasks of lm-evaluation-harness to score: names, YAML files or folders.", path=True
+    )
+    eval_tasks_interval: int = of_run(0, "Iterations between scorings of the tasks. The default is --eval-interval.")
+    eval_tasks_limit: int = of_run(0, "Score only this many documents of each task. By default all are scored.")
+    eval_tasks_fewshot: int | None = of_run(
         None, "Number of solved examples before each question. The default is the task's own.", least=0, below=10**4
     )
 
 
 @dataclass(frozen=True)
 class Logging:
-    log_interval: int = flag(100, "Iterations between lines of the log.")
-    log_throughput: bool = flag(False, "Add TFLOP/s per rank to each line.")
-    log_params_norm: bool = flag(False, "Record the norm of the weights.")
-    log_layer_norms: bool = flag(False, "Record each layer's gradient, weight and update norm, at --log-interval.")
-    metrics_file: str = path("", "Append one JSON record for each iteration and event.")
-    tensorboard_dir: str = path("", "Log to TensorBoard, in this folder.")
-    wandb_project: str = flag("", "Log to Weights & Biases, in this project.")
-    wandb_exp_name: str = flag("", "The W&B run's name.")
-    wandb_entity: str = flag("", "The W&B team or user.")
-    wandb_save_dir: str = path("", "Where W&B keeps its files. The default is --save, or else the working folder.")
-    profile: bool = flag(False, "Write a PyTorch trace of some iterations, and print where their time went.")
-    profile_step_start: int = flag(10, "The trace starts after this iteration.", least=0)
-    profile_step_end: int = flag(12, "The trace ends with this iteration.")
-    profile_ranks: tuple[int, ...] = flag((0,), "The ranks to trace.", least=0)
-    profile_dir: str = path("profile", "The folder for the traces.")
+    log_interval: int = of_start(100, "Iterations between lines of the log.")
+    log_throughput: bool = of_start(False, "Add TFLOP/s per rank to each line.")
+    log_params_norm: bool = of_start(False, "Record the norm of the weights.")
+    log_layer_norms: bool = of_start(False, "Record each layer's gradient, weight and update norm, at --log-interval.")
+    metrics_file: str = of_start("", "Append one JSON record for each iteration and event.", path=True)
+    tensorboard_dir: str = of_start("", "Log to TensorBoard, in this folder.", path=True)
+    wandb_project: str = of_start("", "Log to Weights & Biases, in this project.")
+    wandb_exp_name: str = of_start("", "The W&B run's name.")
+    wandb_entity: str = of_start("", "The W&B team or user.")
+    wandb_save_dir: str = of_start(
+        "", "Where W&B keeps its files. The default is --save, or else the working folder.", path=True
+    )
+    profile: bool = of_start(False, "Write a PyTorch trace of some iterations, and print where their time went.")
+    profile_step_start: int = of_start(10, "The trace starts after this iteration.", least=0)
+    profile_step_end: int = of_start(12, "The trace ends with this iteration.")
+    profile_ranks: tuple[int, ...] = of_start((0,), "The ranks to trace.", least=0)
+    profile_dir: str = of_start("profile", "The folder for the traces.", path=True)
 
 
 @dataclass(frozen=True)
 class Extensions:
-    plugin: tuple[str, ...] = path((), "Python files or modules with your own parts, loss terms, metrics and flags.")
+    plugin: tuple[str, ...] = of_start(
+        (), "Python files or modules with your own parts, loss terms, metrics and flags.", path=True
+    )
+    accept_plugins: str = of_start(
+        "", "Load a checkpoint with plugins other than its own. Give the digest that the error names."
+    )
 
 
 @dataclass(frozen=True)
@@ -558,5 +674,6 @@ YARN_FLAGS = ("rotary_scaling_factor", *(name for name in FLAGS if "yarn" in nam
 STRETCH_FLAGS: tuple[str, ...] = ("rotary_base", "window_rotary_base", "use_rope_scaling", "rope_scaling_factor")
 STRETCH_FLAGS += ("rotary_seq_len_interpolation_factor", "rope_type", *YARN_FLAGS)
 MUON_FLAGS = tuple(name for name in FLAGS if name.startswith("muon_"))
+DATA_FLAGS = (*_ALL_SPLITS, *_BY_SPLIT)
 EXPERT_FLAGS = tuple(name for name in FLAGS if name.startswith("moe_"))
 LATENT_FLAGS = tuple(name for name in FLAGS if name.endswith(("_lora_rank", "_head_dim", "latent_norm_epsilon")))

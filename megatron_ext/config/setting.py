@@ -13,6 +13,8 @@ class Setting:
     origin: str = ""
     # A config file's way to say that the flag is not given.
     unset: bool = False
+    # `--no-X`, for a flag that takes a value.
+    off: bool = False
 
 
 @dataclass
@@ -22,6 +24,10 @@ class Parsed:
     notes: list[str] = field(default_factory=list)
     # Flags that were given with a bad value. They are not reported a second time, as missing.
     failed: set[str] = field(default_factory=set)
+    # Those of the values that come from a checkpoint.
+    inherited: dict[str, Any] = field(default_factory=dict)
+    # Flags that take a value and were turned off. They have their default, and are not inherited.
+    turned_off: set[str] = field(default_factory=set)
 
 
 def field_name(key: str) -> str:

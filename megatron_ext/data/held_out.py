@@ -53,7 +53,7 @@ class Selection:
 
     def __init__(self, held_out: HeldOut, split: str, config: Config, seed: int) -> None:
         self.held_out, self.split, self._config, self._seed = held_out, split, config, seed
-        self._total = config.evaluation.eval_iters * config.batch.global_batch_size
+        self._total = config.evaluation.eval_samples
         self._is_full = config.evaluation.full_validation and split == "valid"
 
     @cached_property

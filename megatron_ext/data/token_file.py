@@ -130,7 +130,9 @@ class TokenFile:
 
     def document_offset(self, document: int) -> int:
         """The index of a document's first token. Document `documents` is the end."""
-        sequence = int(self.document_starts(document, 1)[0])
+        return self.sequence_offset(int(self.document_starts(document, 1)[0]))
+
+    def sequence_offset(self, sequence: int) -> int:
         if not 0 <= sequence <= self.sequences:
             raise self._damaged()
         offset = (

@@ -4,7 +4,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from megatron_ext.checkpoint.manifest import CARRIED_FOLDER, plugin_fields
+from megatron_ext.checkpoint.manifest import CARRIED_FOLDER
+from megatron_ext.checkpoint.plugin_records import records_of
 from megatron_ext.checkpoint.start import Start
 from megatron_ext.common.errors import InputError
 from megatron_ext.config.schema import Config, Model
@@ -31,7 +32,7 @@ def export_line(config: Config, tokenizer: Tokenizer, start: Start) -> str:
     if start.path:
         with suppress(InputError):  # it has none, or the load will tell of the damage
             original = read_json_object(start.path / CARRIED_FOLDER / carried.CONFIG)
-    needed = [name for name, plugin in plugin_fields(config).items() if plugin["needed"]]
+    needed = [name for name, plugin in records_of(config).items() if plugin["needed"]]
     try:
         return f"`export-hf` gives a {export_form(config.model, tokenizer, original, needed)[0].class_name}"
     except InputError as error:

@@ -1,13 +1,12 @@
 """The validation and test mixtures: those that the run began with, whatever has become of its blend."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from megatron_ext.checkpoint.manifest import Manifest
-from megatron_ext.checkpoint.start import Start
+from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.common.errors import InputError, describe_os_error
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
@@ -38,25 +37,39 @@ def held_out(
 ) -> tuple[dict[str, HeldOut], dict[str, Mixture], list[str]]:
     """What to evaluate on, what to keep in checkpoints, and what the user should know. The first two are by split."""
     splits, notes = {}, []
-    goes_on = config.checkpoint.eval_only or not start.weights_only
+    goes_on = start.way is not Way.FINETUNE
     mixtures = _first_mixtures(start.manifest, config, tokenizer, datasets) if start.manifest and goes_on else {}
     for split, word in _WORDS.items():
-        if not (sources := datasets.get(split)):
+        names = config.evaluation.validation_set_names if split == "valid" else ()
+        given = _named(datasets.get(split, []), names, mixtures.get(split, []))
+        # A run whose training data is given anew goes on measuring what it did.
+        is_wanted = given.sources or (start.trains_on and split in datasets and mixtures.get(split))
+        if not is_wanted:
             continue
-        splits[split] = given = HeldOut.of(sources, config.evaluation.validation_set_names if split == "valid" else ())
+        if given.sources:
+            splits[split] = given
         if split not in mixtures or _shares(given.stored()) == _shares(mixtures[split]):
             continue
         try:
-            splits[split] = _kept(given, mixtures[split], split, config, datasets.get("train", []))
+            splits[split] = _kept(given, mixtures[split], split, config, (given.sources or datasets["train"])[0])
             notes.append(f"the blend has changed; {split}_loss stays on the mixture that the run began with")
         except _Lost as reason:
-            notes.append(f"warning: {split}_loss is now of other {word} data, and no match for earlier ones: {reason}")
+            fate = (
+                f"is now of other {word} data, and no match for earlier ones" if given.sources else "is no longer taken"
+            )
+            notes.append(f"warning: {split}_loss {fate}: {reason}")
     if "valid" in splits:
         if "valid" in mixtures and start.manifest:
             notes += _other_samples(start.manifest.flags, config)
         notes += _cost(Selection(splits["valid"], "valid", config, 0), config)
     # A start that does not evaluate a split passes its mixture on.
     return splits, mixtures | {split: one.stored() for split, one in splits.items()}, notes
+
+
+def _named(sources: list[Source], names: Sequence[str], mixture: Mixture) -> HeldOut:
+    """A source keeps the name under which its losses have been recorded, also when its file has moved."""
+    known = {entry["identity"]: entry["name"] for entry in mixture}
+    return HeldOut.of(sources, names or [known.get(source.identity, source.name) for source in sources])
 
 
 def _first_mixtures(manifest: Manifest, config: Config, tokenizer: Tokenizer, datasets: Datasets) -> dict[str, Mixture]:
@@ -74,36 +87,22 @@ def _shares(mixture: Mixture) -> list[tuple[str, int]]:
     return [(entry["identity"], entry["weight"]) for entry in mixture]
 
 
-def _kept(given: HeldOut, mixture: Mixture, split: str, config: Config, training: list[Source]) -> HeldOut:
+def _kept(given: HeldOut, mixture: Mixture, split: str, config: Config, like: Source) -> HeldOut:
     if not mixture:
         raise _Lost("the files that the checkpoint's flags name cannot be opened")
     at_hand = {source.identity: (source, name) for source, name in zip(given.sources, given.names, strict=True)}
     is_asked_for = config.checkpoint.eval_only or getattr(config.data, f"{split}_data_path")
     if is_asked_for and not any(entry["identity"] in at_hand for entry in mixture):
         raise _Lost("the flags name none of the data that the run began with")
-    trained = defaultdict(list)
-    for source in training:
-        trained[_content(source)].append(source)
     kept = []
     for entry in mixture:
         if entry["identity"] in at_hand:
             source, name = at_hand.pop(entry["identity"])
         else:
-            source, name = _reopen(entry, given.sources[0]), entry["name"]
-            if any(_overlap(source, other) for other in trained[_content(source)]):
-                raise _Lost(f"the run now trains on what it held out of {name}")
+            source, name = _reopen(entry, like), entry["name"]
         kept.append((replace(source, weight=entry["weight"]), name))
     kept += [(replace(source, weight=0), name) for source, name in at_hand.values()]
     return HeldOut.of([source for source, _ in kept], [name for _, name in kept])
-
-
-def _content(source: Source) -> str:
-    return source.identity.partition("/")[0]
-
-
-def _overlap(first: Source, second: Source) -> bool:
-    ends = (first.first_token + first.tokens, second.first_token + second.tokens)
-    return max(first.first_token, second.first_token) < min(ends)
 
 
 def _reopen(entry: dict[str, Any], like: Source) -> Source:
@@ -114,7 +113,7 @@ def _reopen(entry: dict[str, Any], like: Source) -> Source:
     except (InputError, OSError) as error:
         raise _Lost(describe_os_error(error) if isinstance(error, OSError) else str(error)) from None
     source = replace(like, file=file, **{key: entry[key] for key in ("identity", "first_token", "tokens")})
-    if file.fingerprint() != _content(source):
+    if not source.identity.startswith(file.fingerprint()):
         raise _Lost(f"{entry['path']} now holds other tokens")
     if not source.samples_per_epoch:
         raise _Lost(f"{entry['name']} is too short for --seq-length")
@@ -124,17 +123,16 @@ def _reopen(entry: dict[str, Any], like: Source) -> Source:
 def _other_samples(stored: dict[str, Any], config: Config) -> Iterator[str]:
     now = config.flags()
     changed = [spell(name) for name in _WAY_OF_READING if stored[name] != now[name]]
-    before, after = (flags["eval_iters"] * flags["global_batch_size"] for flags in (stored, now))
-    if before != after and not now["full_validation"]:
-        changed.append(f"--eval-iters × --global-batch-size (from {before:,} to {after:,})")
+    if stored["eval_samples"] not in (0, now["eval_samples"]) and not now["full_validation"]:
+        changed.append(f"--eval-samples (from {stored['eval_samples']:,} to {now['eval_samples']:,})")
     if changed:
         yield f"warning: valid_loss is no match for earlier ones, after the change of {', '.join(changed)}"
 
 
 def _cost(selection: Selection, config: Config) -> Iterator[str]:
-    flags, asked = config.evaluation, config.evaluation.eval_iters * config.batch.global_batch_size
+    flags, asked = config.evaluation, config.evaluation.eval_samples
     if not (flags.full_validation or flags.multiple_validation_sets) and (own := selection.own.sum()) > 2 * asked:
         yield (
-            f"an evaluation reads {own:,} samples for its sources' own losses, and only {asked:,} for --eval-iters; "
+            f"an evaluation reads {own:,} samples for its sources' own losses, and only {asked:,} for valid_loss; "
             "lower --eval-samples-per-source to spend less"
         )

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from megatron_ext import validation
-from megatron_ext.checkpoint import branch, growth
-from megatron_ext.checkpoint.comparison import changes, contradictions
+from megatron_ext.checkpoint import branch, changes, decay, growth, inheritance
+from megatron_ext.checkpoint.comparison import contradictions
 from megatron_ext.checkpoint.progress import Progress
-from megatron_ext.checkpoint.start import Start, with_checkpoint
+from megatron_ext.checkpoint.start import Start, save_problems
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.files import unwritable
@@ -17,14 +17,16 @@ from megatron_ext.config.flag import spell
 from megatron_ext.config.notes import notes
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
-from megatron_ext.config.schema import Config
+from megatron_ext.config.schema import DATA_FLAGS, Config
 from megatron_ext.config.setting import Parsed
 from megatron_ext.data.datasets import SPLITS, Datasets, open_datasets
 from megatron_ext.data.held_out import HeldOut
-from megatron_ext.job import mixtures
-from megatron_ext.job.layouts import choose, require_a_model
+from megatron_ext.data.ranges import Range
+from megatron_ext.job import leaks, mixtures
+from megatron_ext.job.layouts import choose, require_a_model, waste
 from megatron_ext.planner import caveats, hardware, report
 from megatron_ext.tokenizer import Tokenizer, load_tokenizer
+from megatron_ext.validation.kernels import te_problems
 
 _MOST_SOURCES_SHOWN = 20
 
@@ -40,6 +42,10 @@ class Job:
     # By split: what evaluations read, and the mixtures as checkpoints keep them.
     held_out: dict[str, HeldOut]
     mixtures: dict[str, list[dict]]
+    # All that the run has ever held out.
+    held_out_ranges: list[Range]
+    # The rows of the summary that say where it starts, what it inherits and what it changes.
+    origin: list[tuple[str, str]]
 
     @property
     def data_digest(self) -> str:
@@ -52,17 +58,28 @@ def prepare(
     world_size: int = 1,
     machine: hardware.Machine | None = None,
     more_checks: Callable[[Config], Iterable[str]] = lambda config: (),
+    runs_here: bool = True,
 ) -> Job:
     """Raises one `InputError` with all that is wrong. `more_checks` runs once the model and the layout are sound.
 
-    --auto-parallel plans for `machine`, or else for this one.
+    --auto-parallel plans for `machine`, or else for this one. Unless the job `runs_here`, this machine may lack what
+    only GPUs need.
     """
     parsed = parse(argv)
     typed, problems = parsed.values, parsed.problems
     if world_size > 1 and typed.get("nproc", world_size) != world_size:
         problems.append(f"--nproc {typed['nproc']} starts ranks, and a launcher has started {world_size}; remove it")
-    start = with_checkpoint(parsed)
+    start = inheritance.with_checkpoint(parsed)
+    if runs_here:
+        _rehearse_without_te(parsed)
     config = resolve(parsed.values, typed.get("nproc", world_size))
+    if not (config.batch.micro_batch_size or config.parallel.auto_parallel) and (
+        size := inheritance.micro_batch_size(start, config)
+    ):
+        parsed.values["micro_batch_size"] = parsed.inherited["micro_batch_size"] = size
+        config = resolve(parsed.values, config.world_size)
+    if "load" not in parsed.failed:
+        problems += save_problems(start, config.checkpoint)
 
     require_a_model(config, parsed)
 
@@ -79,29 +96,55 @@ def prepare(
             config = _auto_parallel(config, parsed, machine)
     problems += contradictions(start, config, tokenizer)
     problems += branch.problems(start, config)
-    problems += _flag_problems(config, parsed)
+    problems += list(_flag_problems(config, parsed)) or decay.problems(start, config)
+    problems += waste(config, parsed, start)
     if _is_sized(config, "micro_batch_size") and not any(validation.layout_problems(config)):
         with collect(problems):
             problems += more_checks(config)
     if not parsed.failed.intersection(vars(config.data)):
         with collect(problems):
             datasets = _open_data(config, tokenizer)
+    problems += _inherited_data_problems(start, parsed, datasets)
     problems += mixtures.name_problems(config, datasets)
-    problems += _environment_problems(config)
+    problems += _environment_problems(config, runs_here)
     problems += _task_problems(config, tokenizer)
     if problems or tokenizer is None:
-        raise InputError(*problems)
+        raise InputError(*inheritance.with_origins(problems, parsed.inherited, start.path))
     held_out, kept, of_mixtures = mixtures.held_out(config, tokenizer, datasets, start)
+    if (found := leaks.find(config, start, datasets, held_out)).problems:
+        raise InputError(*found.problems)
     told = [
         *start.notes,
-        *changes(start, config),
+        *changes.notes(start, config, typed),
         *growth.notes(start.manifest, config),
         *_data_changes(start, datasets),
         *of_mixtures,
+        *found.notes,
         *parsed.notes,
-        *notes(config, typed),
+        *notes(config, typed, parsed.inherited),
     ]
-    return Job(config, tokenizer, datasets, start, told, held_out, kept)
+    return Job(
+        config,
+        tokenizer,
+        datasets,
+        start,
+        told,
+        held_out,
+        kept,
+        found.held_out,
+        changes.table(start, config, parsed.inherited),
+    )
+
+
+def _rehearse_without_te(parsed: Parsed) -> None:
+    """Transformer Engine runs only on GPUs. Our own layers compute the same model, so a CPU rehearses with those."""
+    config = resolve(parsed.values)
+    if not config.kernels.te or any(te_problems(config)):  # which a GPU would have too
+        return
+    is_installed = importlib.util.find_spec("transformer_engine")
+    if config.parallel.distributed_backend == "gloo" or not (is_installed or hardware.detect()):
+        parsed.values = parsed.values | {"transformer_impl": "local", "fp8_recipe": "tensorwise"}
+        parsed.notes.append("Transformer Engine needs a GPU, so on CPUs this job uses --transformer-impl local")
 
 
 def _is_sized(config: Config, *more: str) -> bool:
@@ -151,8 +194,8 @@ def _flag_problems(config: Config, parsed: Parsed) -> Iterator[str]:
     yield from validation.conflicts(config, given)
 
 
-def _environment_problems(config: Config) -> Iterator[str]:
-    if config.kernels.te and not importlib.util.find_spec("transformer_engine"):
+def _environment_problems(config: Config, runs_here: bool) -> Iterator[str]:
+    if runs_here and config.kernels.te and not importlib.util.find_spec("transformer_engine"):
         yield (
             "--transformer-impl transformer_engine needs Transformer Engine. On a machine with CUDA, run "
             "`pip install --no-build-isolation '.[te]'` in the checkout; or use --transformer-impl local"
@@ -181,9 +224,20 @@ def _task_problems(config: Config, tokenizer: Tokenizer | None) -> Iterator[str]
             yield "--eval-tasks needs a tokenizer that reads text; give --tokenizer-model"
 
 
+def _inherited_data_problems(start: Start, parsed: Parsed, datasets: Datasets) -> Iterator[str]:
+    """A path that the user has not given again must lead to the tokens that it did."""
+    naming = [
+        name for name in DATA_FLAGS if name in parsed.inherited and name not in ("valid_data_path", "test_data_path")
+    ]
+    if naming and start.progress and (read := start.progress["position"]["weights"]):
+        files = {identity.partition("/")[0] for identity in read}
+        if others := [s.name for s in datasets.get("train", ()) if s.identity.partition("/")[0] not in files]:
+            yield f"{others[0]} is not what the run has read; give {spell(naming[0])} with its data, or with the new"
+
+
 def _data_changes(start: Start, datasets: Datasets) -> Iterator[str]:
-    if start.manifest and start.manifest.progress and not start.weights_only:
-        position = start.manifest.progress["position"]
+    if start.progress:
+        position = start.progress["position"]
         known = position["taken"] | position["weights"]
         if new := [source.name for source in datasets.get("train", ()) if source.identity not in known]:
             more = f" and {len(new) - 3} more" if len(new) > 3 else ""

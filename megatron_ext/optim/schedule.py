@@ -17,8 +17,7 @@ class LearningRate:
     def __init__(self, schedule: Schedule, batch: Batch) -> None:
         # Counting iterations, not their samples, keeps the curve when a resumed run changes its batch size.
         self._by_iteration = bool(batch.train_iters)
-        decay = schedule.lr_decay_iters or schedule.lr_decay_samples or batch.train_iters or batch.train_samples
-        warmup = schedule.lr_warmup_iters or schedule.lr_warmup_samples or (schedule.lr_warmup_fraction or 0) * decay
+        decay, warmup = schedule.decay_end(batch), schedule.warmup(batch)
         self._formulas = OptimizerParamScheduler(
             SimpleNamespace(param_groups=[]),
             init_lr=schedule.lr_warmup_init,
@@ -48,9 +47,9 @@ class LearningRate:
 
 def rate_jump(start: Start, config: Config) -> Iterator[str]:
     """A note, if the next update's rate is not what the checkpoint's own schedule would give."""
-    if not (start.manifest and start.manifest.progress) or start.weights_only or config.checkpoint.eval_only:
+    if not (start.trains_on and start.manifest and start.progress):
         return
-    point = start.manifest.progress["iteration"], start.manifest.progress["consumed_samples"]
+    point = start.progress["iteration"], start.progress["consumed_samples"]
     before = LearningRate(start.manifest.section(Schedule), start.manifest.section(Batch)).after(*point)
     now = LearningRate(config.schedule, config.batch).after(*point)
     for name, old, new in zip(("the learning rate", "the embedding's learning rate"), before, now, strict=True):

@@ -41,6 +41,7 @@ class Run:
         self.recorder = Recorder(self.trainer, reporter, self.stopping.started)
         self.profiler = Profiler(job.config.logging, world, reporter)
         self.stop_reason: str | None = None
+        self._is_overdue = False
         # What kept a rank from reading its data. It is raised once the run is saved.
         self.fault: RunError | None = None
 
@@ -58,7 +59,7 @@ class Run:
             if guard.exhausted(self.progress, self.config.faults):
                 self._roll_back()
             else:
-                self.recorder.saved(self.checkpoints.save_if_due(self.progress))
+                self.recorder.saved(self.checkpoints.save_if_due(self.progress, self._is_overdue))
                 if not self.stop_reason:
                     self._evaluate_when_due()
         return self._finish()
@@ -89,9 +90,13 @@ class Run:
         scale = progress.loss_scale.value if progress.loss_scale else 1.0
         ballot = self.stopping.ballot(config.faults, self.recorder.step_seconds)
         measures = self.trainer.compute_gradients(
-            rows, samples, progress.iteration + 1, scale, lambda: (draw is None, *ballot())
+            rows,
+            samples,
+            progress.iteration + 1,
+            scale,
+            lambda: (draw is None, self.checkpoints.is_overdue(), *ballot()),
         )
-        unread, *votes = measures.flags
+        unread, is_overdue, *votes = measures.flags
         if unread:
             self._stop_for_fault(self.feed)
         if self.fault or draw is None:
@@ -108,6 +113,8 @@ class Run:
         progress.loss_scale = loss_scale.next_scale(progress.loss_scale, config.precision, not measures.finite)
         progress.advance(draw)
         self.stop_reason = self.stopping.decide(votes, progress.iteration, config.faults)
+        # The save at a stop or at the end is kept for longer than one by the clock.
+        self._is_overdue = is_overdue and not self.stop_reason and progress.iteration < self.last
 
         if skip:
             self.recorder.skip(progress, skip, list(Sampler(self.job.datasets["train"], draw.after).describe(draw)))
@@ -123,7 +130,8 @@ class Run:
     def _evaluate_when_due(self) -> None:
         iteration, interval = self.progress.iteration, self.config.evaluation.eval_interval
         for kind, every in (("valid", interval), ("tasks", self.config.evaluation.eval_tasks_interval or interval)):
-            if iteration < self.last and iteration % every == 0 and not self._evaluate(kind, heeds_time_limit=True):
+            is_due = every and iteration < self.last and iteration % every == 0
+            if is_due and not self._evaluate(kind, heeds_time_limit=True):
                 return
 
     def _finish(self) -> int:
@@ -146,10 +154,11 @@ class Run:
 
     def _roll_back(self) -> None:
         troubled = self.progress
-        if obstacle := guard.why_no_rollback(troubled, self.config.faults, self.checkpoints.can_roll_back()):
+        start = self.checkpoints.rollback_start(troubled)
+        if (obstacle := guard.why_no_rollback(troubled, self.config.faults, bool(start))) or not start:
             # With no save: the weights may be what went wrong, and must not displace a checkpoint from before.
             raise RunError(obstacle)
-        self.progress = self.checkpoints.roll_back(troubled)
+        self.progress = self.checkpoints.roll_back(start, troubled)
         self.recorder.rollback(troubled.iteration, self.progress)
         self.feed.close()
         self.feed = self._training_feed()

@@ -44,8 +44,8 @@ def summary(job: Job, trainer: Trainer, progress: Progress, origin: Path | None)
             + (f"; ramped up from {config.batch.rampup_batch_size[0]}" if config.batch.rampup_batch_size else "")
         ),
     }
-    if origin:
-        lines["start"] = f"{'the weights of' if job.start.weights_only else 'after'} {origin}"
+    # The latest checkpoint may have proved damaged.
+    start = [("start", f"{job.start.way.value} {origin}"), *job.origin[1:]] if origin else []
     if parent := job.start.parent:
         lines["branch"] = "of run {run_id}, at iteration {iteration:,}".format(**parent)
     notes = list(job.notes)
@@ -64,7 +64,7 @@ def summary(job: Job, trainer: Trainer, progress: Progress, origin: Path | None)
             notes.append("--cpu-offload saves nothing without a GPU: the same code runs, in the same memory")
     return "\n".join(
         [
-            text.table([*lines.items()], ""),
+            text.table([*lines.items(), *start], ""),
             holdings,
             *data_table(job, progress),
             *(f"note: {note}" for note in notes),

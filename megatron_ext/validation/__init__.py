@@ -12,6 +12,7 @@ from megatron_ext.validation.layout import (
     world_problems,
 )
 from megatron_ext.validation.model import MODEL_REQUIRED, model_problems
+from megatron_ext.validation.waste import waste_problems
 
 __all__ = [
     "MODEL_REQUIRED",
@@ -26,5 +27,6 @@ __all__ = [
     "recompute_problems",
     "schedule_problems",
     "tensor_problems",
+    "waste_problems",
     "world_problems",
 ]

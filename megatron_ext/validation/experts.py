@@ -49,7 +49,7 @@ def latent_problems(model: Model) -> Iterator[str]:
 
 def balance_problems(config: Config) -> Iterator[str]:
     kinds, weights = config.loss.moe_router_load_balancing_type, config.loss.moe_aux_loss_coeff
-    if len(kinds) != len(weights):
+    if config.model.num_experts and len(kinds) != len(weights):
         yield f"give one --moe-aux-loss-coeff for each --moe-router-load-balancing-type: {' '.join(kinds)}"
 
 

@@ -19,7 +19,7 @@ def schedule_problems(config: Config) -> Iterator[str]:
         yield "give the length of the run once: --train-iters or --train-samples"
         return
     unit, other = ("iters", "samples") if batch.train_iters else ("samples", "iters")
-    for stem in ("lr_decay", "lr_warmup", "lr_wsd_decay"):
+    for stem in ("lr_decay", "lr_warmup", *["lr_wsd_decay"] * (schedule.lr_decay_style == "WSD")):
         if getattr(schedule, f"{stem}_{other}"):
             yield f"{spell(f'{stem}_{other}')} does not go with --train-{unit}; use {spell(f'{stem}_{unit}')}"
     if 0 < batch.train_samples < (first := (batch.rampup_batch_size or (batch.global_batch_size,))[0]):
@@ -30,7 +30,7 @@ def schedule_problems(config: Config) -> Iterator[str]:
     if 0 < decay <= warmup:
         yield f"--lr-decay-{unit} {decay} includes the warm-up, so it must exceed --lr-warmup-{unit} {warmup}"
     if schedule.lr_decay_style == "WSD" and not getattr(schedule, f"lr_wsd_decay_{unit}"):
-        yield f"--lr-decay-style WSD needs --lr-wsd-decay-{unit}"
+        yield f"--lr-decay-style WSD needs --lr-wsd-decay-{unit} above 0; for no decay, use --lr-decay-style constant"
     floor = "min_lr" if schedule.decoupled_min_lr is None else "decoupled_min_lr"
     for low, high in (("min_lr", "lr"), ("lr_warmup_init", "lr"), (floor, "decoupled_lr")):
         if getattr(schedule, high) is not None and getattr(schedule, low) > getattr(schedule, high):
@@ -43,7 +43,6 @@ def conflicts(config: Config, given: Collection[str]) -> Iterator[str]:
     saving = config.checkpoint
     rules = {
         "--bf16 and --fp16 exclude each other; give one": precision.bf16 and precision.fp16,
-        "--grad-reduce-in-bf16 needs --bf16": precision.grad_reduce_in_bf16 and not precision.bf16,
         "--grad-reduce-in-bf16 and --accumulate-allreduce-grads-in-fp32 exclude each other; give one": (
             precision.grad_reduce_in_bf16 and precision.accumulate_allreduce_grads_in_fp32
         ),
@@ -54,8 +53,9 @@ def conflicts(config: Config, given: Collection[str]) -> Iterator[str]:
         "--tp-comm-overlap needs --sequence-parallel, whose transfers it hides": (
             parallel.tp_comm_overlap and parallel.tp > 1 and not parallel.sequence_parallel
         ),
-        "--min-loss-scale exceeds --initial-loss-scale; lower it": precision.min_loss_scale
-        > precision.initial_loss_scale,
+        "--min-loss-scale exceeds --initial-loss-scale; lower it": (
+            precision.fp16 and not precision.loss_scale and precision.min_loss_scale > precision.initial_loss_scale
+        ),
         "--exp-avg-dtype and --exp-avg-sq-dtype need --use-precision-aware-optimizer": (
             "bf16" in (optimizer.exp_avg_dtype, optimizer.exp_avg_sq_dtype)
             and not optimizer.use_precision_aware_optimizer
@@ -73,14 +73,12 @@ def conflicts(config: Config, given: Collection[str]) -> Iterator[str]:
         "--eval-only has nothing to do with --eval-iters 0; raise it": (
             config.checkpoint.eval_only and not (config.evaluation.eval_iters or config.evaluation.eval_tasks)
         ),
-        "--eval-iters 0 turns off the evaluation that --full-validation asks for; remove one": (
-            config.evaluation.full_validation and not config.evaluation.eval_iters
-        ),
         "--mock-data has no end for --full-validation to reach; remove one": (
             config.evaluation.full_validation and config.data.mock_data
         ),
         "--save-retain-interval must be a multiple of --save-interval; give both": (
-            saving.save_retain_interval
+            saving.save
+            and saving.save_retain_interval
             and (not saving.save_interval or saving.save_retain_interval % saving.save_interval)
         ),
         "--profile-step-end must be above --profile-step-start": (

@@ -26,7 +26,7 @@ def te_problems(config: Config) -> Iterator[str]:
         "--tp-comm-overlap": config.parallel.tp_comm_overlap and config.parallel.tp > 1,
         "--num-experts": model.num_experts,
         "--multi-latent-attention": model.multi_latent_attention,
-        "--rope-type yarn": model.rope and model.rope_type == "yarn",
+        "--rope-type yarn": model.rope and model.yarn,
         f"--norm-placement {model.norm_placement}": model.norm_placement != "pre",
         "--qk-layernorm-across-heads": model.qk_layernorm_across_heads,
         "--parallel-residual": model.parallel_residual,

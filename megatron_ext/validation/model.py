@@ -60,7 +60,7 @@ def _rope_problems(model: Model) -> Iterator[str]:
     stretches = {
         "--use-rope-scaling": model.use_rope_scaling,
         "--rotary-seq-len-interpolation-factor": model.rotary_seq_len_interpolation_factor,
-        "--rope-type yarn": model.rope_type == "yarn" and model.rotary_scaling_factor > 1,
+        "--rope-type yarn": model.yarn,
     }
     if model.rope and len(chosen := [flag for flag, is_set in stretches.items() if is_set]) > 1:
         yield f"{' and '.join(chosen)} each stretch RoPE; give one"

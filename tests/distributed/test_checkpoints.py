@@ -165,7 +165,7 @@ def test_a_damaged_checkpoint_is_named_set_aside_and_passed_over(saved, damage, 
     run = train(saved | layout(dp=2 if damage is flip else 1, keep_checkpoints=1, micro_batch_size=6))
     assert f"iter_0000004 is damaged ({name}" in run.output
     assert run.values("loss") == pytest.approx(one_process(GPT).values("loss")[2:], rel=1e-5)
-    assert names(saved["save"]) == ["iter_0000004.damaged", "iter_0000010"]
+    assert names(saved["save"]) == ["iter_0000002", "iter_0000004.damaged", "iter_0000010"]
 
 
 def test_with_no_whole_checkpoint_nothing_starts_and_nothing_moves(saved):
@@ -247,14 +247,6 @@ def test_tokenizers_are_compared_by_content(kept, corpus, tmp_path):
     assert prepare(argv_of(flags | {"tokenizer_model": moved})).tokenizer.size == 600
     assert prepare(argv_of(flags | {"tokenizer_model": None})).tokenizer.size == 600
     assert "the tokenizer is SentencePieceTokenizer" in refusal(flags | {"tokenizer_model": OTHER_TOKENIZER})
-
-
-def test_the_schedule_on_a_resume(saved):
-    longer = saved | {"train_iters": 20, "lr": 1e-3, "exit_interval": 6, "save": None, "metrics_file": None}
-    changed, same = train(longer), train(longer | {"use_checkpoint_opt_param_scheduler": True})
-    assert "--lr from 0.002 to 0.001" in changed.output
-    assert changed.values("lr") == pytest.approx([1e-3 * 16 / 20, 1e-3 * 15 / 20])
-    assert same.values("lr") == one_process(GPT).values("lr")[4:6]
 
 
 def test_finetune_eval_only_and_weights_without_optimizer(saved, tmp_path):

@@ -86,7 +86,7 @@ def test_a_resume_may_stretch_rope_and_keeps_its_moments_and_its_place_in_the_da
 
     assert on_ranks(flags | stretch, restored) == on_ranks(flags, restored)
     run = train(flags | stretch | layout(cp=2, seq_length=24))
-    assert "RoPE changes: --rotary-base from 10000 to 50000" in run.output
+    assert "--rotary-base from 10000 to 50000" in run.output and "RoPE changes" in run.output
     assert run.values("consumed_samples")[0] == 6 * 12
     assert manifest.read(tmp_path / "c/iter_0000010").flags["rotary_base"] == 50_000
     assert "--rotary-percent is 0.4 here" in refusal(flags | {"rotary_percent": 0.4})

@@ -5,6 +5,8 @@ from collections import Counter
 import pytest
 import torch
 
+from megatron_ext import linear
+from megatron_ext.config.schema import Optimizer
 from megatron_ext.optim import muon
 from tests.harness import (
     EXPERTS,
@@ -71,9 +73,28 @@ def test_it_equals_torchs_muon_within_bf16s_rounding(options, theirs):
             shard.placement.stored.key for name, shard, _ in trainer.optimizer.state() if name == "momentum_buffer"
         }
 
-    ((found, with_momentum),) = on_ranks(LLAMA | EXPERTS | MUON | options, errors)
+    ((found, with_momentum),) = on_ranks(LLAMA | EXPERTS | MUON | options | {"muon_coefficient_type": "simple"}, errors)
     assert set(found) == with_momentum
     assert max(found.values()) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps", "within"),
+    [
+        ("simple", 5, 0.32),
+        ("quintic", 5, 0.04),
+        ("aol", 4, 0.03),
+        ("polar_express", 8, 1e-3),
+        ("polar_express", 11, 1e-4),
+    ],
+)
+def test_each_kind_of_coefficients_brings_the_singular_values_as_near_to_1_as_it_is_made_to(kind, steps, within):
+    torch.manual_seed(0)
+    left, right = (torch.linalg.qr(torch.randn(rows, 16))[0] for rows in (16, 40))
+    matrix = (left * torch.logspace(-1, 0, 16)) @ right.T
+    flags = Optimizer(muon_coefficient_type=kind, muon_num_ns_steps=steps, muon_scale_mode="shape_scaling")
+    muon.orthogonalize(matrix[None], linear("w", 40, 16)[0], flags)
+    torch.testing.assert_close(left.T @ matrix @ right, torch.eye(16), rtol=0, atol=within)
 
 
 @pytest.mark.mostly_slow
@@ -96,7 +117,7 @@ def test_it_resumes_on_other_layouts_and_refuses_another_optimizers_state(tmp_pa
     for parallel in (layout(tp=2, sp=True, ep=2, zero=1), layout(dp=2, zero=3), layout(pp=2)):
         run = train(flags | kept | parallel | {"exit_interval": 2})
     assert_same_run(run, one_process(flags))
-    further = flags | {"load": tmp_path, "optimizer": "adam", "train_iters": 7}
+    further = flags | {"load": tmp_path, "optimizer": "adam", "train_iters": 7, "override_opt_param_scheduler": True}
     assert "--optimizer is adam here, and muon in" in refusal(further)
     assert len(train(further | {"no_load_optim": True}).values("loss")) == 1
 

@@ -29,7 +29,8 @@ def run(tmp_path_factory):
     flags = LLAMA | blend(3, a, 1, b) | {"mock_data": None, "split": "6,3,1", "eval_iters": 2, "eval_interval": 5}
     first = train(flags | {"save": folder / "ckpt", "metrics_file": folder / "m.jsonl"})
     (last,) = (record for record in first.records if "valid_loss" in record and record["iteration"] == 10)
-    return SimpleNamespace(folder=folder, a=a, b=b, c=c, flags=flags | {"load": folder / "ckpt"}, last=last)
+    further = {"load": folder / "ckpt", "override_opt_param_scheduler": True}
+    return SimpleNamespace(folder=folder, a=a, b=b, c=c, flags=flags | further, last=last)
 
 
 def first_evaluation(training):
@@ -84,6 +85,26 @@ def test_the_same_weights_give_the_same_figures_after_a_change_of_blend_and_layo
     assert (run.c in record["valid_loss_by_source"]) == bool(weights[2])
 
 
+@pytest.mark.mostly_slow
+@pytest.mark.parametrize("change", [{"global_batch_size": 9}, {"eval_iters": 5}, {"global_batch_size": 48}], ids=str)
+def test_the_samples_stay_through_any_change_of_the_batch(run, change):
+    resumed = train(run.flags | change | {"train_iters": 11})
+    record = first_evaluation(resumed)
+    assert (record["valid_data"], record["valid_data_by_source"]) == (
+        run.last["valid_data"],
+        run.last["valid_data_by_source"],
+    )
+    assert record["valid_loss"] == pytest.approx(run.last["valid_loss"], rel=1e-5)
+    assert "an evaluation keeps the run's 24 samples" in resumed.output
+
+
+def test_validation_goes_on_when_only_the_training_data_is_given_anew(run):
+    resumed = train(run.flags | {"data_path": None, "split": None, "train_data_path": run.c, "train_iters": 11})
+    assert first_evaluation(resumed)["valid_loss_by_source"] == pytest.approx(
+        run.last["valid_loss_by_source"], rel=1e-5
+    )
+
+
 def test_the_first_mixture_outlasts_a_start_that_does_not_evaluate(run, tmp_path):
     flags = run.flags | blend(run.c)
     train(flags | {"train_iters": 11, "eval_iters": 0, "save": tmp_path})
@@ -96,8 +117,7 @@ def test_the_first_mixture_outlasts_a_start_that_does_not_evaluate(run, tmp_path
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"split": "8,1,1"}, "the run now trains on what it held out"),
-        ({"eval_iters": 1}, "--global-batch-size (from 24 to 12)"),
+        ({"eval_samples": 10}, "--eval-samples (from 24 to 10)"),
         ({"seq_length": 8}, "after the change of --seq-length"),
     ],
 )

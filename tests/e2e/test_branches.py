@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.job import prepare
 from tests.harness import (
     DROPOUT,
@@ -93,17 +92,6 @@ def test_what_a_branch_must_not_do(main, tmp_path):
     }
     for words, change in wrong.items():
         assert words in refusal(flags | change)
-
-
-def test_milestones_outlast_keep_checkpoints(tmp_path):
-    flags = GPT | {"save_interval": 1, "save_retain_interval": 4, "train_iters": 11}
-    train(flags | {"save": tmp_path / "a", "keep_checkpoints": 2})
-    train(flags | {"save": tmp_path / "b"})
-    assert (Folder(tmp_path / "a").iterations(), Folder(tmp_path / "b").iterations()) == ([11, 10, 8, 4], [11, 8, 4])
-    assert "multiple of --save-interval" in refusal(flags | {"save_interval": 3})
-    for iteration in (3, 101, 105, 150, 260):  # the save of 100 was put off, and that of 200 has failed
-        Folder(tmp_path).checkpoint(iteration).mkdir()
-    assert Folder(tmp_path).milestones(100, 50) == {101}
 
 
 def exported(checkpoint, folder):

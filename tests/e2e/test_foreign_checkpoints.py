@@ -1,6 +1,7 @@
 """Checkpoints of Megatron-LM, old and new, and folders in formats that are not read."""
 
 import argparse
+import math
 import os
 import pickle
 import shutil
@@ -11,9 +12,13 @@ import torch
 from megatron.core.dist_checkpointing.strategies import torch as strategies
 from torch.distributed.checkpoint import Metadata, SavePlan
 
+from megatron_ext.architecture import describe
+from megatron_ext.architecture.rope import Rope
+from megatron_ext.checkpoint import megatron_args
+from megatron_ext.config.resolve import resolve
 from megatron_ext.job import prepare
 from tests.distributed.test_checkpoints import Payload
-from tests.harness import LLAMA, argv_of, command, refusal, train
+from tests.harness import LATENT, LLAMA, argv_of, command, refusal, train
 
 MODEL = LLAMA | {"rotary_base": 500_000, "norm_epsilon": 1e-3, "train_iters": 1, "lr": 0}
 RUN = {name: MODEL[name] for name in ("vocab_size", "mock_data", "micro_batch_size", "global_batch_size", "eval_iters")}
@@ -47,22 +52,48 @@ def test_the_arguments_are_taken_without_running_their_code(foreign, _trained, t
     store_args(foreign, trap=Payload(os.mkdir, str(tmp_path / "ran")))
     assert train(flags).values("loss") == _trained[1]
     assert not (tmp_path / "ran").exists()
-    assert "--rotary-base is 10000 here, and 500000 in" in refusal(flags | {"rotary_base": 10_000})
-    unasked = prepare(argv_of(MODEL | RUN | {"load": foreign, "rotary_base": None}))
-    assert any(note.startswith("warning: --rotary-base is 10000 here, and 500000") for note in unasked.notes)
+
+
+def test_unasked_too_the_arguments_supply_the_model_and_other_flags_are_refused(foreign, _trained):
+    store_args(foreign, softmax_type="vanilla", mscale_all_dim=1.0, moe_router_topk_scaling_factor=0, spec=["local"])
+    flags = MODEL | RUN | {"load": foreign}
+    assert train(flags | {"rotary_base": None, "norm_epsilon": None}).values("loss") == _trained[1]
+    assert "--norm-epsilon is 1e-05 here, and 0.001 in" in refusal(flags | {"norm_epsilon": 1e-5})
+    assert prepare(argv_of(flags | {"rotary_base": 10**6})).config.model.rotary_base == 10**6
+
+
+def test_latent_attention_has_the_scale_and_the_rope_of_its_version():
+    """By Megatron-LM's source: up to 0.13 --mscale scales the logits, and later --mscale-all-dim, under any RoPE."""
+    args = ARGS | LATENT | {"rotary_scaling_factor": 40, "mscale": 0.7, "mscale_all_dim": 0.9, "use_rope_scaling": True}
+
+    def attention(**more):
+        return describe(resolve(megatron_args.parsed_flags(args | more)).model, 1).blocks[0].attention
+
+    def scale(mscale):
+        return pytest.approx((1 + 0.1 * mscale * math.log(40)) ** 2 / math.sqrt(10))
+
+    old, new, plain = attention(), attention(rope_type=None), attention(rope_type="rope")
+    assert (old.softmax_scale, old.rope.yarn.original_length) == (scale(0.7), 12)
+    assert (new.softmax_scale, new.rope.yarn.original_length) == (scale(0.9), 4096)
+    assert (plain.softmax_scale, plain.rope) == (scale(0.9), Rope(4, 500_000))
 
 
 @pytest.mark.parametrize(
     ("more", "expected"),
     [
         ({"rotary_interleaved": True}, "was trained with --rotary-interleaved, which is not built here"),
+        ({"softmax_type": "off-by-one"}, "was trained with --softmax-type"),
+        (
+            {"num_experts": 4, "moe_router_load_balancing_type": ["sinkhorn"]},
+            "--moe-router-load-balancing-type sinkhorn",
+        ),
         ({"position_embedding_type": "mrope"}, "--position-embedding-type 'mrope' is not supported"),
         ({"use_rope_scaling": True, "rope_scaling_factor": 32}, "give --rope-scaling-factor with the one that it had"),
     ],
 )
 def test_arguments_that_cannot_be_followed_are_named(foreign, more, expected):
     store_args(foreign, **more)
-    assert expected in refusal(RUN | {"load": foreign, "use_checkpoint_args": True})
+    assert expected in refusal(MODEL | RUN | {"load": foreign})
 
 
 def test_an_index_of_megatron_core_0_11_to_0_15(foreign, _trained, monkeypatch):

@@ -145,8 +145,9 @@ def test_a_signal_cuts_a_long_evaluation_short(tmp_path):
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize("split", ["train", "valid"])
 def test_a_token_file_that_is_replaced_ends_the_run_after_a_save(tmp_path, split):
-    tokens = np.arange(5000) * 7 % 200
-    paths = {f"{name}_data_path": write_tokens(tmp_path / name, [tokens]) for name in ("train", "valid")}
+    own = {"train": np.arange(5000) * 7 % 200, "valid": np.arange(5000) * 3 % 200}
+    tokens = own[split]
+    paths = {f"{name}_data_path": write_tokens(tmp_path / name, [own[name]]) for name in own}
     flags = GPT | paths | {"mock_data": None, "eval_interval": 4}
 
     def replace_after_iteration_3():
@@ -200,7 +201,7 @@ def test_a_disk_that_is_full_at_the_start_gets_one_line(tmp_path):
 @pytest.fixture
 def stopped(tmp_path):
     flags = GPT | in_folder(tmp_path)
-    train(flags | {"save_interval": 2, "exit_interval": 6})
+    train(flags | {"save_interval": 2, "exit_interval": 6, "keep_checkpoints": 3})
     return flags
 
 

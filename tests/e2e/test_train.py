@@ -14,7 +14,19 @@ import pytest
 from megatron_ext.checkpoint import gradients
 from megatron_ext.training.trainer import Trainer
 from tests.distributed.comparison import measure, reference_of
-from tests.harness import GPT, LLAMA, ROOT, Recorded, argv_of, assert_same_run, command, layout, one_process, train
+from tests.harness import (
+    GPT,
+    LLAMA,
+    ROOT,
+    Recorded,
+    argv_of,
+    assert_same_run,
+    command,
+    layout,
+    one_process,
+    train,
+    write_tokens,
+)
 from tests.processes import Process
 
 
@@ -61,11 +73,12 @@ def test_a_model_learns_real_text(corpus):
     assert losses[-1] < losses[0] - 0.5
 
 
-def test_separate_paths_and_no_evaluation(corpus):
+def test_separate_paths_and_no_evaluation(corpus, tmp_path):
+    valid = write_tokens(tmp_path / "valid", [range(200)])
     flags = GPT | corpus.flags | {"data_path": None, "split": None, "train_data_path": corpus.prefix, "train_iters": 2}
-    run = train(flags | {"valid_data_path": corpus.prefix})
+    run = train(flags | {"valid_data_path": valid})
     assert (len(run.values("valid_loss")), run.values("test_loss")) == (1, [])
-    assert train(flags | {"valid_data_path": corpus.prefix, "eval_iters": 0}).values("valid_loss") == []
+    assert train(flags | {"valid_data_path": valid, "eval_iters": 0}).values("valid_loss") == []
 
 
 @pytest.mark.parametrize("change", [{"apply_layernorm_1p": True}, {"deterministic_mode": True}, {"num_workers": 0}])

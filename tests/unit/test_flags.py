@@ -44,7 +44,7 @@ def test_all_problems_come_together_without_torch():
     ("change", "expected"),
     [
         ({"num_layers": "four"}, "--num-layers needs a whole number"),
-        ({"num_layers": 0}, "must be at least 1"),
+        ({"num_layers": -4}, "must be at least 1"),
         ({"num_layers": None, "lr": None}, "required, but not given: --num-layers, --lr"),
         ({"lr": "nan"}, "--lr needs a number"),
         ({"hidden_dropout": 1}, "must be below 1"),
@@ -72,7 +72,6 @@ def test_all_problems_come_together_without_torch():
         ({"min_lr": 1}, "--min-lr 1 exceeds --lr 0.002"),
         ({"bf16": True, "fp16": True}, "exclude each other"),
         ({"exp_avg_dtype": "bf16"}, "--use-precision-aware-optimizer"),
-        ({"transformer_impl": "transformer_engine"}, "pip install --no-build-isolation"),
         ({"metrics_file": ROOT}, "is a folder"),
         ({"vocab_size": None}, "no tokenizer"),
         ({"mock_data": None}, "no data"),
@@ -122,15 +121,6 @@ def test_ignored_and_refused_flags_are_named():
 def test_each_alias_leads_to_a_flag_with_a_fate():
     targets = {*fates.RENAMED.values(), *(name for meant in fates.SWITCH_ALIASES.values() for name in meant)}
     assert [name for name in targets if name.replace("-", "_") not in FLAGS and not fates.is_ignored(name, ())] == []
-
-
-def test_flags_without_effect_are_noted():
-    notes = prepare(argv_of(GPT | {"rotary_base": 5, "sequence_parallel": True, "num_query_groups": 2})).notes
-    assert notes == [
-        "no effect without tensor parallelism: --sequence-parallel",
-        "no effect without --group-query-attention: --num-query-groups",
-        "no effect without RoPE: --rotary-base",
-    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

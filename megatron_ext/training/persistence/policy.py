@@ -1,12 +1,15 @@
 """A run's dealings with its checkpoint folder: claiming it, starting from it, and when to save."""
 
+import time
 import uuid
 from dataclasses import replace
 from pathlib import Path
 
+from megatron_ext.checkpoint import retention
 from megatron_ext.checkpoint.folder import RUN_ID_FILE, Folder, iteration_of
 from megatron_ext.checkpoint.progress import Progress
-from megatron_ext.checkpoint.start import open_start, same_folder
+from megatron_ext.checkpoint.retention import Kept
+from megatron_ext.checkpoint.start import Start, Way, open_start
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import write_atomically
 from megatron_ext.faults import requeue
@@ -28,11 +31,12 @@ class Checkpoints:
         self.run_id = ""
         # The iteration of the newest checkpoint that this run could go on from.
         self.saved_iteration = 0
+        self._saved_at = time.monotonic()
 
     def begin(self) -> Progress:
         start, folder = self._job.start, self._folder
-        in_place = bool(folder and start.path and same_folder(start.path.parent, folder.path))
-        self.run_id = self._world.broadcast(self._claim(in_place) if self._world.leads else None)
+        self.run_id = self._world.broadcast(self._claim() if self._world.leads else None)
+        is_kept = self._world.broadcast(self._keep_branch_point() if self._world.leads else None)
         restored = restore(self._trainer, start, self._reporter.say)
         self.origin, self.saved_iteration = restored.path, restored.progress.iteration
         if folder:
@@ -42,32 +46,44 @@ class Checkpoints:
                 if restored.manifest.tokenizer["size"] != self._job.tokenizer.size:
                     carried = without_vocabulary(carried)
             self._saver = Saver(self._job, self._trainer, self._reporter, folder, self.run_id, carried)
-            if in_place:
+            if start.in_place:
                 self._rewind(folder, restored)
+            elif start.trains_on:
+                restored.progress.scheduled_save = restored.progress.iteration
+            if not is_kept:
+                self._save(restored.progress, retention.reason_for(self._flags, is_milestone=False))
+        self._saved_at = time.monotonic()
         if self._world.leads:
             requeue.report("running", self.saved_iteration)
         return restored.progress
 
-    def _claim(self, in_place: bool) -> str:
+    def _claim(self) -> str:
         """Lock the folder. Returns the run's id, which is kept there from the start, before any checkpoint."""
         start, folder = self._job.start, self._folder
-        is_same_run = in_place or not (start.chosen or start.branches)
-        continues = start.manifest and not start.weights_only and is_same_run
-        run_id = (continues and start.manifest and start.manifest.run_id) or uuid.uuid4().hex[:12]
+        continues = start.progress and (start.in_place or not (start.chosen or start.way is Way.BRANCH))
+        run_id = start.manifest.run_id if continues and start.manifest else ""
         if not folder:
-            return run_id
-        if not folder.lock():
-            self._reporter.say(f"warning: {folder.path} is on a file system without locks; run only one job in it")
+            return run_id or _new_run_id()
+        folder.lock(self._trainer.heartbeat)
         # The flags were checked before the lock was held, and another job may have saved since.
-        moved_on = folder.candidates() != start.candidates and not start.chosen
-        if (in_place and moved_on) or (not in_place and folder.is_used()):
+        moved_on = start.way is Way.RESUME and folder.candidates() != start.candidates
+        if moved_on or (not start.in_place and folder.is_used()):
             raise InputError(f"another job has just saved in --save {folder.path}; start again, or give another folder")
-        if start.branches and start.parent:
+        if start.way is Way.BRANCH and start.parent:
             folder.set_parent(start.parent)
-        if (kept := folder.path / RUN_ID_FILE).exists() and not continues:
-            return kept.read_text().strip() or run_id
-        write_atomically(kept, f"{run_id}\n".encode())
+        run_id = run_id or folder.run_id() or _new_run_id()
+        write_atomically(folder.path / RUN_ID_FILE, f"{run_id}\n".encode())
         return run_id
+
+    def _keep_branch_point(self) -> bool:
+        """False if the parent's checkpoint cannot be marked. The branch then saves one of its own at once."""
+        start = self._job.start
+        try:
+            if start.way is Way.BRANCH and start.path and self._folder:
+                retention.mark(start.path, self.run_id, self._folder.path)
+        except OSError:
+            return False
+        return True
 
     def _rewind(self, folder: Folder, restored: Restored) -> None:
         """Make the checkpoint that was loaded the latest."""
@@ -77,45 +93,78 @@ class Checkpoints:
         if self._saver:
             self._saver.iteration = restored.progress.iteration
 
-    def save_if_due(self, progress: Progress) -> float:
+    def is_overdue(self) -> bool:
+        """By this rank's clock. The ranks save when any of them says so."""
+        minutes = self._flags.clock_minutes
+        return bool(self._saver and minutes and time.monotonic() - self._saved_at > 60 * minutes)
+
+    def save_if_due(self, progress: Progress, is_overdue: bool) -> float:
         """Returns all the time that saves have cost. A save waits out a run of skips: it is what a rollback needs."""
-        interval, saver = self._flags.save_interval, self._saver
-        if saver and interval and progress.iteration % interval == 0:
+        interval, milestones = self._flags.save_interval, self._flags.save_retain_interval
+        if not self._saver:
+            return 0.0
+        if interval and progress.iteration % interval == 0:
             progress.save_due = True
-        if saver and progress.save_due and not progress.skipped_in_a_row:
+        if progress.save_due and not progress.skipped_in_a_row:
+            is_milestone = bool(milestones) and progress.iteration // milestones > progress.scheduled_save // milestones
             progress.scheduled_save, progress.save_due = progress.iteration, False
-            saver.save(progress)
-            self.saved_iteration = progress.iteration
-        return saver.stalled_seconds if saver else 0.0
+            self._save(progress, retention.reason_for(self._flags, is_milestone))
+        elif is_overdue and not progress.skipped_in_a_row:
+            self._save(progress, Kept.CLOCK)
+        return self._saver.stalled_seconds
+
+    def _save(self, progress: Progress, kept: Kept) -> None:
+        assert self._saver
+        self._saver.save(progress, kept)
+        self.saved_iteration, self._saved_at = progress.iteration, time.monotonic()
 
     def finish(self, progress: Progress) -> None:
-        if self._saver:
+        if self._saver and self._folder:
             if self._saver.iteration != progress.iteration:
-                self._saver.save(progress)
+                self._save(progress, retention.reason_for(self._flags, is_milestone=False))
             self._saver.wait(required=True)
             self.saved_iteration = progress.iteration
+            self._folder.unlock()
 
-    def can_roll_back(self) -> bool:
-        if self._saver:
-            self._saver.wait()
-        return self._world.broadcast(bool(self._folder and self._folder.iterations()))
+    def rollback_start(self, troubled: Progress) -> Start | None:
+        """The last scheduled save, which may be where the run began, in another's folder. Else the latest."""
+        if not (self._saver and self._folder):
+            return None
+        self._saver.wait()
+        return self._world.broadcast(self._find_rollback(self._folder, troubled) if self._world.leads else None)
 
-    def roll_back(self, troubled: Progress) -> Progress:
-        """Back to the last scheduled save's weights, but on from the position in the data that `troubled` has.
+    def _find_rollback(self, folder: Folder, troubled: Progress) -> Start | None:
+        own = replace(open_start("--save", str(folder.path)), way=Way.RESUME) if folder.iterations() else Start()
+        if earlier := [path for path in own.candidates if (iteration_of(path) or 0) <= troubled.scheduled_save]:
+            return replace(own, candidates=earlier if self._flags.save_interval else own.candidates)
+        start = self._job.start
+        origin = start.path if start.way is Way.CONTINUE else None
+        if start.parent:
+            origin = retention.needed_by(self.run_id, Path(start.parent["path"]).parent) or origin
+        if origin and origin.exists() and (self._flags.save_interval or not own.path):
+            return open_start("", str(origin))
+        return own if own.path else None
 
-        That position goes into the checkpoint at once. Else the next start would meet the same batches again.
+    def roll_back(self, start: Start, troubled: Progress) -> Progress:
+        """Back to the weights of `start`, but on from the position in the data that `troubled` has.
+
+        That position goes into a checkpoint at once. Else the next start would meet the same batches again.
         """
         assert self._folder and self._saver
-        start = self._world.broadcast(open_start("--save", str(self._folder.path)) if self._world.leads else None)
-        earlier = [path for path in start.candidates if (iteration_of(path) or 0) <= troubled.scheduled_save]
-        start = replace(start, candidates=earlier or start.candidates)
         restored = restore(self._trainer, start, self._reporter.say)
-        self._rewind(self._folder, restored)
         progress, self.saved_iteration = restored.progress, restored.progress.iteration
-        if restored.path and restored.manifest:
-            progress.position, progress.wall_seconds = troubled.position, troubled.wall_seconds
-            progress.skipped, progress.skipped_in_a_row = troubled.skipped, 0
-            progress.rollbacks = troubled.rollbacks + 1
-            progress.scheduled_save, progress.save_due = progress.iteration, False
+        progress.position, progress.wall_seconds = troubled.position, troubled.wall_seconds
+        progress.skipped, progress.skipped_in_a_row = troubled.skipped, 0
+        progress.rollbacks = troubled.rollbacks + 1
+        progress.scheduled_save, progress.save_due = progress.iteration, False
+        if not start.in_place:
+            self._save(progress, retention.reason_for(self._flags, is_milestone=False))
+            self._saver.wait(required=True)
+        self._rewind(self._folder, restored)
+        if start.in_place and restored.path and restored.manifest:
             self._saver.amend(restored.path, restored.manifest, progress)
         return progress
+
+
+def _new_run_id() -> str:
+    return uuid.uuid4().hex[:12]

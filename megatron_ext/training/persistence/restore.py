@@ -12,7 +12,7 @@ from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.progress import Progress
-from megatron_ext.checkpoint.start import Start, no_whole_checkpoint
+from megatron_ext.checkpoint.start import Start, no_whole_checkpoint, takes_optimizer
 from megatron_ext.checkpoint.tensors import Reader
 from megatron_ext.data.sampler import Position
 from megatron_ext.optim.loss_scale import starting_scale
@@ -31,13 +31,10 @@ def restore(trainer: Trainer, start: Start, say: Callable[[str], None]) -> Resto
     config = trainer.config
     progress = Progress(Position(config.model.seed, config.model.seq_length))
     path, manifest, damaged = _first_whole(trainer, start, say) if start.manifest else (start.path, None, set())
+    with_optimizer = False
     if manifest and manifest.progress and not start.weights_only:
-        progress, with_optimizer = (
-            Progress.from_json(manifest.progress),
-            start.with_optimizer and manifest.has_optimizer,
-        )
-    else:
-        with_optimizer = False
+        progress = Progress.from_json(manifest.progress)
+        with_optimizer = start.trains_on and takes_optimizer(manifest, config, start.in_place)
     trainer.clear()
     if path:
         reader = Reader(path)

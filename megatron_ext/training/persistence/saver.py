@@ -1,5 +1,6 @@
 """Saves a run: each rank writes what it alone holds, then the leader makes the checkpoint whole."""
 
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from megatron_ext.architecture import architecture_of
 from megatron_ext.checkpoint import manifest as manifests
+from megatron_ext.checkpoint import plugin_records, retention
 from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.pieces import Piece
@@ -55,10 +57,14 @@ class Saver:
             has_optimizer=not self._flags.no_save_optim,
             run_id=run_id,
             slurm_job=requeue.job_id(),
-            plugins=manifests.plugin_fields(config),
+            plugins=plugin_records.records_of(config),
             parameters=architecture_of(config).parameters,
             mixtures=job.mixtures,
             parent=job.start.parent,
+            working_folder=os.getcwd(),
+            command=job.start.command,
+            held_out=job.held_out_ranges,
+            ancestors=job.start.lineage,
         )
         state = trainer.state(with_optimizer=self._manifest.has_optimizer)
         self._state = [(prefix, shard, tensor) for prefix, shard, tensor in state if shard in trainer.ownership.owned]
@@ -73,11 +79,11 @@ class Saver:
         self.iteration = -1
         self.stalled_seconds = 0.0
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, kept: retention.Kept) -> None:
         started = time.perf_counter()
         self.wait()
         self.iteration, tensors = progress.iteration, [tensor for _, _, tensor in self._state]
-        manifest = replace(self._manifest, progress=asdict(progress))
+        manifest = replace(self._manifest, progress=asdict(progress), kept=kept.value)
         if self._flags.async_save:
             if tensors:
                 torch._foreach_copy_(self._snapshot, tensors, non_blocking=True)
@@ -115,7 +121,8 @@ class Saver:
         """The checkpoint that a later rollback would need, however few are kept."""
         config, progress = self._job.config, Progress.from_json(manifest.progress or {})
         goes_on = progress.iteration < config.batch.end(progress.iteration, progress.consumed_samples)[0]
-        return progress.scheduled_save if config.faults.spike_factor and goes_on else None
+        rolls_back = config.faults.spike_factor and self._flags.save_interval
+        return progress.scheduled_save if rolls_back and goes_on else None
 
     def _pieces(self, tensors: list[Tensor]) -> Iterator[Piece]:
         for (prefix, shard, _), tensor in zip(self._state, tensors, strict=True):
@@ -158,11 +165,12 @@ class Saver:
         requeue.report("running", iteration)
         size, seconds = text.size(sum(size for size, _ in files.values())), time.perf_counter() - started
         self._reporter.say(f"saved {self._folder.checkpoint(iteration)} ({size}, {seconds:.1f} s)")
+        target, parent = self._rollback_target(manifest), manifest.parent
+        if parent and (target != parent["iteration"] or self._folder.checkpoint(parent["iteration"]).exists()):
+            retention.unmark(manifest.run_id, Path(parent["path"]).parent)
         try:
-            if self._flags.keep_checkpoints:
-                interval = self._flags.save_retain_interval
-                milestones = self._folder.milestones(interval, self._flags.save_interval) if interval else ()
-                self._folder.prune(self._flags.keep_checkpoints, self._rollback_target(manifest), milestones)
+            if self._flags.keep_checkpoints or self._flags.clock_minutes:
+                retention.prune(self._folder, self._flags.keep_checkpoints, target)
         except OSError as failure:
             self._reporter.say(f"warning: an old checkpoint could not be removed: {describe_os_error(failure)}")
         return None

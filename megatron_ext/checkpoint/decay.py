@@ -1,0 +1,58 @@
+"""What another length of the run would do to a decay of the learning rate that has begun. No torch import."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from megatron_ext.checkpoint.start import Start
+from megatron_ext.config.schema import Batch, Config, Schedule
+
+
+def _place(schedule: Schedule, batch: Batch, progress: dict[str, Any]) -> float:
+    """How far a run is in its schedule: from -1 to 0 in the warm-up, and from 0 to 1 in the decay."""
+    step = progress["iteration" if batch.train_iters else "consumed_samples"]
+    end, warmup = schedule.decay_end(batch), schedule.warmup(batch)
+    if step < warmup:
+        return step / warmup - 1
+    if schedule.lr_decay_style in ("constant", "inverse-square-root") or schedule.min_lr == schedule.lr:
+        return 0
+    first = (
+        end - (schedule.lr_wsd_decay_iters or schedule.lr_wsd_decay_samples)
+        if schedule.lr_decay_style == "WSD"
+        else warmup
+    )
+    return min(1, max(0, (step - first) / max(1, end - first)))
+
+
+def problems(start: Start, config: Config) -> Iterator[str]:
+    if not (start.trains_on and start.manifest and (progress := start.progress)):
+        return
+    before, schedule, batch = start.manifest.section(Schedule), config.schedule, config.batch
+    length = start.manifest.section(Batch)
+    if (length.train_iters, length.train_samples) == (batch.train_iters, batch.train_samples):
+        return
+    if (
+        batch.global_batch_size
+        and batch.end(progress["iteration"], progress["consumed_samples"])[0] <= progress["iteration"]
+    ):
+        return
+    unit, place = "iters" if batch.train_iters else "samples", _place(schedule, batch, progress)
+    flag = f"--train-{unit} {batch.train_iters or batch.train_samples}"
+    gives_a_schedule = (
+        schedule.lr_decay_iters
+        or schedule.lr_decay_samples
+        or schedule.lr_decay_style != before.lr_decay_style
+        or schedule.override_opt_param_scheduler
+        or schedule.use_checkpoint_opt_param_scheduler
+    )
+    if place == 1 and not schedule.min_lr:
+        yield (
+            f"{flag} would train at a learning rate of 0, since the decay has ended; give a later "
+            f"--lr-decay-{unit}, or a --min-lr, without --use-checkpoint-opt_param-scheduler"
+        )
+    elif not gives_a_schedule and not math.isclose(place, _place(before, length, progress), abs_tol=1e-9):
+        yield (
+            f"{flag} moves the end of the schedule of {start.path}, so the learning rate would jump. Give "
+            "--use-checkpoint-opt_param-scheduler to keep that schedule, or --override-opt_param-scheduler to follow "
+            "the new one"
+        )

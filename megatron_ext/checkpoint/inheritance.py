@@ -1,0 +1,186 @@
+"""The flags that a start takes from its checkpoint: each one that it leaves out, as far as its `Scope` reaches."""
+
+import os
+import shlex
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megatron_ext.checkpoint import megatron_args
+from megatron_ext.checkpoint.manifest import Manifest
+from megatron_ext.checkpoint.start import Start, Way, find_start
+from megatron_ext.common.errors import InputError, collect
+from megatron_ext.common.seeds import derive_seed
+from megatron_ext.config import schema
+from megatron_ext.config.flag import Scope, spell
+from megatron_ext.config.resolve import resolve
+from megatron_ext.config.schema import DATA_FLAGS, FLAGS
+from megatron_ext.config.setting import Parsed
+from megatron_ext.validation import MODEL_REQUIRED
+
+Flags = dict[str, Any]
+RATE_FLAGS = [name for name in schema.names_in(schema.Schedule) if FLAGS[name].scope is Scope.RUN]
+# An evaluation takes no step, and its batch changes none of its figures.
+_NOT_FOR_EVALUATION = (*schema.names_in(schema.Batch, schema.Schedule, schema.Checkpoint), "eval_tasks")
+
+
+def with_checkpoint(parsed: Parsed) -> Start:
+    """Find the checkpoint, and add to `parsed` the flags that come from it."""
+    flags = resolve(parsed.values).checkpoint
+    with collect(parsed.problems):
+        start = find_start(flags, str(derive_seed(repr(sorted(parsed.values.items())), *sorted(parsed.turned_off))))
+        if start.path and not start.manifest:
+            start = _with_megatrons_arguments(start, start.path, parsed.values)
+        parsed.inherited = _inherited(start, parsed.values, parsed.turned_off)
+        parsed.values = parsed.inherited | parsed.values | _kept_schedule(start, parsed.values)
+        return start
+    if flags.load or flags.pretrained_checkpoint or flags.branch_from:
+        # They might have come from the checkpoint, so their absence is no second problem.
+        wanted = (*MODEL_REQUIRED, "micro_batch_size", "lr", "train_iters")
+        parsed.failed.update(name for name in wanted if name not in parsed.values)
+        parsed.failed.update(["tokenizer_type"] * ("num_layers" not in parsed.values))
+        parsed.failed.update(["data_path"] * parsed.values.keys().isdisjoint(DATA_FLAGS))
+    parsed.failed.add("load")
+    return Start()
+
+
+def _with_megatrons_arguments(start: Start, path: Path, given: Flags) -> Start:
+    if (args := megatron_args.read(path)) is None:
+        if given.get("use_checkpoint_args"):
+            raise InputError(f"--use-checkpoint-args: {path} holds no arguments; remove it, and give the model's flags")
+        start.notes.append(f"{path} holds no arguments, so your flags are checked only against its tensors' shapes")
+        return start
+    if doubts := [f"{path} {doubt}" for doubt in megatron_args.doubts(args, given)]:
+        raise InputError(*doubts)
+    return replace(start, stated=megatron_args.parsed_flags(args))
+
+
+def _inherited(start: Start, given: Flags, turned_off: Collection[str]) -> Flags:
+    if not start.path:
+        return {}
+    flags = dict(start.stated)
+    if manifest := start.manifest:
+        flags |= vars(manifest.section(schema.Model)) | _of_the_tokenizer(start.path, manifest, given)
+        if start.way is not Way.FINETUNE:
+            flags |= _of_the_run(manifest, given, start.way is Way.EVALUATE)
+        flags |= _of_plugins(start, start.path, manifest, given)
+    flags |= _for_a_longer_context(start, flags, given)
+    # A switch that is turned off names no other way.
+    replaced = {other for name in given.keys() & FLAGS if given[name] is not False for other in FLAGS[name].replaces}
+    flags = {name: value for name, value in flags.items() if name not in (*given, *turned_off, *replaced)}
+    if files := [task for task in flags.get("eval_tasks", ()) if os.path.exists(task) or task.endswith(".yaml")]:
+        raise InputError(
+            f"the run in {start.path} scores {files[0]}, and a task's file is never loaded just because a checkpoint "
+            f"names it; give --eval-tasks {shlex.join(flags['eval_tasks'])} again, or --no-eval-tasks"
+        )
+    return flags
+
+
+def _of_the_tokenizer(path: Path, manifest: Manifest, given: Flags) -> Flags:
+    """The checkpoint's own copy stands in for the files that its flags name."""
+    kind = manifest.tokenizer["kind"]
+    names_files = {"tokenizer_model", "vocab_file", "merge_file"} & set(given)
+    is_same_kind = given.get("tokenizer_type", kind) == kind
+    flags = vars(manifest.tokenizer_flags(path)) if is_same_kind and not names_files else {}
+    flags["eod_token"] = manifest.flags["eod_token"] if is_same_kind else ""
+    null = not names_files and given.get("tokenizer_type", kind) == "NullTokenizer"
+    if null or manifest.vocab > manifest.tokenizer["size"] or kind == "NullTokenizer":
+        flags["vocab_size"] = manifest.vocab - null
+    return flags
+
+
+def _of_the_run(manifest: Manifest, given: Flags, evaluates: bool) -> Flags:
+    stored = {name: manifest.value(name) for name, flag in FLAGS.items() if flag.scope is Scope.RUN}
+    flags = {name: value for name, value in stored.items() if value != FLAGS[name].default}
+    flags |= {name: _relocated(value, manifest.working_folder) for name, value in flags.items() if FLAGS[name].path}
+    left_out = ["validation_set_names"] if any(given.get(n, stored[n]) != stored[n] for n in DATA_FLAGS) else []
+    if evaluates:
+        left_out += _NOT_FOR_EVALUATION
+        if "eval_tasks" in given or not given.keys().isdisjoint(DATA_FLAGS):
+            left_out += DATA_FLAGS
+        if not stored["eval_iters"]:
+            left_out.append("eval_iters")
+        if given.get("eval_iters", stored["eval_iters"]) != stored["eval_iters"]:
+            flags["eval_samples"] = given["eval_iters"] * given.get(
+                "global_batch_size", manifest.flags["global_batch_size"]
+            )
+    return {name: value for name, value in flags.items() if name not in left_out}
+
+
+def _relocated(value: Any, working_folder: str) -> Any:
+    """A relative path that leads nowhere from here may still do so from the working folder of the job that gave it."""
+    if isinstance(value, tuple):
+        return tuple(_relocated(word, working_folder) for word in value)
+    places = (value, os.path.join(working_folder, value))
+    return next((path for path in places if os.path.exists(path) or os.path.exists(f"{path}.idx")), value)
+
+
+def _of_plugins(start: Start, path: Path, manifest: Manifest, given: Flags) -> Flags:
+    """Raises if the model needs a plugin that is not given. A checkpoint never has code imported by itself."""
+    loaded = {plugin.name: plugin for plugin in resolve(given).plugins.loaded().values()}
+    for name in manifest.needed_plugins:
+        if name not in loaded:
+            source = shlex.quote(manifest.plugins[name]["source"])
+            raise InputError(f"{path} needs the plugin {name!r}; give it, as its run did with --plugin {source}")
+    return {
+        flag: value
+        for name, plugin in loaded.items()
+        for flag, value in manifest.plugins.get(name, {}).get("flags", {}).items()
+        if flag in plugin.flags and (plugin.flags[flag].scope is Scope.MODEL or start.way is not Way.FINETUNE)
+    }
+
+
+def _for_a_longer_context(start: Start, stored: Flags, given: Flags) -> Flags:
+    if not stored.keys() >= {*MODEL_REQUIRED}:
+        return {}
+    before, now, flags = resolve(stored).model, resolve(stored | given).model, {}
+    longest = before.max_position_embeddings
+    if not before.learned_positions:
+        flags["max_position_embeddings"] = max(longest, now.seq_length)
+    if now.yarn and not before.yarn and "yarn_original_max_position_embeddings" not in given:
+        # An imported model's --seq-length says nothing of its training.
+        is_imported = start.manifest and not (start.manifest.progress or start.manifest.averaged)
+        if before.seq_length != longest and not is_imported:
+            raise InputError(
+                f"{start.path} was last trained on {before.seq_length:,} tokens, and takes up to {longest:,}; give the "
+                "length that YaRN is to stretch as --yarn-original-max-position-embeddings"
+            )
+        flags["yarn_original_max_position_embeddings"] = longest
+    return flags
+
+
+def _kept_schedule(start: Start, given: Flags) -> Flags:
+    """What --use-checkpoint-opt_param-scheduler puts in the place of the flags given."""
+    if not (start.manifest and start.trains_on and given.get("use_checkpoint_opt_param_scheduler")):
+        return {}
+    if counts_otherwise(stored := start.manifest.flags, given):  # which `contradictions` tells of
+        return {}
+    # The decay's end stays where it was, even if the run is now longer.
+    ends = {f"lr_decay_{unit}": stored[f"lr_decay_{unit}"] or stored[f"train_{unit}"] for unit in ("iters", "samples")}
+    return {name: stored[name] for name in RATE_FLAGS} | ends
+
+
+def counts_otherwise(stored: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    return bool(given.get("train_samples" if stored["train_iters"] else "train_iters"))
+
+
+def micro_batch_size(start: Start, config: schema.Config) -> int:
+    """For a start that gives none: the checkpoint's, or the largest below it that these ranks can share out."""
+    stored, batch = start.manifest.flags["micro_batch_size"] if start.manifest else 0, config.batch
+    sizes = (batch.global_batch_size, *batch.rampup_batch_size[:2])
+    fitting = (n for n in range(stored, 0, -1) if all(size % (n * max(1, config.dp)) == 0 for size in sizes))
+    return next(fitting, stored)
+
+
+def with_origins(problems: Collection[str], inherited: Flags, path: Path | None) -> Iterator[str]:
+    """A problem may be with a flag that the user has not given, and so cannot remove."""
+    for problem in problems:
+        words = set(problem.replace(",", " ").replace(";", " ").replace(":", " ").split())
+        names = [n for n in inherited if n in FLAGS and spell(n) in words and inherited[n] != FLAGS[n].default]
+        if names := [name for name in names if not FLAGS[name].defines_weights]:
+            off = next((f"; {spell(f'no_{name}')} turns it off" for name in names if not FLAGS[name].default), "")
+            problem += (
+                f" ({' and '.join(map(spell, names))} {'is' if len(names) == 1 else 'are'} inherited from {path}{off})"
+            )
+        yield problem

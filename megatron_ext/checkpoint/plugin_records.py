@@ -1,0 +1,88 @@
+"""What a checkpoint knows of its plugins, and whether those of a later start are the same. No torch import."""
+
+import ast
+import inspect
+import shlex
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from megatron_ext.architecture.terms import loss_terms
+from megatron_ext.common.seeds import derive_seed
+from megatron_ext.config.plugins import module_of
+from megatron_ext.config.schema import Config
+
+# By each plugin's name. A record has:
+#   source    what --plugin was
+#   flags     the values of its flags
+#   needed    whether the model is made with it
+# and from version 3:
+#   trains    whether it is needed, or has a term in the loss
+#   defining  those of its flags that define weights
+#   text      a digest of its files
+#   code      the same without comments and layout, which another Python may spell in another way
+Records = dict[str, dict[str, Any]]
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+
+
+def _digest(*parts: str) -> str:
+    return f"{derive_seed(*parts):016x}"[-12:]
+
+
+def _own_modules(root: ModuleType) -> list[ModuleType]:
+    """The plugin, and all that it imports from its own package or from files that are not installed."""
+    found, package = [root], root.__name__.partition(".")[0]
+    for module in found:
+        for value in list(vars(module).values()):
+            if not (other := inspect.getmodule(value)) or other in found:
+                continue
+            file, top = getattr(other, "__file__", None) or "", other.__name__.partition(".")[0]
+            is_installed = top == "megatron_ext" or file.startswith(_LIBRARIES) or "-packages/" in file
+            if file.endswith(".py") and (top == package or not is_installed):
+                found.append(other)
+    return found
+
+
+def records_of(config: Config) -> Records:
+    values, weighted = dict(config.plugins.values), {term.name for term in loss_terms(config) if term.weight}
+    records = {}
+    for source, plugin in config.plugins.loaded().items():
+        modules = _own_modules(module_of(source))
+        files = [Path(file).read_bytes() for module in modules if (file := module.__file__ or "").endswith(".py")]
+        needed = bool(plugin.block_changes) or config.model.activation in plugin.activations
+        records[plugin.name] = {
+            "source": source,
+            "flags": {name: values[name] for name in plugin.flags},
+            "needed": needed,
+            "trains": needed or not weighted.isdisjoint(plugin.terms),
+            "defining": [name for name, flag in plugin.flags.items() if flag.defines_weights],
+            "text": _digest(*(content.hex() for content in files)),
+            "code": _digest(*(ast.unparse(ast.parse(content)) for content in files)),
+        }
+    return records
+
+
+def is_edited(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Records from before version 3 cannot tell."""
+    return all(key in before and key in now and before[key] != now[key] for key in ("text", "code"))
+
+
+def problems(stored: Records, config: Config, path: Path, trains_on: bool) -> Iterator[str]:
+    """The terms of the loss matter only to a run that trains on."""
+    records, changes = records_of(config), []
+    for name, before in stored.items():
+        matters = before.get("trains", True) if trains_on else before["needed"]
+        if matters and name not in records:
+            changes.append(f"the plugin {name!r} is left out; give it with --plugin {shlex.quote(before['source'])}")
+        elif matters and is_edited(before, records[name]):
+            changes.append(f"--plugin {records[name]['source']} has been edited; put the old code back")
+    for name, now in records.items():
+        if now["needed"] and not stored.get(name, {}).get("needed"):
+            changes.append(f"--plugin {now['source']} now changes the model, which it did not; leave that out")
+    # It names these very plugins, so that the flag, left in a script, accepts no later edit.
+    word = _digest(*(record["text"] for record in records.values()))
+    if config.extensions.accept_plugins != word:
+        yield from (f"since {path} was saved, {change}, or give --accept-plugins {word}" for change in changes)

@@ -1,0 +1,107 @@
+"""Ranges of tokens, known by their content: whether two overlap, in one token file or across files.
+
+A checkpoint keeps a range as JSON, with its source's `name` and `identity`, and its `landmarks`. A landmark is a few
+documents in a row: their lengths, by which an index can be searched, and a digest of their tokens.
+"""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from megatron_ext.data.source import Source
+from megatron_ext.data.token_file import TokenFile
+
+Range = dict[str, Any]
+_LANDMARKS, _DOCUMENTS = 3, 4
+# Every rank searches, once for each new source. These hold that to about a second.
+_MOST_DOCUMENTS_SEARCHED, _MOST_PLACES_READ = 2**25, 2**14
+_STRETCH = 2**20
+
+
+@dataclass(frozen=True)
+class Span:
+    """A source's identity, taken apart."""
+
+    fingerprint: str
+    first: int
+    end: int
+
+    @staticmethod
+    def of(identity: str) -> "Span | None":
+        """None for mock data."""
+        match = re.fullmatch(r"(\w+)/(\d+)\+(\d+)/\d+", identity)
+        return match and Span(match[1], int(match[2]), int(match[2]) + int(match[3]))
+
+
+def overlaps(identities: Iterable[str], others: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """The pairs that share tokens of one file, or of its copies."""
+    by_file = defaultdict(list)
+    for other in others:
+        if span := Span.of(other):
+            by_file[span.fingerprint].append((other, span))
+    for identity in identities:
+        if own := Span.of(identity):
+            pairs = by_file[own.fingerprint]
+            yield from (
+                (identity, other) for other, span in pairs if max(own.first, span.first) < min(own.end, span.end)
+            )
+
+
+def _sequences(source: Source, file: TokenFile) -> range:
+    ends = (source.first_token, source.first_token + source.tokens)
+    return range(*(bisect_left(range(file.sequences), end, key=file.sequence_offset) for end in ends))
+
+
+def _digest(file: TokenFile, sequence: int, lengths: Iterable[int]) -> str:
+    tokens = file.read([(file.sequence_offset(sequence), int(sum(lengths)))])
+    return xxhash.xxh3_64_hexdigest(tokens.astype("<i4").tobytes())
+
+
+def range_of(source: Source, name: str) -> Range:
+    landmarks = []
+    if (file := source.file) and len(sequences := _sequences(source, file)) >= _DOCUMENTS:
+        for first in sorted(
+            set(np.linspace(sequences.start, sequences.stop - _DOCUMENTS, _LANDMARKS, dtype=int).tolist())
+        ):
+            lengths = file.lengths(first, _DOCUMENTS).tolist()
+            landmarks.append({"lengths": lengths, "digest": _digest(file, first, lengths)})
+    return {"name": name, "identity": source.identity, "landmarks": landmarks}
+
+
+def _keys(lengths: np.ndarray) -> np.ndarray:
+    """One number for each run of documents. Equal runs have equal numbers."""
+    count, keys = len(lengths) - _DOCUMENTS + 1, np.zeros(len(lengths) - _DOCUMENTS + 1, np.uint64)
+    for shift in range(_DOCUMENTS):
+        keys = keys * np.uint64(65_599) + lengths[shift : shift + count].astype(np.uint64)
+    return keys
+
+
+def copies(ranges: list[Range], sources: list[Source]) -> Iterator[tuple[Range, Source]]:
+    """The ranges of which a source in another file has a landmark, as after a merge, or when a corpus has grown."""
+    wanted = defaultdict(list)
+    for one in ranges:
+        for landmark in one["landmarks"]:
+            wanted[int(_keys(np.array(landmark["lengths"]))[0])].append((one, landmark))
+    keys, documents_left, places_left = np.array(list(wanted), np.uint64), _MOST_DOCUMENTS_SEARCHED, _MOST_PLACES_READ
+    for source in sources if wanted else ():
+        if not (file := source.file) or file.sequences > documents_left:
+            continue
+        documents_left -= file.sequences
+        sequences = _sequences(source, file)
+        for start in range(sequences.start, sequences.stop - _DOCUMENTS + 1, _STRETCH):
+            lengths = file.lengths(start, min(_STRETCH + _DOCUMENTS - 1, sequences.stop - start))
+            found = _keys(lengths)
+            for place in np.flatnonzero(np.isin(found, keys))[:places_left].tolist():
+                elsewhere = [
+                    pair for pair in wanted[int(found[place])] if not pair[0]["identity"].startswith(file.fingerprint())
+                ]
+                if elsewhere:
+                    places_left -= 1
+                    digest = _digest(file, start + place, lengths[place : place + _DOCUMENTS])
+                    yield from ((one, source) for one, landmark in elsewhere if landmark["digest"] == digest)
