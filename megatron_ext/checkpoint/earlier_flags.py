@@ -95,6 +95,7 @@ WHEN_ABSENT: dict[str, Any] = {
     "save_interval_in_mins": None,
     "eval_samples": 0,
     "accept_plugins": "",
+    "reset_validation_mixture": False,
 }
 
 

@@ -85,6 +85,9 @@ def same_folder(first: str | Path, second: str | Path) -> bool:
 
 
 def find_start(flags: schema.Checkpoint, command: str) -> Start:
+    source = flags.branch_from or flags.pretrained_checkpoint or flags.load
+    if flags.ckpt_step == 0 and not (source and 0 in Folder(source).iterations()):
+        flags = replace(flags, ckpt_step=None)  # as in Megatron-LM, the latest
     start = _written_by_this_job(flags) or (_branch(flags) if flags.branch_from else _load(flags, command))
     return replace(start, way=Way.EVALUATE if flags.eval_only else start.way, command=command)
 
@@ -124,7 +127,8 @@ def _load(flags: schema.Checkpoint, command: str) -> Start:
 
 
 def _new_run(flags: schema.Checkpoint) -> Start:
-    if needs := [name for name in ("exit_on_missing_checkpoint", "finetune", "eval_only") if getattr(flags, name)]:
+    names = ("exit_on_missing_checkpoint", "finetune", "eval_only", "ckpt_step")
+    if needs := [name for name in names if getattr(flags, name)]:
         lack = f"--load {flags.load} holds none" if flags.load else "--load is not given"
         raise InputError(f"{spell(needs[0])} needs a checkpoint, and {lack}; give a folder that has one")
     return Start(notes=[f"--load {flags.load} has no checkpoint yet, so this is a new run"] if flags.load else [])

@@ -37,7 +37,7 @@ def idle_flags(config: Config) -> list[Idle]:
     ramp = tuple(name for name in YARN_FLAGS if name not in ("rotary_scaling_factor", "mscale_all_dim"))
     groups = ("moe_router_num_groups", "moe_router_group_score_topk")
     balance = config.loss.moe_router_load_balancing_type
-    loading = ("ckpt_step", "no_load_optim", "use_checkpoint_args", "accept_plugins")
+    loading = ("no_load_optim", "use_checkpoint_args", "accept_plugins")
     saving: tuple[str, ...] = ("save_interval", "keep_checkpoints", "async_save", "no_save_optim")
     saving += ("save_interval_in_mins", "save_retain_interval", "save_wgrads_interval")
     tasks = ("eval_tasks_interval", "eval_tasks_limit", "eval_tasks_fewshot")

@@ -63,7 +63,12 @@ def _default(flag: Flag) -> str:
 
 
 def help_text(of_plugins: Sequence[Flag]) -> str:
-    lines = ["  --config FILE", f"      {_CONFIG_HELP}", "  --no-X", "      Turn the switch --X off."]
+    lines = [
+        "  --config FILE",
+        f"      {_CONFIG_HELP}",
+        "  --no-X",
+        "      Turn off the switch --X, or any flag that is off by default.",
+    ]
     groups = {title: _flags_of(section) for title, section in _TOPICS.items()}
     groups["Plugins"] += of_plugins
     for title, flags in groups.items():
@@ -80,8 +85,12 @@ def markdown() -> str:
         "",
         "These are the flags of `pretrain_gpt.py`. `make docs` generates this page from their declarations.",
         "",
-        "`--no-X` and `--X false` turn the switch `--X` off. If a flag is repeated, the last one wins, except that",
-        "each `--plugin` adds one. Whole numbers may have underscores.",
+        "`--no-X` and `--X false` turn the switch `--X` off. `--no-X` also turns off any other flag that is off by",
+        "default, and so does a 0 where the flag has no other use for one. If a flag is repeated, the last one wins,",
+        "except that each `--plugin` adds one. Whole numbers may have underscores.",
+        "",
+        "Each flag belongs to the model, to the run or to one start. That decides",
+        "[which starts inherit it](checkpoints.md#what-a-start-inherits) from a checkpoint.",
         "",
         "## Config files",
         "",
@@ -94,8 +103,8 @@ def markdown() -> str:
         "so does `false` for a flag that is not a switch.",
     ]
     for title, section in _TOPICS.items():
-        lines += ["", f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
-        lines += [f"| `{_usage(f)}` | {_default(f)} | {f.help} |" for f in _flags_of(section)]
+        lines += ["", f"## {title}", "", "| Flag | Default | Meaning | Belongs to |", "|---|---|---|---|"]
+        lines += [f"| `{_usage(f)}` | {_default(f)} | {f.help} | {f.scope.value} |" for f in _flags_of(section)]
     return "\n".join(lines)
 
 

@@ -544,6 +544,9 @@ class Evaluation:
     )
     multiple_validation_sets: bool = of_run(False, "Give each source all of --eval-samples, and print each one's loss.")
     validation_set_names: tuple[str, ...] = of_run((), "A name for each validation source. The default is its path.")
+    reset_validation_mixture: bool = of_start(
+        False, "Measure on the validation and test data as they are now given, and not as the run began with them."
+    )
     full_validation: bool = of_run(False, "Evaluate on all of the validation data, whatever --eval-samples says.")
     eval_tasks: tuple[str, ...] = of_run(
         (), "Tasks of lm-evaluation-harness to score: names, YAML files or folders.", path=True

@@ -23,7 +23,11 @@ Mixture = list[dict[str, Any]]
 
 
 class _Lost(Exception):
-    """Why a mixture cannot be kept."""
+    """Why the flags that are given leave no way to keep a mixture."""
+
+
+class _Missing(_Lost):
+    """The same for a file that is gone or rewritten, which its user may be able to put back."""
 
 
 def name_problems(config: Config, datasets: Datasets) -> Iterator[str]:
@@ -54,10 +58,17 @@ def held_out(
             splits[split] = _kept(given, mixtures[split], split, config, (given.sources or datasets["train"])[0])
             notes.append(f"the blend has changed; {split}_loss stays on the mixture that the run began with")
         except _Lost as reason:
+            if isinstance(reason, _Missing) and start.trains_on:
+                raise InputError(
+                    f"the run's {word} data cannot be read ({reason}); put it back, or give --reset-validation-mixture "
+                    f"for a {split}_loss that is no match for earlier ones"
+                ) from None
             fate = (
                 f"is now of other {word} data, and no match for earlier ones" if given.sources else "is no longer taken"
             )
             notes.append(f"warning: {split}_loss {fate}: {reason}")
+            if config.evaluation.reset_validation_mixture:
+                mixtures = {other: mixture for other, mixture in mixtures.items() if other != split}
     if "valid" in splits:
         if "valid" in mixtures and start.manifest:
             notes += _other_samples(start.manifest.flags, config)
@@ -90,9 +101,12 @@ def _shares(mixture: Mixture) -> list[tuple[str, int]]:
 def _kept(given: HeldOut, mixture: Mixture, split: str, config: Config, like: Source) -> HeldOut:
     if not mixture:
         raise _Lost("the files that the checkpoint's flags name cannot be opened")
+    if config.evaluation.reset_validation_mixture:
+        raise _Lost("--reset-validation-mixture is given")
     at_hand = {source.identity: (source, name) for source, name in zip(given.sources, given.names, strict=True)}
     is_asked_for = config.checkpoint.eval_only or getattr(config.data, f"{split}_data_path")
-    if is_asked_for and not any(entry["identity"] in at_hand for entry in mixture):
+    paths = {entry["path"] for entry in given.stored()}
+    if is_asked_for and not any(entry["identity"] in at_hand or entry["path"] in paths for entry in mixture):
         raise _Lost("the flags name none of the data that the run began with")
     kept = []
     for entry in mixture:
@@ -111,10 +125,10 @@ def _reopen(entry: dict[str, Any], like: Source) -> Source:
     try:
         file = TokenFile(entry["path"])
     except (InputError, OSError) as error:
-        raise _Lost(describe_os_error(error) if isinstance(error, OSError) else str(error)) from None
+        raise _Missing(describe_os_error(error) if isinstance(error, OSError) else str(error)) from None
     source = replace(like, file=file, **{key: entry[key] for key in ("identity", "first_token", "tokens")})
     if not source.identity.startswith(file.fingerprint()):
-        raise _Lost(f"{entry['path']} now holds other tokens")
+        raise _Missing(f"{entry['path']} now holds other tokens")
     if not source.samples_per_epoch:
         raise _Lost(f"{entry['name']} is too short for --seq-length")
     return source

@@ -230,6 +230,7 @@ def test_refusals(saved, tmp_path, corpus):
     assert "is not a folder" in refusal(GPT | {"load": other})
     assert "holds no checkpoint" in refusal(GPT | {"load": tmp_path, "save": other})
     assert "needs a checkpoint" in refusal(GPT | {"load": other, "save": other, "exit_on_missing_checkpoint": True})
+    assert "--ckpt-step needs a checkpoint" in refusal(GPT | {"load": other, "save": other, "ckpt_step": 2})
     assert "would overwrite" in refusal(saved | {"load": None})
     assert "would overwrite" in refusal(saved | {"finetune": True})
     assert "it has [2, 4]" in refusal(saved | {"ckpt_step": 3})

@@ -130,14 +130,17 @@ def test_where_it_cannot_be_kept_the_run_warns_and_the_plot_breaks_the_line(run,
     assert "validation loss was not measured on the same data" in said
 
 
-def test_a_source_that_is_gone_or_rewritten_is_named(run, tmp_path):
+def test_a_source_that_is_gone_or_rewritten_is_refused(run, tmp_path):
     gone = write_tokens(tmp_path / "gone", [np.arange(100)] * 9)
     train(run.flags | blend(1, run.a, 1, gone) | {"finetune": True, "train_iters": 1, "save": tmp_path / "c"})
-    argv = argv_of(run.flags | blend(run.a) | {"load": tmp_path / "c"})
+    flags = run.flags | blend(run.a) | {"load": tmp_path / "c"}
     write_tokens(gone, [np.arange(99)] * 9)
-    assert any(f"no match for earlier ones: {gone} now holds other tokens" in note for note in prepare(argv).notes)
+    assert f"cannot be read ({gone} now holds other tokens); put it back" in refusal(flags)
     (tmp_path / "gone.bin").unlink()
-    assert any(note.startswith("warning: valid_loss") and gone in note for note in prepare(argv).notes)
+    assert f"{gone}.bin: no such file" in refusal(flags)
+    anew = prepare(argv_of(flags | {"reset_validation_mixture": True}))
+    assert [entry["name"] for entry in anew.mixtures["valid"]] == [run.a]
+    assert any(note.startswith("warning: valid_loss is now of other validation data") for note in anew.notes)
 
 
 def test_eval_only_on_other_data_measures_that_and_shadows_nothing(run, tmp_path):

@@ -124,7 +124,7 @@ def test_each_way_to_start(first):
     again = {"lr": 1, "train_iters": 1, "mock_data": True}
     ways = {
         Way.NEW: [GPT, GPT | {"load": "new", "save": "new"}],
-        Way.RESUME: [own, own | {"pretrained_checkpoint": "gone", "ckpt_step": 2}],
+        Way.RESUME: [own, own | {"ckpt_step": 0}, own | {"pretrained_checkpoint": "gone", "ckpt_step": 2}],
         Way.REWIND: [own | {"ckpt_step": 2}],
         Way.CONTINUE: [{"load": "run"}, {"load": "run/iter_0000002", "save": "new"}],
         Way.BRANCH: [{"branch_from": "run", "save": "new"}],
