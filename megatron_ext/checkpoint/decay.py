@@ -1,7 +1,7 @@
 """What another length of the run would do to a decay of the learning rate that has begun. No torch import."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from megatron_ext.checkpoint.start import Start
@@ -24,7 +24,7 @@ def _place(schedule: Schedule, batch: Batch, progress: dict[str, Any]) -> float:
     return min(1, max(0, (step - first) / max(1, end - first)))
 
 
-def problems(start: Start, config: Config) -> Iterator[str]:
+def problems(start: Start, config: Config, inherited: Collection[str]) -> Iterator[str]:
     if not (start.trains_on and start.manifest and (progress := start.progress)):
         return
     before, schedule, batch = start.manifest.section(Schedule), config.schedule, config.batch
@@ -37,11 +37,14 @@ def problems(start: Start, config: Config) -> Iterator[str]:
     ):
         return
     unit, place = "iters" if batch.train_iters else "samples", _place(schedule, batch, progress)
-    flag = f"--train-{unit} {batch.train_iters or batch.train_samples}"
+    end = batch.train_iters or batch.train_samples
+    flag = f"--train-{unit} {end}"
+    shape = ("lr_decay_style", "lr_wsd_decay_iters", "lr_wsd_decay_samples")
+    is_new_decay = any(getattr(schedule, name) != getattr(before, name) for name in shape)
     gives_a_schedule = (
         schedule.lr_decay_iters
         or schedule.lr_decay_samples
-        or schedule.lr_decay_style != before.lr_decay_style
+        or is_new_decay
         or schedule.override_opt_param_scheduler
         or schedule.use_checkpoint_opt_param_scheduler
     )
@@ -49,6 +52,11 @@ def problems(start: Start, config: Config) -> Iterator[str]:
         yield (
             f"{flag} would train at a learning rate of 0, since the decay has ended; give a later "
             f"--lr-decay-{unit}, or a --min-lr, without --use-checkpoint-opt_param-scheduler"
+        )
+    elif is_new_decay and f"lr_decay_{unit}" in inherited and schedule.decay_end(batch) > end:
+        yield (
+            f"{flag} ends the run before its new decay ends, at --lr-decay-{unit} {schedule.decay_end(batch)}; give "
+            "that flag with the end that you mean"
         )
     elif not gives_a_schedule and not math.isclose(place, _place(before, length, progress), abs_tol=1e-9):
         yield (

@@ -1,8 +1,10 @@
 """What a checkpoint knows of its plugins, and whether those of a later start are the same. No torch import."""
 
 import ast
+import importlib.util
 import inspect
 import shlex
+import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,26 +34,35 @@ def _digest(*parts: str) -> str:
     return f"{derive_seed(*parts):016x}"[-12:]
 
 
-def _own_modules(root: ModuleType) -> list[ModuleType]:
-    """The plugin, and all that it imports from its own package or from files that are not installed."""
-    found, package = [root], root.__name__.partition(".")[0]
-    for module in found:
-        for value in list(vars(module).values()):
-            if not (other := inspect.getmodule(value)) or other in found:
-                continue
-            file, top = getattr(other, "__file__", None) or "", other.__name__.partition(".")[0]
-            is_installed = top == "megatron_ext" or file.startswith(_LIBRARIES) or "-packages/" in file
-            if file.endswith(".py") and (top == package or not is_installed):
-                found.append(other)
-    return found
+def _imported_by(module: ModuleType, content: bytes) -> Iterator[ModuleType | None]:
+    yield from map(inspect.getmodule, list(vars(module).values()))
+    # A constant does not know the module that it came from.
+    for node in ast.parse(content).body:
+        if isinstance(node, ast.ImportFrom):
+            yield sys.modules.get(
+                importlib.util.resolve_name("." * node.level + (node.module or ""), module.__package__)
+            )
+
+
+def _own_files(root: ModuleType) -> list[bytes]:
+    """Of the plugin, and of all that it imports from its own package or from files that are not installed."""
+    modules, files, package = [root], [], root.__name__.partition(".")[0]
+    for module in modules:
+        file, top = getattr(module, "__file__", None) or "", module.__name__.partition(".")[0]
+        is_installed = top == "megatron_ext" or file.startswith(_LIBRARIES) or "-packages/" in file
+        if file.endswith(".py") and (top == package or not is_installed):
+            files.append(Path(file).read_bytes())
+            modules += [
+                other for other in dict.fromkeys(_imported_by(module, files[-1])) if other and other not in modules
+            ]
+    return files
 
 
 def records_of(config: Config) -> Records:
     values, weighted = dict(config.plugins.values), {term.name for term in loss_terms(config) if term.weight}
     records = {}
     for source, plugin in config.plugins.loaded().items():
-        modules = _own_modules(module_of(source))
-        files = [Path(file).read_bytes() for module in modules if (file := module.__file__ or "").endswith(".py")]
+        files = _own_files(module_of(source))
         needed = bool(plugin.block_changes) or config.model.activation in plugin.activations
         records[plugin.name] = {
             "source": source,

@@ -87,8 +87,9 @@ def copies(ranges: list[Range], sources: list[Source]) -> Iterator[tuple[Range, 
     wanted = defaultdict(list)
     for one in ranges:
         for landmark in one["landmarks"]:
-            wanted[int(_keys(np.array(landmark["lengths"]))[0])].append((one, landmark))
-    keys, documents_left, places_left = np.array(list(wanted), np.uint64), _MOST_DOCUMENTS_SEARCHED, _MOST_PLACES_READ
+            wanted[landmark["digest"]].append(one)
+    runs = [_keys(np.array(landmark["lengths"]))[0] for one in ranges for landmark in one["landmarks"]]
+    keys, documents_left, places_left = np.array(runs, np.uint64), _MOST_DOCUMENTS_SEARCHED, _MOST_PLACES_READ
     for source in sources if wanted else ():
         if not (file := source.file) or file.sequences > documents_left:
             continue
@@ -96,12 +97,7 @@ def copies(ranges: list[Range], sources: list[Source]) -> Iterator[tuple[Range, 
         sequences = _sequences(source, file)
         for start in range(sequences.start, sequences.stop - _DOCUMENTS + 1, _STRETCH):
             lengths = file.lengths(start, min(_STRETCH + _DOCUMENTS - 1, sequences.stop - start))
-            found = _keys(lengths)
-            for place in np.flatnonzero(np.isin(found, keys))[:places_left].tolist():
-                elsewhere = [
-                    pair for pair in wanted[int(found[place])] if not pair[0]["identity"].startswith(file.fingerprint())
-                ]
-                if elsewhere:
-                    places_left -= 1
-                    digest = _digest(file, start + place, lengths[place : place + _DOCUMENTS])
-                    yield from ((one, source) for one, landmark in elsewhere if landmark["digest"] == digest)
+            for place in np.flatnonzero(np.isin(_keys(lengths), keys))[:places_left].tolist():
+                places_left -= 1
+                found = wanted.get(_digest(file, start + place, lengths[place : place + _DOCUMENTS]), ())
+                yield from ((one, source) for one in found if not one["identity"].startswith(file.fingerprint()))

@@ -105,7 +105,8 @@ def _kept(given: HeldOut, mixture: Mixture, split: str, config: Config, like: So
         raise _Lost("--reset-validation-mixture is given")
     at_hand = {source.identity: (source, name) for source, name in zip(given.sources, given.names, strict=True)}
     is_asked_for = config.checkpoint.eval_only or getattr(config.data, f"{split}_data_path")
-    paths = {entry["path"] for entry in given.stored()}
+    # Under the same path, other tokens are a file that was rewritten, and not a choice of other data.
+    paths = set() if config.checkpoint.eval_only else {entry["path"] for entry in given.stored()}
     if is_asked_for and not any(entry["identity"] in at_hand or entry["path"] in paths for entry in mixture):
         raise _Lost("the flags name none of the data that the run began with")
     kept = []

@@ -96,7 +96,7 @@ def prepare(
             config = _auto_parallel(config, parsed, machine)
     problems += contradictions(start, config, tokenizer)
     problems += branch.problems(start, config)
-    problems += list(_flag_problems(config, parsed)) or decay.problems(start, config)
+    problems += list(_flag_problems(config, parsed)) or decay.problems(start, config, parsed.inherited)
     problems += waste(config, parsed, start)
     if _is_sized(config, "micro_batch_size") and not any(validation.layout_problems(config)):
         with collect(problems):

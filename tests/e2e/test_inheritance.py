@@ -174,6 +174,14 @@ def test_a_stable_phase_may_be_made_longer(tmp_path):
     assert "the learning rate would jump" in refusal(flags | {"train_iters": 8})
 
 
+def test_a_cooldown_does_not_inherit_an_end_that_it_never_reaches(tmp_path):
+    train(GPT | {"lr_decay_style": "constant", "lr_decay_iters": 10, "save": tmp_path / "main", "exit_interval": 2})
+    cooldown = {"branch_from": tmp_path / "main", "save": tmp_path / "b", "train_iters": 6}
+    cooldown |= {"lr_decay_style": "WSD", "lr_wsd_decay_iters": 4, "lr_wsd_decay_style": "linear"}
+    assert "before its new decay ends, at --lr-decay-iters 10" in refusal(cooldown)
+    assert train(cooldown | {"no_lr_decay_iters": True}).values("lr") == pytest.approx([2e-3, 1.5e-3, 1e-3, 5e-4])
+
+
 def test_yarn_stretches_the_checkpoints_own_length(first, tmp_path):
     yarn = {"rope_type": "yarn", "rotary_scaling_factor": 4, "seq_length": 48}
     assert job_of(load="run", **yarn).config.model.yarn_original_max_position_embeddings == 12
@@ -183,11 +191,11 @@ def test_yarn_stretches_the_checkpoints_own_length(first, tmp_path):
 
 
 PLUGIN = """
-from helper_of_mine import bend
+from helper_of_mine import SIGN
 from megatron_ext import Plugin
 plugin = Plugin("mine")
 plugin.flag("extra-coeff", 0.0, "The weight of the extra term.")
-plugin.activation("mine")(bend)
+plugin.activation("mine")(lambda x: SIGN * x.relu())
 plugin.loss_term("extra", weight="extra-coeff")(lambda log_sum, picked: log_sum.square())
 """
 REWIRING = """
@@ -204,7 +212,7 @@ def test_a_plugin_keeps_its_flags_and_any_change_of_its_code_needs_the_users_wor
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     helper, plugin = tmp_path / "helper_of_mine.py", tmp_path / "p.py"
-    helper.write_text("def bend(x):\n    return x.relu()\n")
+    helper.write_text("SIGN = 1\n")
     plugin.write_text(PLUGIN)
     (tmp_path / "q.py").write_text(REWIRING)
     train(GPT | {"plugin": plugin, "activation": "mine", "extra_coeff": 0.5, "save": "c", "exit_interval": 2})
@@ -216,7 +224,7 @@ def test_a_plugin_keeps_its_flags_and_any_change_of_its_code_needs_the_users_wor
     plugin.write_text(f"# A remark.\n{PLUGIN}")
     assert re.search(r"inherited .*--extra-coeff 0.5", command(*check), re.DOTALL)
     assert word_for("q.py now changes the model", "--plugin", "q.py")
-    helper.write_text("def bend(x):\n    return -x.relu()\n")
+    helper.write_text("SIGN = -1\n")
     word = word_for("p.py has been edited")
     assert "the plugin 'mine' is edited" in command(*check, "--accept-plugins", word)
     plugin.write_text(PLUGIN.replace("square", "abs"))
@@ -224,7 +232,7 @@ def test_a_plugin_keeps_its_flags_and_any_change_of_its_code_needs_the_users_wor
 
 
 def test_a_plugin_with_a_loss_term_cannot_be_forgotten(tmp_path):
-    (plugin := tmp_path / "p.py").write_text(re.sub(r".*bend.*\n", "", PLUGIN))
+    (plugin := tmp_path / "p.py").write_text(re.sub(r".*SIGN.*\n", "", PLUGIN))
     for name, weight in (("trained", 0.5), ("recorded", 0.0)):
         train(GPT | {"plugin": plugin, "extra_coeff": weight, "save": tmp_path / name, "exit_interval": 1})
     assert f"'mine' is left out; give it with --plugin {plugin}" in refusal({"load": tmp_path / "trained"})

@@ -17,7 +17,7 @@ from megatron_ext.data import token_file
 from megatron_ext.data.token_file import TokenFile
 from megatron_ext.metrics import records
 from megatron_ext.planner import hardware
-from tests.harness import ROOT, assemble, command, data_command, layout, on_ranks, pieces_of, train
+from tests.harness import ROOT, assemble, command, data_command, layout, on_ranks, pieces_of, refusal, train
 
 V1 = ROOT / "tests/fixtures/v1"
 GOLDEN = json.loads((V1 / "golden.json").read_text())
@@ -142,3 +142,35 @@ def test_a_branch_of_the_second_release_goes_on_with_its_own_curve(tmp_path, mon
         assert run.values(field) == pytest.approx(expected[field], rel=1e-5), field
     assert run.values("valid_data") == expected["valid_data"]
     assert run.events("start")[0]["parent"] == expected["parent"]
+
+
+def test_a_released_run_goes_on_without_its_flags(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V1.with_name("v2"), tmp_path / "v2"))
+    expected, run = json.loads(Path("expected.json").read_text()), train({"load": "branch", "save": "branch"})
+    assert run.values("loss") == pytest.approx(expected["loss"], rel=1e-5)
+    assert run.values("valid_data") == expected["valid_data"]
+    assert "that this run has held out" in refusal({"load": "branch/iter_0000004", "split": "10,0,0"})
+
+
+def test_a_released_run_that_would_now_be_refused_or_be_another_model_goes_on_with_its_own_curve(tmp_path, monkeypatch):
+    """The second release wrote `fixtures/v2-unsafe`, with each setting whose default or verdict has changed since."""
+    monkeypatch.chdir(shutil.copytree(V1.with_name("v2-unsafe"), tmp_path / "v2"))
+    expected = json.loads(Path("expected.json").read_text())
+    run = train(expected["flags"])
+    for field in ("loss", "grad_norm", "valid_loss"):
+        assert run.values(field) == pytest.approx(expected[field], rel=1e-5), field
+    assert "warning: the run has trained on tokens of t" in run.output
+    assert "warning: --adam-beta2 0.999 is too close to 1" in run.output
+
+
+def test_version_3_of_the_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V1.with_name("v3"), tmp_path / "v3"))
+    expected, flags = json.loads(Path("expected.json").read_text()), {"load": "run", "save": "run", "plugin": "p.py"}
+    data_command("merge", "--input", "t", "v", "--output-prefix", "both")
+    assert "that this run has held out of v" in refusal(flags | {"train_data_path": "both"})
+    run = train(flags)
+    for field in ("loss", "grad_norm", "valid_loss"):
+        assert run.values(field) == pytest.approx(expected[field], rel=1e-5), field
+    assert sorted(path.name for path in Path("run").glob("iter_*")) == [f"iter_000000{n}" for n in (2, 4, 5)]
+    Path("p.py").write_text(Path("p.py").read_text().replace("square", "abs"))
+    assert "p.py has been edited" in refusal(flags)
