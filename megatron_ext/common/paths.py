@@ -6,12 +6,6 @@ import re
 from megatron_ext.common.errors import InputError
 
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-NOT_LOCAL = "is a URL, and only local paths are read and written; mount the store, or use a local copy"
-
-
-def is_url(word: str) -> bool:
-    return bool(_URL.match(word))
 
 
 def with_variables(word: str, keeps_unset: bool = False) -> str:

@@ -1,5 +1,6 @@
 """From the data flags to checked sources for training, validation and test."""
 
+import io
 import math
 import os
 import re
@@ -82,8 +83,8 @@ def open_datasets(config: Config, tokenizer: Tokenizer | None, wanted: Sequence[
 def _read_args(data: Data) -> list[str]:
     content = read_small("--data-args-path", data.data_args_path, 16)
     try:
-        text = _QUOTED_OR_COMMENT.sub(lambda match: match[1] or "", content.decode("utf-8-sig"))
-        words = [word for word in shlex.split(text.replace("\r\n", "\n")) if word.strip()]
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+        words = [word for word in shlex.split(_QUOTED_OR_COMMENT.sub(lambda m: m[1] or "", text)) if word.strip()]
     except ValueError as error:
         raise InputError(f"--data-args-path {data.data_args_path}: {error}; save it as UTF-8, quotes paired") from None
     if not words:

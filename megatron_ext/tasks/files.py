@@ -13,7 +13,8 @@ from lm_eval.tasks._index import TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.paths import expanded, is_url
+from megatron_ext.common.files import is_url
+from megatron_ext.common.paths import expanded
 from megatron_ext.tasks.errors import blaming
 
 Content = dict[str, Any]

@@ -97,7 +97,7 @@ def test_faults_are_caught_at_the_start(tmp_path, corpus):
 
 def test_a_blend_from_a_file(tmp_path):
     a, b = (write_tokens(tmp_path / name, [[len(name)] * 50]) for name in ("a", "b c"))
-    (tmp_path / "blend.txt").write_text(f"\ufeff# weights\r\n0.75 {a}\r\n\r\n.25 '{b}'")
+    (tmp_path / "blend.txt").write_text(f"\ufeff# weights\r0.75 {a}\r\n\r\n.25 '{b}'")
     sources = prepare(argv_of(FLAGS | {"data_args_path": tmp_path / "blend.txt"})).datasets["train"]
     assert [(source.name, source.weight) for source in sources] == [(a, 3), (b, 1)]
 
