@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from megatron_ext import validation
 from megatron_ext.checkpoint import megatron_args
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.start import Start, Way, find_start
@@ -15,7 +16,7 @@ from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config import schema
 from megatron_ext.config.flag import Scope, spell
 from megatron_ext.config.resolve import resolve
-from megatron_ext.config.schema import DATA_FLAGS, FLAGS
+from megatron_ext.config.schema import DATA_FLAGS, FLAGS, STRETCH_FLAGS
 from megatron_ext.config.setting import Parsed
 from megatron_ext.validation import MODEL_REQUIRED
 
@@ -167,10 +168,25 @@ def counts_otherwise(stored: Mapping[str, Any], given: Mapping[str, Any]) -> boo
 
 def micro_batch_size(start: Start, config: schema.Config) -> int:
     """For a start that gives none: the checkpoint's, or the largest below it that these ranks can share out."""
+    if config.batch.micro_batch_size or config.parallel.auto_parallel:
+        return 0
     stored, batch = start.manifest.flags["micro_batch_size"] if start.manifest else 0, config.batch
     sizes = (batch.global_batch_size, *batch.rampup_batch_size[:2])
     fitting = (n for n in range(stored, 0, -1) if all(size % (n * max(1, config.dp)) == 0 for size in sizes))
     return next(fitting, stored)
+
+
+def waste_problems(config: schema.Config, parsed: Parsed, start: Start) -> Iterator[str]:
+    """Only of flags that are given anew, so that a stored run goes on as it is."""
+    given = {name: value for name, value in parsed.values.items() if name not in parsed.inherited}
+    anew = dict(given)
+    for name in given.keys() & FLAGS if start.manifest or start.stated else ():
+        is_compared = FLAGS[name].defines_weights and name not in STRETCH_FLAGS
+        holds = FLAGS[name].scope is Scope.MODEL or start.way is not Way.FINETUNE
+        if is_compared or (start.manifest and holds and start.manifest.value(name) == given[name]):
+            del anew[name]
+    if start.way is not Way.EVALUATE:
+        yield from validation.waste_problems(config, anew, {*given, *parsed.turned_off, *parsed.failed})
 
 
 def with_origins(problems: Collection[str], inherited: Flags, path: Path | None) -> Iterator[str]:

@@ -156,7 +156,11 @@ def _report(job: Job, machine: Machine | None) -> Iterator[str]:
         notes += ["warning: the disk will fill before the run ends; give --keep-checkpoints"] * (total > free)
     if machine and memory.fullest(config).with_room > machine.usable_bytes:
         notes.append("warning: memory is tight; `megatron-ext plan` lists layouts with more room")
-    yield from (text.table(rows + job.origin, ""), *data_table(job, progress), *(f"note: {note}" for note in notes))
+    yield from (
+        text.table(rows + job.origin, ""),
+        *data_table(config, job.datasets, progress),
+        *(f"note: {note}" for note in notes),
+    )
 
 
 def main(argv: Sequence[str]) -> None:

@@ -1,22 +1,20 @@
 """From flags to the planner: what `plan`, `verify` and --auto-parallel share. No torch import."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
 from megatron_ext import validation
 from megatron_ext.architecture import describe
 from megatron_ext.architecture.terms import loss_terms
-from megatron_ext.checkpoint.inheritance import with_checkpoint
-from megatron_ext.checkpoint.start import Start, Way
+from megatron_ext.checkpoint import inheritance
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.config import schema
-from megatron_ext.config.flag import Scope
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
-from megatron_ext.config.schema import FLAGS, STRETCH_FLAGS, Config
+from megatron_ext.config.schema import Config
 from megatron_ext.config.setting import Parsed
 from megatron_ext.planner import caveats, report, search
 from megatron_ext.planner.hardware import Machine
@@ -34,18 +32,6 @@ def require_a_model(config: Config, parsed: Parsed) -> None:
         raise InputError(*parsed.problems, *([] if "plugin" in parsed.failed else error.problems)) from None
 
 
-def waste(config: Config, parsed: Parsed, start: Start) -> Iterator[str]:
-    given = {name: value for name, value in parsed.values.items() if name not in parsed.inherited}
-    asked = dict(given)
-    for name in given.keys() & FLAGS if start.manifest or start.stated else ():
-        is_settled = FLAGS[name].defines_weights and name not in STRETCH_FLAGS  # and compared with the checkpoint
-        holds = FLAGS[name].scope is Scope.MODEL or start.way is not Way.FINETUNE
-        if is_settled or (start.manifest and holds and start.manifest.value(name) == given[name]):
-            del asked[name]
-    if start.way is not Way.EVALUATE:
-        yield from validation.waste_problems(config, asked, {*given, *parsed.turned_off, *parsed.failed})
-
-
 def model_flags(argv: Sequence[str], required: Sequence[str], needs_vocab: bool = True) -> tuple[dict[str, Any], int]:
     """The checked flags and the vocabulary, for a command that needs no data."""
     parsed, vocab = checked_model(argv, required, needs_vocab)
@@ -56,7 +42,7 @@ def model_flags(argv: Sequence[str], required: Sequence[str], needs_vocab: bool 
 
 def checked_model(argv: Sequence[str], required: Sequence[str], needs_vocab: bool = True) -> tuple[Parsed, int]:
     parsed, vocab = parse(argv), 0
-    start = with_checkpoint(inheriting := deepcopy(parsed))
+    start = inheritance.with_checkpoint(inheriting := deepcopy(parsed))
     # Flags that describe the model can be planned for where the checkpoint is not at hand.
     if "load" not in inheriting.failed or "num_layers" not in parsed.values:
         parsed = inheriting
@@ -68,7 +54,7 @@ def checked_model(argv: Sequence[str], required: Sequence[str], needs_vocab: boo
     # Some flags need a ZeRO stage, which is still to be chosen.
     stage = {"zero_stage": 2} if "zero_shard_size" in given else {}
     parsed.problems += validation.conflicts(resolve(stage | given), given)
-    parsed.problems += waste(config, parsed, start)
+    parsed.problems += inheritance.waste_problems(config, parsed, start)
     if needs_vocab and not parsed.failed.intersection(vars(config.tokenizer)):
         with collect(parsed.problems):
             vocab = _vocab(config.tokenizer)

@@ -7,9 +7,7 @@ from dataclasses import dataclass, replace
 from megatron_ext import validation
 from megatron_ext.checkpoint import branch, changes, decay, growth, inheritance
 from megatron_ext.checkpoint.comparison import contradictions
-from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.checkpoint.start import Start, save_problems
-from megatron_ext.common import text
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.files import unwritable
 from megatron_ext.common.seeds import derive_seed
@@ -17,18 +15,16 @@ from megatron_ext.config.flag import spell
 from megatron_ext.config.notes import notes
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
-from megatron_ext.config.schema import DATA_FLAGS, Config
+from megatron_ext.config.schema import Config
 from megatron_ext.config.setting import Parsed
-from megatron_ext.data.datasets import SPLITS, Datasets, open_datasets
+from megatron_ext.data.datasets import Datasets
 from megatron_ext.data.held_out import HeldOut
 from megatron_ext.data.ranges import Range
-from megatron_ext.job import leaks, mixtures
-from megatron_ext.job.layouts import choose, require_a_model, waste
+from megatron_ext.job import leaks, mixtures, sources
+from megatron_ext.job.layouts import choose, require_a_model
 from megatron_ext.planner import caveats, hardware, report
 from megatron_ext.tokenizer import Tokenizer, load_tokenizer
 from megatron_ext.validation.kernels import te_problems
-
-_MOST_SOURCES_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -73,9 +69,7 @@ def prepare(
     if runs_here:
         _rehearse_without_te(parsed)
     config = resolve(parsed.values, typed.get("nproc", world_size))
-    if not (config.batch.micro_batch_size or config.parallel.auto_parallel) and (
-        size := inheritance.micro_batch_size(start, config)
-    ):
+    if size := inheritance.micro_batch_size(start, config):
         parsed.values["micro_batch_size"] = parsed.inherited["micro_batch_size"] = size
         config = resolve(parsed.values, config.world_size)
     if "load" not in parsed.failed:
@@ -97,14 +91,14 @@ def prepare(
     problems += contradictions(start, config, tokenizer)
     problems += branch.problems(start, config)
     problems += list(_flag_problems(config, parsed)) or decay.problems(start, config, parsed.inherited)
-    problems += waste(config, parsed, start)
+    problems += inheritance.waste_problems(config, parsed, start)
     if _is_sized(config, "micro_batch_size") and not any(validation.layout_problems(config)):
         with collect(problems):
             problems += more_checks(config)
     if not parsed.failed.intersection(vars(config.data)):
         with collect(problems):
-            datasets = _open_data(config, tokenizer)
-    problems += _inherited_data_problems(start, parsed, datasets)
+            datasets = sources.open_data(config, tokenizer)
+    problems += sources.inherited_problems(start, parsed, datasets)
     problems += mixtures.name_problems(config, datasets)
     problems += _environment_problems(config, runs_here)
     problems += _task_problems(config, tokenizer)
@@ -117,7 +111,7 @@ def prepare(
         *start.notes,
         *changes.notes(start, config, typed),
         *growth.notes(start.manifest, config),
-        *_data_changes(start, datasets),
+        *sources.changes(start, datasets),
         *of_mixtures,
         *found.notes,
         *parsed.notes,
@@ -166,19 +160,6 @@ def _auto_parallel(config: Config, parsed: Parsed, machine: hardware.Machine) ->
     return plan.config
 
 
-def _open_data(config: Config, tokenizer: Tokenizer | None) -> Datasets:
-    if not config.checkpoint.eval_only:
-        return open_datasets(config, tokenizer, SPLITS if config.evaluation.eval_iters else SPLITS[:1])
-    data = config.data
-    is_named = data.data_path or data.data_args_path or data.mock_data or data.valid_data_path or data.test_data_path
-    if config.evaluation.eval_tasks and not (is_named and config.evaluation.eval_iters):
-        return {}
-    datasets = open_datasets(config, tokenizer, SPLITS[1:])
-    if not any(datasets.values()):
-        raise InputError("--eval-only has no data; give --valid-data-path, or a second share in --split")
-    return datasets
-
-
 def _flag_problems(config: Config, parsed: Parsed) -> Iterator[str]:
     """A check is left out when a flag that it needs is missing or malformed: that has been said already."""
     given, trains = parsed.values, not config.checkpoint.eval_only
@@ -222,38 +203,3 @@ def _task_problems(config: Config, tokenizer: Tokenizer | None) -> Iterator[str]
             yield "--eval-tasks needs lm-evaluation-harness; run `pip install 'megatron-ext[eval]'`"
         if tokenizer and tokenizer.kind == "NullTokenizer":
             yield "--eval-tasks needs a tokenizer that reads text; give --tokenizer-model"
-
-
-def _inherited_data_problems(start: Start, parsed: Parsed, datasets: Datasets) -> Iterator[str]:
-    """A path that the user has not given again must lead to the tokens that it did."""
-    naming = [
-        name for name in DATA_FLAGS if name in parsed.inherited and name not in ("valid_data_path", "test_data_path")
-    ]
-    if naming and start.progress and (read := start.progress["position"]["weights"]):
-        files = {identity.partition("/")[0] for identity in read}
-        if others := [s.name for s in datasets.get("train", ()) if s.identity.partition("/")[0] not in files]:
-            yield f"{others[0]} is not what the run has read; give {spell(naming[0])} with its data, or with the new"
-
-
-def _data_changes(start: Start, datasets: Datasets) -> Iterator[str]:
-    if start.progress:
-        position = start.progress["position"]
-        known = position["taken"] | position["weights"]
-        if new := [source.name for source in datasets.get("train", ()) if source.identity not in known]:
-            more = f" and {len(new) - 3} more" if len(new) > 3 else ""
-            yield f"new to this run, or cut by another --split, and so read from the start: {', '.join(new[:3])}{more}"
-
-
-def data_table(job: Job, progress: Progress) -> list[str]:
-    """The tokens and epochs that each source will have given by the end of the run. Nothing for mock data."""
-    sources = [source for source in job.datasets.get("train", ()) if source.file]
-    to_come = job.config.batch.end(progress.iteration, progress.consumed_samples)[1] - progress.consumed_samples
-    total, rows = sum(source.weight for source in sources), [["source", "share", "has", "will give", "epochs"]]
-    for source in sources[:_MOST_SOURCES_SHOWN]:
-        given = progress.position.taken.get(source.identity, 0) * progress.position.seq_length
-        tokens = given + to_come * source.seq_length * source.weight / total
-        counts = (f"{text.count(n)} tokens" for n in (source.tokens, tokens))
-        rows.append([source.name, f"{source.weight / total:.1%}", *counts, f"{tokens / source.tokens:.2f}"])
-    if len(sources) > _MOST_SOURCES_SHOWN:
-        rows.append([f"and {len(sources) - _MOST_SOURCES_SHOWN} more", "", "", "", ""])
-    return [text.table(rows)] if sources else []

@@ -143,6 +143,18 @@ def test_a_branch_rolls_back_to_where_it_began_with_or_without_a_stop():
     assert not retention.marks(Folder("main").checkpoint(4))
 
 
+@pytest.mark.parametrize(
+    "change", [{"lr": 1e-4}, {"optimizer": "muon", "no_load_optim": True}], ids=["rate", "optimizer"]
+)
+def test_a_rollback_to_an_earlier_starts_checkpoint_keeps_what_this_start_has_changed(change):
+    train(own("c") | {"save_interval": 4, "spike_factor": 50, "skip_patience": 2, "exit_interval": 4})
+    flags = {"load": "c", "save": "c"} | change
+    run = train(flags | {"exit_interval": 6}, before=spoil(lambda iteration, _: iteration in (5, 6), float("nan")))
+    assert "stopped after iteration 4" in run.output
+    further = train(flags | {"lr": None})
+    assert (further.values("lr"), further.values("skipped_total")[-1]) == ([change.get("lr", 2e-3)] * 6, 2)
+
+
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize("locked", [None, True], ids=["no-locks", "locks-within-a-node"])
 def test_a_second_job_stays_out_where_locks_do_not_reach_it_and_a_dead_one_is_succeeded(locked):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from megatron_ext import __main__ as program
 from megatron_ext.config.flag import spell
 from megatron_ext.config.schema import FLAGS, Batch
-from megatron_ext.job import preparation as jobs
+from megatron_ext.job.sources import changes
 from megatron_ext.metrics.curves import Curves, thinned
 from tests.harness import GPT, LLAMA, argv_of, command, data_command, layout, refusal, train
 
@@ -122,7 +122,7 @@ def test_a_resume_looks_at_each_of_many_sources_once():
     sources = [SimpleNamespace(identity=Identity(number), name=str(number)) for number in range(1000)]
     position = {"taken": Counted.fromkeys(map(str, range(999)), 1), "weights": {}}
     start = SimpleNamespace(progress={"position": position})
-    assert [note.rsplit(" ", 1)[1] for note in jobs._data_changes(start, {"train": sources})] == ["999"]
+    assert [note.rsplit(" ", 1)[1] for note in changes(start, {"train": sources})] == ["999"]
     assert len(hashed) < 5000
 
 

@@ -20,6 +20,7 @@ from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.progress import Progress
+from megatron_ext.checkpoint.start import takes_optimizer
 from megatron_ext.checkpoint.tensors import write_pieces
 from megatron_ext.checkpoint.writing import commit, tokenizer_fields
 from megatron_ext.common import text
@@ -94,11 +95,17 @@ class Saver:
         self.stalled_seconds += time.perf_counter() - started
 
     def amend(self, path: Path, manifest: Manifest, progress: Progress) -> None:
-        """Give a checkpoint that has just been loaded another progress. Its tensors stay as they are."""
-        error = None
+        """Give a checkpoint that has just been loaded another progress. Its tensors stay as they are.
+
+        It also gets this start's flags, for the next to inherit, unless it has the optimizer state that they replace.
+        """
+        error, kept = None, retention.reason_of(manifest).value
+        if takes_optimizer(manifest, self._job.config, in_place=True):
+            manifest = replace(self._manifest, files=manifest.files, has_optimizer=True, tokenizer=manifest.tokenizer)
+        manifest = replace(manifest, progress=asdict(progress), kept=kept)
         try:
             if self._world.leads:
-                write_atomically(path / manifests.FILE, replace(manifest, progress=asdict(progress)).dumps())
+                write_atomically(path / manifests.FILE, manifest.dumps())
         except OSError as failure:
             error = describe_os_error(failure)
             self._reporter.say(f"warning: the rollback could not be saved: {error}")
