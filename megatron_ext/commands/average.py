@@ -11,7 +11,7 @@ from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.checkpoint.plugin_records import is_edited
 from megatron_ext.checkpoint.start import open_start
-from megatron_ext.common.arguments import Parser
+from megatron_ext.common.arguments import Parser, local
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import unwritable
 from megatron_ext.common.text import printable
@@ -42,9 +42,9 @@ def _unequal(first: Manifest, second: Manifest) -> Iterator[str]:
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megatron-ext average", __doc__)
     parser.add_argument(
-        "checkpoints", nargs="+", metavar="CHECKPOINT", help="iter_* folders, or a run's for its latest"
+        "checkpoints", nargs="+", type=local, metavar="CHECKPOINT", help="iter_* folders, or a run's for its latest"
     )
-    parser.add_argument("--save", required=True, metavar="DIR", help="for the new checkpoint")
+    parser.add_argument("--save", type=local, required=True, metavar="DIR", help="for the new checkpoint")
     parser.add_argument("--allow-unrelated", action="store_true", help="also of runs that share no earlier checkpoint")
     options = parser.parse_args(argv)
     target = Folder(options.save)

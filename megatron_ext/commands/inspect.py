@@ -10,7 +10,7 @@ from megatron_ext.checkpoint import retention
 from megatron_ext.checkpoint.folder import Folder, other_format
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.common import text
-from megatron_ext.common.arguments import Parser
+from megatron_ext.common.arguments import Parser, local_path
 from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
 from megatron_ext.config.parse import to_argv
@@ -53,7 +53,7 @@ def _why_kept(path: Path, manifest: Manifest) -> str:
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser("megatron-ext inspect", __doc__)
-    parser.add_argument("folder", type=Path, metavar="CHECKPOINT_DIR")
+    parser.add_argument("folder", type=local_path, metavar="CHECKPOINT_DIR")
     parser.add_argument("--quick", action="store_true", help="check only the files' sizes")
     options = parser.parse_args(argv)
     candidates = Folder(options.folder).candidates()

@@ -159,7 +159,7 @@ def _last_of_each(settings: Iterable[Setting], flags: dict[str, Flag], problems:
 def _without_no(setting: Setting, flags: dict[str, Flag]) -> Setting:
     """Makes `--no-X` a setting of X. Raises if a switch that is not one of our own flags has no truth value."""
     name, plain = setting.name, setting.name.removeprefix("no_")
-    if name in flags or setting.unset:
+    if name in flags or setting.unset or setting.off:
         return setting
     if fates.is_switch_alias(name) or name == "no_position_embedding":
         parse_switch(name, setting.words)

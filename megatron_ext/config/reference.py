@@ -99,8 +99,9 @@ def markdown() -> str:
         "the format that is assumed without it.",
         "",
         "In a file, `$NAME` and `${NAME}` are environment variables, unless a path of that very name exists. An unset",
-        "variable is an error, except in free text. An unquoted `null` or `None` means that the flag is not given, and",
-        "so does `false` for a flag that is not a switch.",
+        "variable is an error, except in free text. An unquoted `null` or `None` means that the flag is not given, so a",
+        "resume inherits it. `false` turns off a flag that takes a value too, as in `hidden-dropout: false`, and means",
+        "the same as `null` for one that cannot be off.",
     ]
     for title, section in _TOPICS.items():
         lines += ["", f"## {title}", "", "| Flag | Default | Meaning | Belongs to |", "|---|---|---|---|"]

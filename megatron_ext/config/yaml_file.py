@@ -59,7 +59,13 @@ def _setting(key: yaml.Node, value: yaml.Node, origin: str, notes: list[str]) ->
         raise InputError(f"{origin}{key.value} has no value; give one, or remove the line")
     flag = FLAGS.get(field_name(fates.RENAMED.get(name.replace("_", "-"), name)))
     if _says_not_given(value, flag):
-        return [Setting(name, ("none",), origin, unset=not (flag and "none" in flag.choices))]
+        if flag and "none" in flag.choices:
+            return [Setting(name, ("none",), origin)]
+        is_false = value.tag.endswith(":bool")
+        if is_false and flag and flag.default and flag.kind is float and flag.least is None:
+            return [Setting(name, ("0",), origin)]  # as for a dropout, whose default would leave it on
+        is_off = bool(is_false and flag and not flag.default)
+        return [Setting(name, ("none",), origin, unset=not is_off, off=is_off)]
     if flag and flag.path and value.tag.endswith(":bool"):
         raise InputError(f"{origin}{key.value} needs a path, not {value.value}; quote it if that is the name")
     if not fates.is_ignored(name, words):

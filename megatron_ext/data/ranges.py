@@ -55,7 +55,8 @@ def overlaps(identities: Iterable[str], others: Iterable[str]) -> Iterator[tuple
 
 def _sequences(source: Source, file: TokenFile) -> range:
     ends = (source.first_token, source.first_token + source.tokens)
-    return range(*(bisect_left(range(file.sequences), end, key=file.sequence_offset) for end in ends))
+    with file.index_open():
+        return range(*(bisect_left(range(file.sequences), end, key=file.sequence_offset) for end in ends))
 
 
 def _digest(file: TokenFile, sequence: int, lengths: Iterable[int]) -> str:

@@ -9,7 +9,7 @@ import json
 import os
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -69,11 +69,18 @@ class TokenFile:
         expected, found = HEADER.size + 12 * self.sequences + 8 * starts, os.path.getsize(self.idx)
         if found != expected or not starts:
             raise InputError(f"{self.idx} has {found:,} bytes, and its header promises {expected:,}; {_REDO}")
-        # Opened once for the whole check: on a cluster's file system, opening costs more than reading.
-        with open(self.idx, "rb", buffering=0) as self._index:
+        with self.index_open():
             self.tokens = self._check_index()
-        del self._index
         self.info = self._read_info()
+
+    @contextmanager
+    def index_open(self) -> Iterator[None]:
+        """For many small reads: on a cluster's file system, opening costs more than reading."""
+        try:
+            with open(self.idx, "rb", buffering=0) as self._index:
+                yield
+        finally:
+            vars(self).pop("_index", None)
 
     def _column(self, offset: int, dtype: str, start: int, count: int) -> np.ndarray:
         width = np.dtype(dtype).itemsize

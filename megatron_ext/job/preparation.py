@@ -17,6 +17,7 @@ from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
 from megatron_ext.config.setting import Parsed
+from megatron_ext.data import scrutiny
 from megatron_ext.data.datasets import Datasets
 from megatron_ext.data.held_out import HeldOut
 from megatron_ext.data.ranges import Range
@@ -99,6 +100,8 @@ def prepare(
         with collect(problems):
             datasets = sources.open_data(config, tokenizer)
     problems += sources.inherited_problems(start, parsed, datasets)
+    blend = start.progress["position"]["weights"] if start.progress else {}
+    problems += scrutiny.repeats(datasets.get("train", ()), blend)
     problems += mixtures.name_problems(config, datasets)
     problems += _environment_problems(config, runs_here)
     problems += _task_problems(config, tokenizer)
@@ -112,6 +115,7 @@ def prepare(
         *changes.notes(start, config, typed),
         *growth.notes(start.manifest, config),
         *sources.changes(start, datasets),
+        *scrutiny.unseparated(datasets.get("train", ()), tokenizer),
         *of_mixtures,
         *found.notes,
         *parsed.notes,

@@ -33,7 +33,7 @@ def test_all_problems_come_together_without_torch():
         "unknown flag --hiden-dropout; did you mean --hidden-dropout?",
         "--num-attention-heads 12 is not divisible by --tensor-model-parallel-size 5; "
         "use --tensor-model-parallel-size 4 or 6, or --num-attention-heads 10 or 15",
-        "use --num-layers 3 or 6, or --pipeline-model-parallel-size 2 or 4",
+        "or --num-layers 3 or 6, or --pipeline-model-parallel-size 2 or 4",
         "use --global-batch-size 12 or 15, or --micro-batch-size 1 or 13",
         "--data-path: nowhere.idx: no such file",
     ):

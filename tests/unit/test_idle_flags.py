@@ -48,6 +48,14 @@ def test_these_ask_for_nothing(words):
     assert config_of(LLAMA, *words.split()) == config_of(LLAMA)
 
 
+def test_false_in_a_config_file_turns_a_flag_off_and_null_leaves_it_to_the_checkpoint(tmp_path):
+    (file := tmp_path / "c.yaml").write_text(
+        "hidden-dropout: false\nspike-factor: no\nfp8-format: null\nrotary-base: false"
+    )
+    parsed = parse(["--config", str(file)])
+    assert (parsed.values, parsed.turned_off, parsed.problems) == ({"hidden_dropout": 0}, {"spike_factor"}, [])
+
+
 def test_values_that_ask_for_nothing_beside_a_feature_that_is_on():
     assert config_of(GPT | {"clip_grad": -1}).optimizer.clip_grad == 0
     assert config_of(

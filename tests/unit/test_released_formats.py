@@ -67,8 +67,9 @@ def test_an_unfinished_preprocess_goes_on_from_its_journal(tmp_path, monkeypatch
             Path(f"unfinished/p_text_document.{ending}").read_bytes()
             == Path(f"tokens_text_document.{ending}").read_bytes()
         )
+    data_command("preprocess", "--input", shards[1], *options)
     data_command("merge", "--input", "unfinished/p_text_document", "tokens_text_document", "--output-prefix", "both")
-    assert TokenFile("both").info.documents == 160
+    assert TokenFile("both").info.documents == 120
 
 
 def test_metrics(tmp_path):
