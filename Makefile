@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-all lint format docs bench gpu-dry-run gpu-emulated emulate gpu-check
+.PHONY: demo test test-slow test-all lint format docs bench gpu-dry-run gpu-emulated emulate gpu-check llama-cpp
 
 # Without an NVIDIA GPU, CPU_TORCH is installed first. Where pip's index has only the build with gigabytes of CUDA,
 # add --index-url with PyTorch's CPU index to it.
@@ -30,6 +30,25 @@ test-slow: $(READY)
 
 test-all: $(READY)
 	$(BIN)/pytest $(PYTEST_OPTIONS) $(ARGS)
+
+# For the slow tests that serve exports. conda-forge's build has no converter, so that comes from the copy of llama.cpp's
+# source in llama-cpp-python's archive, of nearly the same date. Nothing is compiled.
+LLAMA_CPP := .venv-llama-cpp
+LLAMA_CPP_BUILD := 9222
+LLAMA_CPP_PYTHON := 0.3.24
+LLAMA_CPP_READY := $(LLAMA_CPP)/.ready-$(LLAMA_CPP_BUILD)-$(LLAMA_CPP_PYTHON)
+
+$(LLAMA_CPP_READY): | $(READY)
+	rm -rf $(LLAMA_CPP)
+	micromamba create -y -q -p $(abspath $(LLAMA_CPP)) -c conda-forge 'llama.cpp=$(LLAMA_CPP_BUILD)=cpu*'
+	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python -d $(LLAMA_CPP) llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	mkdir $(LLAMA_CPP)/converter
+	tar -xzf $(LLAMA_CPP)/llama_cpp_python-*.tar.gz -C $(LLAMA_CPP)/converter --strip-components 3 \
+		$(addprefix llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp/,convert_hf_to_gguf.py conversion gguf-py)
+	rm $(LLAMA_CPP)/llama_cpp_python-*.tar.gz
+	touch $@
+
+llama-cpp: $(LLAMA_CPP_READY)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,9 +1,11 @@
-"""Small random models of each Hugging Face family, made by `transformers` from its own spelling of a config."""
+"""Small models of each Hugging Face family: as `transformers` makes them from a config, and as our flags give them."""
 
 import copy
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.harness import GPT, LATENT, LLAMA
 
 SIZES = {
     "vocab_size": 203,
@@ -76,3 +78,28 @@ def random_model(kind, fields):
         if tensor.dim() == 1:
             tensor.add_(torch.randn_like(tensor) * 0.1)
     return model
+
+
+# Each family from our own flags, in a form that every server runs.
+PLAIN_GPT = GPT | {"num_layers": 2, "num_attention_heads": 4, "seq_length": 64}
+PLAIN = LLAMA | {"num_layers": 2, "num_attention_heads": 4, "num_query_groups": 2, "kv_channels": 12, "seq_length": 64}
+NEOX = PLAIN_GPT | {"position_embedding_type": "rope", "rotary_percent": 0.5, "parallel_residual": True}
+WINDOW = {"window_size": "4,0"}
+QWEN2, QWEN3 = PLAIN | {"add_qkv_bias": True}, PLAIN | {"qk_layernorm": True, "kv_channels": 16}
+SMOLLM3 = PLAIN | {"num_layers": 5, "no_rope_freq": 4}
+OLMO2 = PLAIN | {"norm_placement": "post", "qk_layernorm_across_heads": True}
+OLMO3 = OLMO2 | WINDOW | {"num_layers": 5, "window_attn_skip_freq": 4, "rotary_base": 500, "window_rotary_base": 500}
+FULL_GEMMA3 = QWEN3 | {"swiglu": None, "activation": "geglu", "gelu_form": "tanh", "norm_placement": "sandwich"}
+FULL_GEMMA3 |= {"embedding_scale": 48**0.5}
+GEMMA3 = FULL_GEMMA3 | WINDOW | {"num_layers": 7, "window_attn_skip_freq": 6, "window_rotary_base": 100}
+ROUTERS = {"num_experts": 8, "moe_ffn_hidden_size": 20, "moe_router_load_balancing_type": "seq_aux_loss"}
+ROUTERS |= {"moe_aux_loss_coeff": 1e-2}
+MIXTRAL, QWEN3_MOE = PLAIN | ROUTERS, QWEN3 | ROUTERS
+OLMOE = MIXTRAL | {"qk_layernorm_across_heads": True, "num_query_groups": 4, "moe_router_pre_softmax": True}
+DEEPSEEK_V3 = MIXTRAL | LATENT | {"num_layers": 3, "moe_layer_freq": "[0,1,1]", "moe_router_score_function": "sigmoid"}
+DEEPSEEK_V3 |= {"moe_router_enable_expert_bias": True, "moe_router_bias_update_rate": 3e-2, "moe_router_topk": 3}
+DEEPSEEK_V3 |= {"moe_router_num_groups": 2, "moe_router_group_topk": 1, "moe_router_group_score_topk": 2}
+DEEPSEEK_V3 |= {"moe_router_topk_scaling_factor": 2.5, "moe_shared_expert_intermediate_size": 40}
+LINEAR = {"rotary_seq_len_interpolation_factor": 4}
+LLAMA3 = {"use_rope_scaling": True, "rotary_base": 500_000}
+STRETCHED = {"rope_type": "yarn", "rotary_scaling_factor": 4, "yarn_original_max_position_embeddings": 16}

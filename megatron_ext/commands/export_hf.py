@@ -8,7 +8,9 @@ from megatron_ext.checkpoint.start import open_start
 from megatron_ext.common.arguments import Parser
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import unwritable
+from megatron_ext.common.termination import unwinding_on_term
 from megatron_ext.common.text import printable
+from megatron_ext.hf.servers import SERVERS
 
 
 def main(argv: Sequence[str]) -> None:
@@ -16,7 +18,16 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT_DIR", help="a run's --save, or one iteration in it")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="for the model and its tokenizer")
     parser.add_argument("--ckpt-step", type=int, metavar="N", help="the iteration [the latest]")
-    parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="[as stored: fp32 after training]")
+    parser.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="[what the model was trained in]")
+    parser.add_argument(
+        "--not-for",
+        nargs="+",
+        action="extend",
+        default=[],
+        type=str.lower,
+        choices=[server.lower() for server in SERVERS],
+        help="export it although these servers would run another model",
+    )
     options = parser.parse_args(argv)
     reason = unwritable(options.output, is_folder=True)
     if reason or (options.output.exists() and any(options.output.iterdir())):
@@ -30,5 +41,6 @@ def main(argv: Sequence[str]) -> None:
     from megatron_ext.hf.exporting import export_model
     from megatron_ext.runtime.device import DTYPES
 
-    architecture = export_model(path, manifest, options.output, DTYPES.get(options.dtype))
+    with unwinding_on_term():
+        architecture = export_model(path, manifest, options.output, DTYPES.get(options.dtype), options.not_for)
     print(printable(f"exported {path} to {options.output}, as {architecture}"))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from megatron_ext.architecture import architecture_of
 from megatron_ext.common.arguments import Parser
+from megatron_ext.common.termination import unwinding_on_term
 from megatron_ext.common.text import printable
 
 
@@ -15,6 +16,7 @@ def main(argv: Sequence[str]) -> None:
     options = parser.parse_args(argv)
     from megatron_ext.hf.importing import import_model
 
-    config, tokenizer = import_model(options.source, options.save, lambda note: print(printable(f"note: {note}")))
+    with unwinding_on_term():
+        config, tokenizer = import_model(options.source, options.save, lambda note: print(printable(f"note: {note}")))
     print(f"imported {architecture_of(config).size_in_words()}, and {tokenizer.describe()}")
     print(printable(f"train from it with: --load {shlex.quote(options.save)} --finetune"))

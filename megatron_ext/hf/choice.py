@@ -1,8 +1,8 @@
-"""Whether a run's model can be exported, and as what. No torch import."""
+"""Whether a run's model can be exported, as what, and for which servers. No torch import."""
 
 from collections.abc import Collection
-from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
 from megatron_ext.checkpoint.manifest import CARRIED_FOLDER, plugin_fields
 from megatron_ext.checkpoint.start import Start
@@ -11,28 +11,56 @@ from megatron_ext.config.schema import Config, Model
 from megatron_ext.hf import carried
 from megatron_ext.hf.config import choose, text_config
 from megatron_ext.hf.family import Family
-from megatron_ext.tokenizer import HUGGING_FACE_CONFIG, Tokenizer, read_json_object
+from megatron_ext.hf.servers import SERVERS, Limit, limits
+from megatron_ext.hf.tokenizer import sentencepiece_model
+from megatron_ext.tokenizer import HUGGING_FACE_CONFIG, Tokenizer
 
 
-def export_form(
-    model: Model, tokenizer: Tokenizer, original: dict[str, Any], needed_plugins: Collection[str]
-) -> tuple[Family, Model]:
-    """`original` is the config.json that came in with the model, which then stays in its family."""
+@dataclass(frozen=True)
+class Form:
+    family: Family
+    # The same function as the run's model, with the flags that the family's config gives.
+    model: Model
+    limits: list[Limit]
+
+    def _reasons(self, servers: Collection[str]) -> str:
+        return "; ".join(f"{limit.server} {limit.reason}" for limit in self.limits if limit.server in servers)
+
+    @property
+    def _wrong_in(self) -> list[str]:
+        return [server for server in SERVERS if any(limit.server == server for limit in self.limits)]
+
+    @property
+    def _option(self) -> str:
+        return f"--not-for {' '.join(self._wrong_in).lower()}"
+
+    def describe(self) -> str:
+        given = f"`export-hf` gives a {self.family.class_name}"
+        return f"{given}, but only with {self._option}: {self._reasons(SERVERS)}" if self.limits else given
+
+    def require_right_in_all_but(self, not_for: Collection[str]) -> None:
+        if servers := [server for server in self._wrong_in if server.lower() not in not_for]:
+            raise InputError(
+                f"as a {self.family.class_name}, this would be another model where it is served: "
+                f"{self._reasons(servers)}. To export it for transformers and any other server, give {self._option}"
+            )
+
+
+def export_form(model: Model, tokenizer: Tokenizer, imported: Path | None, needed_plugins: Collection[str]) -> Form:
+    """`imported` has the files that came in with the model, which then stays in its family."""
     if needed_plugins:
         names = ", ".join(map(repr, needed_plugins))
         raise InputError(f"the model is made by the plugin {names}, which transformers does not have")
     own = tokenizer.files()
     is_qwen = not own or b"Qwen2Tokenizer" in own.get(HUGGING_FACE_CONFIG, b"")
-    return choose(model, is_qwen, text_config(original).get("model_type", ""))
+    family, form = choose(model, is_qwen, text_config(carried.settings(imported, carried.CONFIG)).get("model_type", ""))
+    return Form(family, form, limits(family, model, tokenizer, sentencepiece_model(tokenizer, imported)))
 
 
 def export_line(config: Config, tokenizer: Tokenizer, start: Start) -> str:
-    original = {}
-    if start.path:
-        with suppress(InputError):  # it has none, or the load will tell of the damage
-            original = read_json_object(start.path / CARRIED_FOLDER / carried.CONFIG)
+    imported = start.path / CARRIED_FOLDER if start.path else None
     needed = [name for name, plugin in plugin_fields(config).items() if plugin["needed"]]
     try:
-        return f"`export-hf` gives a {export_form(config.model, tokenizer, original, needed)[0].class_name}"
+        return export_form(config.model, carried.text_tokenizer(tokenizer, imported), imported, needed).describe()
     except InputError as error:
         return f"`export-hf` will refuse it: {error}"

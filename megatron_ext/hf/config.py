@@ -10,6 +10,7 @@ from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Model
 from megatron_ext.hf.families import FAMILIES
 from megatron_ext.hf.family import Family
+from megatron_ext.hf.rescaling import rescaled
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -73,13 +74,16 @@ def with_biases(model: Model) -> Model:
 
 
 def choose(model: Model, qwen_tokenizer: bool = True, preferred: str = "") -> tuple[Family, Model]:
-    """The family to export as, and the model in that family's form. Biases that only that form has are zeros."""
+    """The family to export as, and the model in that family's form.
+
+    Biases that only that form has are zeros, and `rescaling.factors` gives the rest of its weights.
+    """
     # transformers rebuilds any Qwen2 model's tokenizer in Qwen's way. With another tokenizer, Llama is the safe form.
     families = [family for kind, family in FAMILIES.items() if kind != "qwen2" or qwen_tokenizer or kind == preferred]
     families = [family for family in families if family.has_experts == bool(model.num_experts)]
     families.sort(key=lambda family: family.model_type != preferred)
     misses = []
-    for form in (model, with_biases(model)):
+    for form in (rescaled(model), with_biases(rescaled(model))):
         for family in families:
             if not (lacking := what_it_lacks(family, form)):
                 return family, form

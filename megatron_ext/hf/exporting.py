@@ -3,7 +3,8 @@
 import json
 import math
 import shutil
-import tempfile
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,42 +12,56 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from megatron_ext.architecture import EMBEDDING, Role
-from megatron_ext.checkpoint.manifest import Manifest
+from megatron_ext.architecture import EMBEDDING, OUTPUT, Role
+from megatron_ext.checkpoint.manifest import CARRIED_FOLDER, Manifest
 from megatron_ext.checkpoint.tensors import Reader
-from megatron_ext.common.errors import RunError
-from megatron_ext.common.files import naming
+from megatron_ext.common.errors import InputError, RunError
 from megatron_ext.config import schema
-from megatron_ext.hf import carried
-from megatron_ext.hf.choice import export_form
-from megatron_ext.hf.config import text_config, to_hugging_face
-from megatron_ext.hf.family import Family
+from megatron_ext.hf import carried, rescaling
+from megatron_ext.hf.choice import Form, export_form
+from megatron_ext.hf.config import to_hugging_face
+from megatron_ext.hf.generation import generation_settings
 from megatron_ext.hf.names import Link, links
-from megatron_ext.hf.tokenizer import exported_files
+from megatron_ext.hf.staging import staged
+from megatron_ext.hf.tokenizer import model_files
 from megatron_ext.hf.weights import WEIGHTS, WEIGHTS_INDEX
 from megatron_ext.runtime.device import HOST
-from megatron_ext.tokenizer import HUGGING_FACE_CONFIG, Tokenizer, load_tokenizer
+from megatron_ext.tokenizer import HUGGING_FACE_CONFIG, load_tokenizer
 
 FILE_BYTES = 2**30
 
 
-def _tensor(reader: Reader, link: Link, gain_offset: int, dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.zeros(link.shape, device=HOST)
-    if link.key in reader.boxes:  # else it is a bias that only their form has
-        reader.fill(link.pieces(tensor))
-    if link.role is Role.STATE:  # a router's bias, whose steps are too small for 16 bits
-        return tensor
-    return (tensor + gain_offset if link.role is Role.GAIN else tensor).to(dtype)
+class _Tensors:
+    """A checkpoint's weights, as the export has them."""
+
+    def __init__(self, reader: Reader, model: schema.Model, vocab: int, form: Form, dtype: torch.dtype) -> None:
+        self._reader, self._factors, self.dtype = reader, rescaling.factors(model, form.model), dtype
+        self._gain_offset = int(model.apply_layernorm_1p) - int(form.family.stores_gain_minus_one)
+        self.links = list(links(form.model, vocab, form.family))
+        if model.tied and form.family.stores_tied_head:
+            head = next(name.theirs for name in form.family.ends if OUTPUT.startswith(name.ours))
+            self.links += [replace(link, name=f"{head}weight") for link in self.links if link.key == EMBEDDING]
+
+    def read(self, link: Link) -> torch.Tensor:
+        tensor = torch.zeros(link.shape, device=HOST)
+        if link.key in self._reader.boxes:  # else it is a bias that only their form has
+            self._reader.fill(link.pieces(tensor))
+        if link.weight.role is Role.STATE:  # a router's bias, whose steps are too small for 16 bits
+            return tensor
+        if link.weight.role is Role.GAIN:
+            tensor += self._gain_offset
+        if factors := self._factors.get(link.weight.name):
+            tensor *= torch.tensor(factors, device=HOST).view(-1, *[1] * (tensor.dim() - 1))
+        if self.dtype == torch.float16 and (largest := tensor.abs().max().item()) > torch.finfo(self.dtype).max:
+            raise InputError(f"{link.name} reaches {largest:.3g}, which fp16 cannot hold; give --dtype bf16")
+        return tensor.to(self.dtype)
 
 
-def _write_weights(
-    reader: Reader, model: schema.Model, vocab: int, family: Family, dtype: torch.dtype, folder: Path
-) -> None:
-    gain_offset = int(model.apply_layernorm_1p) - int(family.stores_gain_minus_one)
+def _write_weights(tensors: _Tensors, folder: Path) -> None:
     files: list[list[Link]] = [[]]
     held = total = 0
-    for link in links(model, vocab, family):
-        size = math.prod(link.shape) * dtype.itemsize
+    for link in tensors.links:
+        size = math.prod(link.shape) * tensors.dtype.itemsize
         if files[-1] and held + size > FILE_BYTES:
             files.append([])
             held = 0
@@ -55,57 +70,51 @@ def _write_weights(
     where: dict[str, str] = {}
     for number, part in enumerate(files, 1):
         name = WEIGHTS if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-        save_file(
-            {link.name: _tensor(reader, link, gain_offset, dtype) for link in part}, folder / name, {"format": "pt"}
-        )
+        save_file({link.name: tensors.read(link) for link in part}, folder / name, {"format": "pt"})
         # safetensors makes its files for their owner alone, whatever the umask.
         shutil.copymode(folder / carried.CONFIG, folder / name)
         where |= {link.name: name for link in part}
     if len(files) > 1:
-        _write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": where})
+        (folder / WEIGHTS_INDEX).write_bytes(_json({"metadata": {"total_size": total}, "weight_map": where}))
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+def _json(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
 
 
-def _token_ids(tokenizer: Tokenizer) -> dict[str, int | None]:
-    bos = tokenizer.own_bos()
-    # With no word of padding, some families would assume their own tokenizer's id.
-    return {"bos_token_id": tokenizer.eod if bos is None else bos, "eos_token_id": tokenizer.eod, "pad_token_id": None}
+def _dtype_of(manifest: Manifest, reader: Reader) -> torch.dtype:
+    """What the model computed in. A run stores its fp32 master weights, and servers would take fp32 down to fp16."""
+    if manifest.flags["bf16"] or manifest.flags["fp16"]:
+        return torch.bfloat16 if manifest.flags["bf16"] else torch.float16
+    return reader.boxes[EMBEDDING][0].dtype
 
 
-def export_model(checkpoint: Path, manifest: Manifest, output: Path, dtype: torch.dtype | None) -> str:
+def export_model(
+    checkpoint: Path, manifest: Manifest, output: Path, dtype: torch.dtype | None, not_for: Collection[str] = ()
+) -> str:
     """Returns the architecture's name. `output` appears only when it is whole."""
-    tokenizer, reader = load_tokenizer(manifest.tokenizer_flags(checkpoint)), Reader(checkpoint)
-    files = manifest.carried_files(checkpoint)
-    original, original_tokenizer = carried.settings(files, carried.CONFIG), carried.settings(files, HUGGING_FACE_CONFIG)
-    own = exported_files(tokenizer, original_tokenizer)
-    family, model = export_form(manifest.section(schema.Model), tokenizer, original, manifest.needed_plugins)
-    original = carried.lasting(text_config(original))
-    dtype = dtype or reader.boxes[EMBEDDING][0].dtype
-    config: dict[str, Any] = _token_ids(tokenizer) | original | to_hugging_face(model, manifest.vocab, family)
-    config |= dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
-    settings = {carried.CONFIG: config}
-    if manifest.flags["eod_token"]:
-        if carried.GENERATION_CONFIG in files:
-            settings[carried.GENERATION_CONFIG] = carried.settings(files, carried.GENERATION_CONFIG)
-        settings = {name: carried.also_ending_at(content, tokenizer) for name, content in settings.items()}
-    output = output.resolve()
-    output.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{output.name}.", dir=output.parent))
+    model, imported, reader = manifest.section(schema.Model), checkpoint / CARRIED_FOLDER, Reader(checkpoint)
+    runs_own = load_tokenizer(manifest.tokenizer_flags(checkpoint))
+    tokenizer = carried.text_tokenizer(runs_own, imported)
+    form = export_form(model, tokenizer, imported, manifest.needed_plugins)
+    form.require_right_in_all_but(not_for)
+    tensors = _Tensors(reader, model, manifest.vocab, form, dtype or _dtype_of(manifest, reader))
+
+    length, has_chosen_end = model.max_position_embeddings, bool(manifest.flags["eod_token"])
+    files = carried.read(imported, carried.UNCHANGED) | model_files(tokenizer, imported, length, has_chosen_end)
+    # The last id, which stands in where there is no tokenizer, says nothing of an imported model's documents.
+    end = runs_own.eod if has_chosen_end or runs_own.files() else None
+    settings = json.loads(files.get(HUGGING_FACE_CONFIG, "{}"))
+    ids, generation = generation_settings(tokenizer, settings, end, imported, length)
+    config = ids | to_hugging_face(form.model, manifest.vocab, form.family)
+    config |= dict.fromkeys(("dtype", "torch_dtype"), str(tensors.dtype).removeprefix("torch."))
+    files |= {carried.CONFIG: _json(config), carried.GENERATION_CONFIG: _json(generation)}
     try:
-        (partial := scratch / "model").mkdir()
-        with naming(output):
-            for name, content in (files | own).items():
-                (partial / name).parent.mkdir(exist_ok=True)
-                (partial / name).write_bytes(content)
-            for name, fields in settings.items():
-                _write_json(partial / name, fields)
-            _write_weights(reader, model, manifest.vocab, family, dtype, partial)
-        partial.replace(output)
+        with staged(output) as folder:
+            for name, content in files.items():
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).write_bytes(content)
+            _write_weights(tensors, folder)
     except SafetensorError as error:
         raise RunError(f"{output}: {error}") from None
-    finally:
-        shutil.rmtree(scratch)
-    return config["architectures"][0]
+    return form.family.class_name

@@ -41,6 +41,8 @@ class Family:
     stores_gain_minus_one: bool = False
     # transformers refuses a hidden size that the heads do not divide, even where the width of a head is given.
     needs_whole_heads: bool = False
+    # Some server reads its output layer even where the config ties it, so a tied one is written too.
+    stores_tied_head: bool = False
     # Their last word of a tensor's name, where it is not ours.
     endings: dict[str, str] = field(default_factory=dict)
 

@@ -118,7 +118,7 @@ def _read_yarn(settings: Fields) -> Flags:
     return flags | {"mscale": round((gain * yarn_gain(factor, all_dim) - 1) / (0.1 * math.log(factor)), 9)}
 
 
-def _scaling(rope: Rope) -> Fields | None:
+def _scaling(rope: Rope, model: Model) -> Fields | None:
     if rope.linear_factor:
         return {"rope_type": "linear", "factor": rope.linear_factor}
     if rope.llama3_factor:
@@ -126,14 +126,19 @@ def _scaling(rope: Rope) -> Fields | None:
     if not (yarn := rope.yarn):
         return None
     fields = {"rope_type": "yarn", "factor": yarn.factor, "original_max_position_embeddings": yarn.original_length}
-    fields |= {"beta_fast": yarn.beta_fast, "beta_slow": yarn.beta_slow, "attention_factor": yarn.gain}
+    fields |= {"beta_fast": yarn.beta_fast, "beta_slow": yarn.beta_slow}
+    if (model.mscale, model.mscale_all_dim) != (1, 0):
+        # SGLang reads only these two, and transformers reads them only if neither is zero.
+        fields |= {"mscale": model.mscale, "mscale_all_dim": model.mscale_all_dim}
+        # Beside DeepSeek's two, an attention_factor of 1 would make vLLM drop the factor on the logits.
+        fields |= {} if model.mscale and model.mscale_all_dim else {"attention_factor": yarn.gain}
     return fields | ({} if yarn.rounds_bounds else {"truncate": False})
 
 
 def write_rope(model: Model) -> Fields:
     """In the spelling that transformers 4 and 5 both read."""
     rope = rope_of(model, model.kv_channels, windowed=False)
-    return {"rope_theta": float(rope.base), "rope_scaling": _scaling(rope)}
+    return {"rope_theta": float(rope.base), "rope_scaling": _scaling(rope, model)}
 
 
 def read_rope_by_layer_type(config: Fields, windowed_base: float) -> Flags:

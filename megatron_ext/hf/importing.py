@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from megatron_ext import validation
-from megatron_ext.architecture import EMBEDDING
+from megatron_ext.architecture import EMBEDDING, OUTPUT
 from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.pieces import Piece
@@ -54,8 +54,13 @@ def _tokenizer(source: str, folder: Path, vocab: int, say: Say) -> Tokenizer:
     if not (tokenizer := open_pretrained(str(folder))):
         say(f"{source} has no tokenizer that can be read, so the checkpoint takes token ids as they are")
         return NullTokenizer(vocab - 1)
-    if tokenizer.size > vocab:
+    if not tokenizer.added_tokens().issuperset(range(vocab, tokenizer.size)):
         raise InputError(f"{source} has a tokenizer of {tokenizer.size} tokens, and embeddings for only {vocab}")
+    if tokenizer.size > vocab:
+        say(
+            f"the model has no embedding for {text.plural(tokenizer.size - vocab, 'added token')} of its tokenizer, "
+            f"from {tokenizer.spelling(vocab)!r} on; each starts as the mean of the others"
+        )
     return tokenizer
 
 
@@ -71,7 +76,7 @@ def _settle_the_head(config: Config, family: Family, weights: Weights, say: Say)
     return config
 
 
-def _pieces(source: str, weights: Weights, table: list[Link]) -> Iterator[Piece]:
+def _pieces(source: str, weights: Weights, table: list[Link], new_tokens: int) -> Iterator[Piece]:
     wanted = {short_name(link.name): link for link in table}
     if odd := sorted(weights.places.keys() ^ wanted.keys()):
         raise InputError(
@@ -83,6 +88,10 @@ def _pieces(source: str, weights: Weights, table: list[Link]) -> Iterator[Piece]
             raise InputError(
                 f"{source}: {name} is {tensor.dtype} {list(tensor.shape)}; its config.json gives {list(link.shape)}"
             )
+        if new_tokens and link.key in (EMBEDDING, OUTPUT):
+            mean = tensor.mean(0, dtype=torch.float32).to(tensor.dtype)
+            tensor = torch.cat([tensor, mean.expand(new_tokens, -1)])
+            link = replace(link, global_shape=tuple(tensor.shape), rows=[range(len(tensor))])
         yield from link.pieces(tensor)
 
 
@@ -95,13 +104,16 @@ def import_model(source: str, save: str, say: Say) -> tuple[Config, Tokenizer]:
     config = _config(source, folder)
     tokenizer, files = _tokenizer(source, folder, config.vocab, say), carried.read(folder)
     weights = Weights(source, model_folder(source, {WEIGHTS, *file_names(folder)}))
-    settings = text_config(carried.settings(files, carried.CONFIG))
+    settings = text_config(carried.settings(folder, carried.CONFIG))
     family = FAMILIES[settings["model_type"]]
     if settings.get("num_nextn_predict_layers"):
         weights.leave_out(f"layers.{config.model.num_layers}.", "for multi-token prediction")
+    weights.unstack_experts(family)
     config = _settle_the_head(config, family, weights, say)
     for reason, names in weights.left_out.items():
         say(f"left out {text.plural(len(names), 'tensor')} {reason}: {names[0]}{', ...' if names[1:] else ''}")
-    pieces = _pieces(source, weights, list(links(config.model, config.vocab, family)))
+    vocab = max(config.vocab, tokenizer.size)
+    pieces = _pieces(source, weights, list(links(config.model, config.vocab, family)), vocab - config.vocab)
+    config = replace(config, vocab=vocab, tokenizer=replace(config.tokenizer, vocab_size=vocab))
     write_weights(target, pieces, Manifest(config.flags(), config.vocab, tokenizer_fields(tokenizer)), tokenizer, files)
     return config, tokenizer

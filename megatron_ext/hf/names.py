@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from megatron_ext.architecture import Role, Stored, describe
+from megatron_ext.architecture import Role, Stored, Weight, describe
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.config.schema import Model
 from megatron_ext.hf.family import Family, Name
@@ -24,7 +24,7 @@ class Link:
     rows: list[range]
     # GPT-2 stores its layers' matrices as [in, out].
     transposed: bool
-    role: Role
+    weight: Weight
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,4 +65,4 @@ def _links(full_name: str, name: Name, stored: Stored, model: Model, family: Fam
     transposed = family.transposed and weight.role is Role.MATRIX
     for expert in [(n,) for n in range(weight.shape[0])] if weight.of_experts else [()]:
         index = stored.index + expert
-        yield Link(full_name.format(*expert), stored.key, stored.shape, index, rows, transposed, weight.role)
+        yield Link(full_name.format(*expert), stored.key, stored.shape, index, rows, transposed, weight)

@@ -1,8 +1,11 @@
 """Any of our tokenizers as files that `transformers.AutoTokenizer` opens, in its releases 4.57 and 5."""
 
 import json
+from pathlib import Path
 from typing import Any
 
+from megatron_ext.common.errors import InputError
+from megatron_ext.hf import carried
 from megatron_ext.tokenizer import (
     HUGGING_FACE_CONFIG,
     HUGGING_FACE_FILE,
@@ -11,26 +14,81 @@ from megatron_ext.tokenizer import (
     Tokenizer,
     conversion,
 )
+from megatron_ext.tokenizer.folder import SPECIAL_TOKENS
+from megatron_ext.tokenizer.hugging_face import named_token
+from megatron_ext.tokenizer.templates import DEFAULT, read_templates, template_files
 
 # This class takes tokenizer.json as it is; a model's own may rebuild it.
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
 
 
-def exported_files(tokenizer: Tokenizer, original: dict[str, Any] | None = None) -> dict[str, bytes]:
-    """`original` is the tokenizer_config.json that came in with the model."""
-    if not (files := tokenizer.files()):
-        return {}
+def exported_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """The tokenizer's own files, with a tokenizer.json and its settings if it has none."""
+    files = tokenizer.files()
     if isinstance(tokenizer, SentencePiece):
-        files[HUGGING_FACE_FILE], own = _from_sentencepiece(files[SENTENCEPIECE_FILE], tokenizer)
-    else:
-        own = json.loads(files[HUGGING_FACE_CONFIG])
-    # The model's own end token stands, though a run on it may have ended documents with another.
-    settings = (original or {}) | own | {key: value for key, value in (original or {}).items() if key == "eos_token"}
-    return files | {HUGGING_FACE_CONFIG: json.dumps(_for_both_releases(settings), indent=2).encode()}
+        files[HUGGING_FACE_FILE], settings = _from_sentencepiece(files[SENTENCEPIECE_FILE], tokenizer)
+        files[HUGGING_FACE_CONFIG] = json.dumps(settings).encode()
+    return files
+
+
+def imported_settings(imported: Path) -> dict[str, Any]:
+    return carried.settings(imported, SPECIAL_TOKENS) | carried.settings(imported, HUGGING_FACE_CONFIG)
+
+
+def model_files(tokenizer: Tokenizer, imported: Path, length: int, has_chosen_end: bool) -> dict[str, bytes]:
+    """All the tokenizer's files for a model of this context length. `has_chosen_end` is for --eod-token."""
+    if not (own := exported_files(tokenizer)):
+        return {}
+    original, first_templates = imported_settings(imported), read_templates(imported)
+    settings = original | json.loads(own[HUGGING_FACE_CONFIG])
+    templates = tokenizer.chat_templates or first_templates
+    ends_turns_with_it = templates == first_templates and any("eos_token" in text for text in templates.values())
+    if has_chosen_end and ends_turns_with_it and original.get("eos_token"):
+        # Another would change the format of a chat. Generation stops at both.
+        settings["eos_token"] = original["eos_token"]
+    if templates:
+        named = [{"name": name, "template": text} for name, text in templates.items()]
+        settings["chat_template"] = templates[DEFAULT] if list(templates) == [DEFAULT] else named
+    # Beside a tokenizer.model, llama.cpp's converter finds the added tokens only here.
+    added = json.loads(own[HUGGING_FACE_FILE])["added_tokens"]
+    settings["added_tokens_decoder"] = {str(token.pop("id")): token for token in added}
+    settings |= _ends_added(tokenizer, settings) | {"model_max_length": length}
+    files = template_files(templates) | {HUGGING_FACE_FILE: own[HUGGING_FACE_FILE]}
+    files[HUGGING_FACE_CONFIG] = json.dumps(_for_both_releases(settings), indent=2).encode()
+    sentencepiece = sentencepiece_model(tokenizer, imported)
+    return files | ({SENTENCEPIECE_FILE: sentencepiece} if sentencepiece else {})
+
+
+def sentencepiece_model(tokenizer: Tokenizer, imported: Path | None) -> bytes | None:
+    """The tokenizer.model that this tokenizer is, or has added tokens to. llama.cpp needs its scores."""
+    own = tokenizer.files().get(SENTENCEPIECE_FILE)
+    if isinstance(tokenizer, SentencePiece) or not tokenizer.files():
+        return own
+    first = carried.read(imported, [SENTENCEPIECE_FILE]).get(SENTENCEPIECE_FILE) if imported else None
+    return next((content for content in (own, first) if content and _is_base_of(content, tokenizer)), None)
+
+
+def _is_base_of(content: bytes, tokenizer: Tokenizer) -> bool:
+    try:
+        pieces = [piece.piece for piece in conversion.read_proto(content).pieces]
+    except InputError:  # the name is also that of tiktoken's files
+        return False
+    added = tokenizer.added_tokens()
+    return all(id in added or [piece] == pieces[id : id + 1] for id, piece in enumerate(tokenizer.spellings()))
+
+
+def _ends_added(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, bool]:
+    """Where these are not said, llama.cpp goes by the kind of tokenizer."""
+    (ids,) = tokenizer.encode([""])
+    first, last = (tokenizer.find(named_token(settings, role) or "") for role in ("bos_token", "eos_token"))
+    adds_bos = ids[:1] == [first]
+    rest = ids[adds_bos:]
+    return {"add_bos_token": adds_bos, "add_eos_token": bool(rest)} if rest in ([], [last]) else {}
 
 
 def _for_both_releases(settings: dict[str, Any]) -> dict[str, Any]:
-    if settings.get("tokenizer_class") in (None, "TokenizersBackend", _PLAIN_CLASS):
+    # `auto_map` names the code of a class, which is not exported.
+    if settings.pop("auto_map", None) or settings.get("tokenizer_class") in (None, "TokenizersBackend", _PLAIN_CLASS):
         # By default that class also gives token_type_ids, which `generate` refuses.
         settings = {"model_input_names": ["input_ids", "attention_mask"]} | settings | {"tokenizer_class": _PLAIN_CLASS}
     if isinstance(settings.get("extra_special_tokens"), list):
@@ -46,9 +104,8 @@ def _from_sentencepiece(content: bytes, source: SentencePiece) -> tuple[bytes, d
         "tokenizer_class": _PLAIN_CLASS,
         "eos_token": source.spelling(source.eod),
         "clean_up_tokenization_spaces": False,
-        # llama.cpp's converter reads these two beside tokenizer.model.
+        # llama.cpp's converter reads this beside tokenizer.model.
         "add_prefix_space": proto.normalizer_spec.add_dummy_prefix,
-        "add_bos_token": source.bos >= 0,
     }
     if (bos := source.own_bos()) is not None:
         settings["bos_token"] = source.spelling(bos)

@@ -3,19 +3,23 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 
 from megatron_ext.common.errors import InputError
 
 # The largest published tokenizer.json has about 35 MiB.
 MOST_MEBIBYTES = 256
+HUGGING_FACE_CONFIG = "tokenizer_config.json"
 
 
 class Tokenizer(ABC):
     kind: str
     size: int
     eod: int
+    # By name. They are for the export; training reads none.
+    chat_templates: Mapping[str, str] = MappingProxyType({})
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
@@ -60,6 +64,10 @@ class Tokenizer(ABC):
     def own_bos(self) -> int | None:
         """The token that this tokenizer has for the start of a text, whether or not it adds it."""
         return None
+
+    def added_tokens(self) -> set[int]:
+        """The ids that were added to its model's own vocabulary, or that stand in for some of it."""
+        return set()
 
     def describe(self) -> str:
         return f"{self.kind} with {self.size:,} tokens ({self.fingerprint[:8]})"

@@ -7,13 +7,17 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, processors
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.tokenizer.sentence_piece import SPACE_MARK
+from megatron_ext.tokenizer.sentence_piece import SENTENCEPIECE_FILE, SPACE_MARK
 
 
 def read_proto(content: bytes) -> Any:
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from sentencepiece import sentencepiece_model_pb2
 
-    return sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
+    try:
+        return sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
+    except DecodeError:
+        raise InputError(f"{SENTENCEPIECE_FILE} is not a SentencePiece model; download it again") from None
 
 
 def _model(proto: Any) -> models.Model:

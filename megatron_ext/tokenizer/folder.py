@@ -8,10 +8,11 @@ from typing import Any
 
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import read_small
-from megatron_ext.tokenizer.base import MOST_MEBIBYTES, Tokenizer
+from megatron_ext.tokenizer.base import HUGGING_FACE_CONFIG, MOST_MEBIBYTES, Tokenizer
 from megatron_ext.tokenizer.hub import model_file, read_json_object
-from megatron_ext.tokenizer.hugging_face import HUGGING_FACE_CONFIG, HUGGING_FACE_FILE, HuggingFace, named_token
+from megatron_ext.tokenizer.hugging_face import HUGGING_FACE_FILE, HuggingFace, named_token
 from megatron_ext.tokenizer.sentence_piece import SENTENCEPIECE_FILE, SentencePiece
+from megatron_ext.tokenizer.templates import TEMPLATE_FILE
 
 VOCAB_FILE, MERGE_FILE = "vocab.json", "merges.txt"
 ADDED_TOKENS, SPECIAL_TOKENS = "added_tokens.json", "special_tokens_map.json"
@@ -22,11 +23,11 @@ Find = Callable[[str], Path | None]
 def open_pretrained(name: str, eod_token: str = "") -> Tokenizer | None:
     """From a name on the Hub, a folder, or a tokenizer.json. None if there is no tokenizer."""
     is_file = os.path.isfile(name)
-    find = partial(model_file, str(Path(name).parent) if is_file else name)
+    find = partial(model_file, str(Path(name).parent) if is_file else name, along=(TEMPLATE_FILE, SENTENCEPIECE_FILE))
     definition = Path(name) if is_file else find(HUGGING_FACE_FILE)
     settings = _json(find, HUGGING_FACE_CONFIG)
     if definition:
-        return HuggingFace(read_small("", definition, MOST_MEBIBYTES), settings, name, eod_token)
+        return HuggingFace(read_small("", definition, MOST_MEBIBYTES), settings, name, eod_token, definition.parent)
     settings = {role: token for role, token in _json(find, SPECIAL_TOKENS).items() if role in _ROLES} | settings
     if path := find(SENTENCEPIECE_FILE):
         return _sentencepiece(path, find, settings, name, eod_token)
@@ -35,7 +36,7 @@ def open_pretrained(name: str, eod_token: str = "") -> Tokenizer | None:
 
         model = byte_level_bpe(str(vocab), str(merges))
         add_tokens(model, _added_tokens(find, settings, name), name)
-        return HuggingFace(model.to_str().encode(), settings, name, eod_token)
+        return HuggingFace(model.to_str().encode(), settings, name, eod_token, vocab.parent)
     return None
 
 
@@ -78,7 +79,7 @@ def _sentencepiece(path: Path, find: Find, settings: dict[str, Any], name: str, 
     conversion.surround(model, ends["bos_token"] if adds_bos else None, ends["eos_token"] if adds_eos else None)
     # The class that the settings name would rebuild the tokenizer from files that are no longer beside it.
     settings = settings | ends | {"tokenizer_class": "PreTrainedTokenizerFast"}
-    return HuggingFace(model.to_str().encode(), settings, name, eod_token)
+    return HuggingFace(model.to_str().encode(), settings, name, eod_token, path.parent)
 
 
 def byte_level_bpe(vocab_file: str, merge_file: str) -> Any:

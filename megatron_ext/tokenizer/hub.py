@@ -22,8 +22,11 @@ def _not_on_hub(name: str, error: Exception) -> InputError:
     )
 
 
-def model_file(name_or_folder: str, file: str) -> Path | None:
-    """A file of a local folder or of a repository on the Hugging Face Hub; None if it has no such file."""
+def model_file(name_or_folder: str, file: str, along: Collection[str] = ()) -> Path | None:
+    """A file of a local folder or of a repository on the Hugging Face Hub; None if it has no such file.
+
+    If it has to be downloaded, those of `along` that the repository has are put beside it.
+    """
     if os.path.isdir(name_or_folder):
         return Path(name_or_folder, file) if Path(name_or_folder, file).is_file() else None
     _check_name(name_or_folder)
@@ -33,9 +36,14 @@ def model_file(name_or_folder: str, file: str) -> Path | None:
         # The cache first: compute nodes often have no network, and a thousand ranks should not all ask the Hub.
         if cached := try_to_load_from_cache(name_or_folder, file):
             return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(name_or_folder, file))
+        path = Path(hf_hub_download(name_or_folder, file))
+        for other in along:
+            model_file(name_or_folder, other)
+        return path
     except errors.RemoteEntryNotFoundError:
         return None
+    except InputError:
+        raise
     except Exception as error:  # its errors share no base class
         raise _not_on_hub(name_or_folder, error) from None
 

@@ -3,13 +3,16 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.tokenizer.base import Tokenizer
+from megatron_ext.common.files import read_small
+from megatron_ext.tokenizer.base import HUGGING_FACE_CONFIG, MOST_MEBIBYTES, Tokenizer
+from megatron_ext.tokenizer.sentence_piece import SENTENCEPIECE_FILE
+from megatron_ext.tokenizer.templates import read_templates, template_files
 
 HUGGING_FACE_FILE = "tokenizer.json"
-HUGGING_FACE_CONFIG = "tokenizer_config.json"
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 # Code points that Unicode keeps out of all text.
 _NOT_TEXT = "\U0010fffe\U0010ffff\ufdd0"
@@ -25,7 +28,10 @@ def named_token(settings: dict[str, Any], key: str) -> str | None:
 class HuggingFace(Tokenizer):
     kind = "HuggingFaceTokenizer"
 
-    def __init__(self, definition: bytes, settings: dict, source: str, eod_token: str) -> None:
+    def __init__(
+        self, definition: bytes, settings: dict, source: str, eod_token: str, folder: Path | None = None
+    ) -> None:
+        """From `folder` it keeps what an export needs: the chat templates, and a tokenizer.model."""
         import tokenizers
 
         try:
@@ -40,7 +46,11 @@ class HuggingFace(Tokenizer):
         if end not in self._vocab:
             raise InputError(f"{source} has no token {end!r} to end documents with; name another with --eod-token")
         self.size, self.eod = max(self._vocab.values()) + 1, self._vocab[end]
-        self._definition, self._settings = definition, settings | {"eos_token": end}
+        self._files, self._settings = {HUGGING_FACE_FILE: definition}, settings | {"eos_token": end}
+        if folder:
+            self.chat_templates = read_templates(folder)
+            if (folder / SENTENCEPIECE_FILE).is_file():
+                self._files[SENTENCEPIECE_FILE] = read_small("", folder / SENTENCEPIECE_FILE, MOST_MEBIBYTES)
 
     @cached_property
     def _encoder(self) -> Any:
@@ -89,5 +99,9 @@ class HuggingFace(Tokenizer):
     def own_bos(self) -> int | None:
         return self._vocab.get(named_token(self._settings, "bos_token") or "")
 
+    def added_tokens(self) -> set[int]:
+        return set(self._model.get_added_tokens_decoder())
+
     def files(self) -> dict[str, bytes]:
-        return {HUGGING_FACE_FILE: self._definition, HUGGING_FACE_CONFIG: json.dumps(self._settings).encode()}
+        settings = {HUGGING_FACE_CONFIG: json.dumps(self._settings).encode()}
+        return self._files | settings | template_files(self.chat_templates)

@@ -1,10 +1,12 @@
 """A SentencePiece model."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import read_small
 from megatron_ext.tokenizer.base import MOST_MEBIBYTES, Tokenizer
+from megatron_ext.tokenizer.templates import read_templates, template_files
 
 SENTENCEPIECE_FILE = "tokenizer.model"
 SPACE_MARK = "\u2581"
@@ -27,6 +29,8 @@ class SentencePiece(Tokenizer):
             self.eod = self.id_of("--eod-token", eod_token)
         elif self.eod < 0:
             raise InputError(f"--tokenizer-model {path} has no end-of-sentence piece; name one with --eod-token")
+        if Path(path).name == SENTENCEPIECE_FILE:  # as in a model's folder
+            self.chat_templates = read_templates(Path(path).parent)
         self.bos = self._model.bos_id() if kind == "Llama2Tokenizer" else -1
         # SentencePiece writes a space as U+2581, and so would read that character back as a space.
         mark = [self._model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
@@ -51,4 +55,4 @@ class SentencePiece(Tokenizer):
         return self._model.bos_id() if self._model.bos_id() >= 0 else None
 
     def files(self) -> dict[str, bytes]:
-        return {SENTENCEPIECE_FILE: self._proto}
+        return {SENTENCEPIECE_FILE: self._proto} | template_files(self.chat_templates)

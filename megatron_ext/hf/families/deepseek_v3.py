@@ -5,6 +5,7 @@ from megatron_ext.config.schema import Model
 from megatron_ext.hf import fields
 from megatron_ext.hf.families import llama, qwen3_moe
 from megatron_ext.hf.family import Family, Fields, Flags, Name, refuse
+from megatron_ext.hf.rescaling import LATENT_EPSILON
 
 _WIDTHS = {
     "q_lora_rank": "q_lora_rank",
@@ -13,6 +14,8 @@ _WIDTHS = {
     "qk_rope_head_dim": "qk_pos_emb_head_dim",
     "v_head_dim": "v_head_dim",
 }
+# transformers has these built in. The other servers read them.
+_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
 def read(config: Fields) -> Flags:
@@ -23,11 +26,12 @@ def read(config: Fields) -> Flags:
             "rope_interleave false": not config["rope_interleave"],
             "attention_bias for this family": config.get("attention_bias"),
         }
+        | {f"{key} {config.get(key)!r}": config.get(key, value) != value for key, value in _ROUTING.items()}
     )
     flags = fields.read_decoder(config | {"num_key_value_heads": None, "head_dim": None})
     flags |= fields.read_rope(fields.rope_settings(config)) | {ours: config[name] for name, ours in _WIDTHS.items()}
     # transformers gives the latents' norms this epsilon, whatever the config says.
-    flags |= {"multi_latent_attention": True, "qk_layernorm": True, "latent_norm_epsilon": 1e-6}
+    flags |= {"multi_latent_attention": True, "qk_layernorm": True, "latent_norm_epsilon": LATENT_EPSILON}
     routed = [layer >= config["first_k_dense_replace"] for layer in range(config["num_hidden_layers"])]
     flags |= fields.read_experts(config, "moe_intermediate_size", routed)
     shared = (config["n_shared_experts"] or 0) * config["moe_intermediate_size"]
@@ -47,8 +51,7 @@ def write(model: Model) -> Fields:
     config = fields.write_decoder(model) | fields.write_rope(model)
     config |= fields.write_experts(model, "moe_intermediate_size", ("n_routed_experts",))
     config |= {name: getattr(model, ours) or None for name, ours in _WIDTHS.items()}
-    if scaling := config["rope_scaling"]:
-        scaling |= {"mscale": model.mscale, "mscale_all_dim": model.mscale_all_dim} if "beta_fast" in scaling else {}
+    config |= _ROUTING
     has_groups = bool(model.moe_router_group_topk)
     return config | {
         "head_dim": model.qk_pos_emb_head_dim,
@@ -88,5 +91,6 @@ FAMILY = Family(
     llama.ENDS,
     LAYER,
     defaults={"rope_interleave": True, "norm_topk_prob": True},
+    stores_tied_head=True,
     endings={"expert_bias": "e_score_correction_bias"},
 )

@@ -20,6 +20,8 @@ def read(config: Fields) -> Flags:
 def write(model: Model) -> Fields:
     config = fields.write_decoder(model, "hidden_activation") | fields.write_window(model)
     config |= fields.write_rope_by_layer_type(model)
+    if not config["sliding_window"]:
+        config["sliding_window_pattern"] = 1  # llama.cpp does not read layer_types
     return config | {
         "rope_local_base_freq": config["rope_parameters"][fields.WINDOWED]["rope_theta"],
         "sliding_window": config["sliding_window"] or model.max_position_embeddings,

@@ -32,6 +32,7 @@ def write(model: Model) -> Fields:
         "n_inner": model.ffn_hidden_size,
         "n_head": model.num_attention_heads,
         "n_positions": model.max_position_embeddings,
+        "n_ctx": model.max_position_embeddings,  # for llama.cpp
         "activation_function": fields.write_activation(model, gated=False),
         "layer_norm_epsilon": model.norm_epsilon,
         "attn_pdrop": model.attention_dropout,

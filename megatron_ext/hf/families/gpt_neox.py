@@ -61,4 +61,14 @@ LAYER = (
     Name("mlp.dense_h_to_4h.", "mlp.linear_fc1."),
     Name("mlp.dense_4h_to_h.", "mlp.linear_fc2."),
 )
-FAMILY = Family("gpt_neox", "GPT-NeoX", "GPTNeoXForCausalLM", read, write, ENDS, LAYER, layer_prefix="gpt_neox.layers.")
+FAMILY = Family(
+    "gpt_neox",
+    "GPT-NeoX",
+    "GPTNeoXForCausalLM",
+    read,
+    write,
+    ENDS,
+    LAYER,
+    layer_prefix="gpt_neox.layers.",
+    stores_tied_head=True,
+)

@@ -24,4 +24,6 @@ LAYER = (
     Name("block_sparse_moe.experts.{}.w2.", "mlp.experts.linear_fc2."),
 )
 DEFAULTS = {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2}
-FAMILY = Family("mixtral", "Mixtral", "MixtralForCausalLM", read, write, llama.ENDS, LAYER, defaults=DEFAULTS)
+FAMILY = Family(
+    "mixtral", "Mixtral", "MixtralForCausalLM", read, write, llama.ENDS, LAYER, defaults=DEFAULTS, stores_tied_head=True
+)

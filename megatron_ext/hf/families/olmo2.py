@@ -24,4 +24,14 @@ NORMS = (
     Name("post_feedforward_layernorm.", "post_mlp_layernorm."),
 )
 LAYER = (*NORMS, *llama.ATTENTION, *llama.MLP)
-FAMILY = Family("olmo2", "OLMo 2", "Olmo2ForCausalLM", read, write, llama.ENDS, LAYER, defaults={"rms_norm_eps": 1e-5})
+FAMILY = Family(
+    "olmo2",
+    "OLMo 2",
+    "Olmo2ForCausalLM",
+    read,
+    write,
+    llama.ENDS,
+    LAYER,
+    defaults={"rms_norm_eps": 1e-5},
+    stores_tied_head=True,
+)

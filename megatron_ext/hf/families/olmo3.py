@@ -16,4 +16,14 @@ def write(model: Model) -> Fields:
 
 
 DEFAULTS = {"rms_norm_eps": 1e-5, "rope_theta": 500_000, "sliding_window": 4096}
-FAMILY = Family("olmo3", "OLMo 3", "Olmo3ForCausalLM", read, write, llama.ENDS, olmo2.LAYER, defaults=DEFAULTS)
+FAMILY = Family(
+    "olmo3",
+    "OLMo 3",
+    "Olmo3ForCausalLM",
+    read,
+    write,
+    llama.ENDS,
+    olmo2.LAYER,
+    defaults=DEFAULTS,
+    stores_tied_head=True,
+)

@@ -31,4 +31,5 @@ FAMILY = Family(
     qwen3_moe.LAYER,
     defaults=DEFAULTS,
     needs_whole_heads=True,
+    stores_tied_head=True,
 )

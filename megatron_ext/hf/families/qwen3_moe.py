@@ -34,4 +34,14 @@ EXPERTS = (
 )
 LAYER = (*llama.LAYER, *EXPERTS)
 DEFAULTS = {"num_key_value_heads": 4, "decoder_sparse_step": 1, "num_experts_per_tok": 8}
-FAMILY = Family("qwen3_moe", "Qwen3-MoE", "Qwen3MoeForCausalLM", read, write, llama.ENDS, LAYER, defaults=DEFAULTS)
+FAMILY = Family(
+    "qwen3_moe",
+    "Qwen3-MoE",
+    "Qwen3MoeForCausalLM",
+    read,
+    write,
+    llama.ENDS,
+    LAYER,
+    defaults=DEFAULTS,
+    stores_tied_head=True,
+)
