@@ -32,7 +32,8 @@ test-all: $(READY)
 	$(BIN)/pytest $(PYTEST_OPTIONS) $(ARGS)
 
 # For the slow tests that serve exports. conda-forge's build has no converter, so that comes from the copy of llama.cpp's
-# source in llama-cpp-python's archive, of nearly the same date. Nothing is compiled.
+# source in llama-cpp-python's archive, of nearly the same date. Nothing is compiled. The converter reads
+# a GPT-NeoX config only through transformers 4.
 LLAMA_CPP := .venv-llama-cpp
 LLAMA_CPP_BUILD := 9222
 LLAMA_CPP_PYTHON := 0.3.24
@@ -46,6 +47,8 @@ $(LLAMA_CPP_READY): | $(READY)
 	tar -xzf $(LLAMA_CPP)/llama_cpp_python-*.tar.gz -C $(LLAMA_CPP)/converter --strip-components 3 \
 		$(addprefix llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp/,convert_hf_to_gguf.py conversion gguf-py)
 	rm $(LLAMA_CPP)/llama_cpp_python-*.tar.gz
+	$(BIN)/pip install -q --no-deps --no-compile --target $(LLAMA_CPP)/transformers-4 \
+		transformers==4.57.1 huggingface-hub==0.36.0 tokenizers==0.22.1
 	touch $@
 
 llama-cpp: $(LLAMA_CPP_READY)

@@ -24,21 +24,33 @@ def require():
         (pytest.fail if os.environ.get("REQUIRE_LLAMA_CPP") else pytest.skip)("run `make llama-cpp` first")
 
 
-def serve(model, prompt, *options):
-    """Converts an export, and gives the prompt's tokens and the log-probabilities after each."""
+def serve(model, prompt, *options, transformers_4=False):
+    """Converts an export, and gives the prompt's tokens, the log-probabilities after each, and the end token."""
     gguf_file, results, arrays = (model.with_suffix(suffix) for suffix in (".gguf", ".results", ".npz"))
 
     def work():
-        sys.path.insert(0, str(CONVERTER.parent))
+        sys.path[:0] = [str(CONVERTER.parent), str(CONVERTER.parent / "gguf-py")]
         sys.argv = list(map(str, [CONVERTER, model, "--outfile", gguf_file, "--outtype", "f32"]))
-        runpy.run_path(str(CONVERTER), run_name="__main__")
+        if transformers_4:
+            env = os.environ | {"PYTHONPATH": str(FOLDER / "transformers-4")}
+            subprocess.run([sys.executable, *sys.argv], env=env, check=True)
+        else:  # in this fork, which has imported torch already
+            runpy.run_path(str(CONVERTER), run_name="__main__")
         argv = [FOLDER / "bin/llama-results", "--model", gguf_file, "--prompt", prompt, "--output", results]
         subprocess.run([*argv, "--ctx-size", "256", *EXACT, *options], check=True)
         from gguf import GGUFReader
 
-        np.savez(arrays, **{tensor.name: tensor.data for tensor in GGUFReader(results).tensors})
+        fields = GGUFReader(gguf_file).fields
+        end = fields["tokenizer.ggml.eos_token_id"].contents()
+        np.savez(
+            arrays,
+            end=end,
+            spelled=fields["tokenizer.ggml.tokens"].contents(end),
+            **{tensor.name: tensor.data for tensor in GGUFReader(results).tensors},
+        )
 
     Process(work).wait()
     with np.load(arrays) as found:
         logits = torch.from_numpy(found["logits"]).reshape(len(found["tokens"]), -1)
-        return SimpleNamespace(tokens=found["tokens"].tolist(), log_probabilities=logits.log_softmax(-1))
+        end = found["end"].item(), found["spelled"].item()
+        return SimpleNamespace(tokens=found["tokens"].tolist(), log_probabilities=logits.log_softmax(-1), end=end)

@@ -20,7 +20,7 @@ VLLM, SGLANG, LLAMA_CPP = "vLLM", "SGLang", "llama.cpp"
 SERVERS = (VLLM, SGLANG, LLAMA_CPP)
 # Families, as llama.cpp's converter groups them.
 _LLAMAS = ("llama", "mistral", "mixtral", "smollm3")
-_QWENS = ("qwen2", "qwen3", "qwen3_moe")
+_QWENS = ("qwen2", "qwen3")
 
 
 @dataclass(frozen=True)

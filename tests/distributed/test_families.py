@@ -88,9 +88,10 @@ def compare(one, tmp_path, before=None):
 def test_it_equals_transformers_in_loss_and_every_gradient_and_goes_out_as_it_came(name, imported, tmp_path):
     one = imported(name)
     rows, logits = compare(one, tmp_path)
-    command("export-hf", one.folder / "c", "--output", tmp_path / "out")
-    tensors = [load_file(folder / "model.safetensors") for folder in (tmp_path / "out", one.folder / "hf")]
-    torch.testing.assert_close(*tensors, rtol=0, atol=0)
+    command("export-hf", one.folder / "c", "--output", tmp_path / "out", *families.TRANSFORMERS_ONLY)
+    if name != "deepseek-v3":  # whose epsilon and mscales are such that its weights are rescaled
+        tensors = [load_file(folder / "model.safetensors") for folder in (tmp_path / "out", one.folder / "hf")]
+        torch.testing.assert_close(*tensors, rtol=0, atol=0)
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert type(exported) is type(one.model)
     torch.testing.assert_close(exported(torch.from_numpy(rows.tokens)).logits, logits)
@@ -145,7 +146,7 @@ FROM_FLAGS = {
 def test_a_model_trained_from_flags_is_the_same_in_transformers(class_name, corpus, tmp_path):
     flags = FROM_FLAGS[class_name] | corpus.flags | {"save": tmp_path / "c", "train_iters": 3, "lr": 1e-2}
     assert f"`export-hf` gives a {class_name}" in train(flags).output
-    command("export-hf", tmp_path / "c", "--output", tmp_path / "hf")
+    command("export-hf", tmp_path / "c", "--output", tmp_path / "hf", *families.TRANSFORMERS_ONLY)
     ((_, rows, measures, _),) = on_ranks(flags | {"load": tmp_path / "c"}, first_step)
     logits = AutoModelForCausalLM.from_pretrained(tmp_path / "hf")(torch.from_numpy(rows.tokens)).logits
     loss = F.cross_entropy(logits.flatten(0, 1), torch.from_numpy(rows.labels).flatten())
@@ -192,4 +193,5 @@ def test_gemma_3s_text_model_is_taken_out_of_one_that_also_sees_images(imported,
     text_config = json.loads((source / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text_config}))
     assert "for images: vision_tower.patch.weight" in command("import-hf", tmp_path, "--save", tmp_path / "c")
-    assert "Gemma3ForCausalLM" in command("export-hf", tmp_path / "c", "--output", tmp_path / "out")
+    output = command("export-hf", tmp_path / "c", "--output", tmp_path / "out", *families.TRANSFORMERS_ONLY)
+    assert "Gemma3ForCausalLM" in output

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
-from transformers import AutoTokenizer
 
 from megatron_ext.architecture import EMBEDDING, OUTPUT
 from megatron_ext.data.loader import make_rows
@@ -40,20 +39,20 @@ def make_tokenizers(folder, documents):
             **options,
         )
         (folder / f"{name}.model").write_bytes(model.getvalue())
-    AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder / "gpt2")
-    # The converter must know a byte-level tokenizer, and only Qwen's class keeps a model in Qwen2's family.
-    shutil.copytree(folder / "gpt2", folder / "qwen")
-    (folder / "qwen/tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
 
 
 @pytest.fixture
 def tokenizers(corpus):
     """Ours, one like Llama 2's, which begins a text with a space, and others."""
     llama_cpp.require()
-    folder = once(
-        "tokenizers", lambda folder: Process(lambda: make_tokenizers(folder, corpus.documents)).wait() and folder
-    )
-    return {"ours": corpus.tokenizer} | {path.stem: path for path in folder.iterdir()}
+
+    def make(folder):
+        Process(lambda: make_tokenizers(folder, corpus.documents)).wait()  # the trainer leaves threads behind
+        return folder
+
+    folder = once("tokenizers", make)
+    # Most families' converters take only a byte-level tokenizer that they know.
+    return {"ours": corpus.tokenizer, "gpt2": "openai-community/gpt2"} | {path.stem: path for path in folder.iterdir()}
 
 
 def trained(flags, tokenizer, folder):
@@ -89,7 +88,7 @@ SERVED = {
     "llama3-untied": ("llama", f.PLAIN | f.LLAMA3 | UNTIED | {"kv_channels": 16}, "spaced", ()),
     "llama-linear-biases": ("llama", f.QWEN2 | f.LINEAR, "ours", ()),
     "mistral": ("mistral", f.PLAIN | {"window_size": "63,0"}, "spaced", ()),
-    "qwen2": ("qwen2", f.QWEN2, "qwen", ()),
+    "qwen2": ("qwen2", f.QWEN2, "spaced", ()),
     "qwen3-yarn": ("qwen3", f.QWEN3 | f.STRETCHED, "spaced", ()),
     "smollm3": ("smollm3", f.SMOLLM3, "ours", ()),
     "olmo2": ("olmo2", f.OLMO2, "gpt2", ()),
@@ -97,7 +96,7 @@ SERVED = {
     "gemma3-linear": ("gemma3_text", f.GEMMA3 | f.LINEAR, "ours", ("sglang",)),
     "gemma3-no-window": ("gemma3_text", f.FULL_GEMMA3 | f.LINEAR, "ours", ("sglang",)),
     "mixtral": ("mixtral", f.MIXTRAL, "ours", ()),
-    "qwen3-moe": ("qwen3_moe", f.QWEN3_MOE, "spaced", ()),
+    "qwen3-moe": ("qwen3_moe", f.QWEN3_MOE, "gpt2", ()),
     "olmoe": ("olmoe", f.OLMOE, "gpt2", ()),
     "deepseek-yarn": ("deepseek_v3", f.DEEPSEEK_V3 | f.STRETCHED | {"norm_epsilon": 1e-2}, "gpt2", ()),
     "deepseek-mscales": (
@@ -113,11 +112,16 @@ assert {kind for kind, *_ in SERVED.values()} == set(FAMILIES)
 @pytest.mark.parametrize("name", SERVED)
 def test_llama_cpp_gives_our_tokens_and_probabilities(name, tokenizers, tmp_path):
     kind, flags, tokenizer, not_for = SERVED[name]
+    if kind == "qwen2":  # with another tokenizer than Qwen's, only an imported model stays in this family
+        shape = {"intermediate_size": 92, "num_hidden_layers": 2, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
+        f.random_model(kind, f.GROUPS | shape | {"vocab_size": 600}).save_pretrained(tmp_path / "in")
+        command("import-hf", tmp_path / "in", "--save", tmp_path / "first")
+        flags = flags | {"pretrained_checkpoint": tmp_path / "first", "tokenizer_type": "SentencePieceTokenizer"}
     ours = trained(flags, tokenizers[tokenizer], tmp_path)
     options = [word for server in not_for for word in ("--not-for", server)]
     assert FAMILIES[kind].class_name in command("export-hf", ours.checkpoint, "--output", tmp_path / "hf", *options)
     tolerance = TOLERANCE if flags.get("swiglu") else WITH_GELU
-    assert gap(ours, llama_cpp.serve(tmp_path / "hf", PROMPT)) < tolerance
+    assert gap(ours, llama_cpp.serve(tmp_path / "hf", PROMPT, transformers_4=kind == "gpt_neox")) < tolerance
 
 
 BETAS = {"yarn_beta_fast": 2, "yarn_beta_slow": 0.1}
@@ -130,7 +134,7 @@ PASSED_OVER = {
     "qwen3-llama3": (f.QWEN3 | f.LLAMA3, "spaced", "this scaling of RoPE"),
     "mscale": (f.PLAIN | f.STRETCHED | {"mscale": 2}, "ours", "--mscale"),
     "geglu": (f.PLAIN | {"swiglu": None, "activation": "geglu"}, "ours", "only --activation swiglu"),
-    "pre-softmax": (f.QWEN3_MOE | {"moe_router_pre_softmax": True}, "spaced", "--moe-router-pre-softmax"),
+    "pre-softmax": (f.QWEN3_MOE | {"moe_router_pre_softmax": True}, "gpt2", "--moe-router-pre-softmax"),
     "betas": (f.PLAIN | f.STRETCHED | BETAS, "ours", "started with --yarn-beta-fast 2 --yarn-beta-slow 0.1"),
     "space": (f.QWEN3, "ours", "started with --override-kv tokenizer.ggml.add_space_prefix=bool:false"),
     "unigram": (f.PLAIN, "unigram", "for a BPE"),
@@ -142,7 +146,8 @@ def test_what_is_refused_for_llama_cpp_is_another_model_there(name, tokenizers, 
     flags, tokenizer, words = PASSED_OVER[name]
     ours = trained(flags, tokenizers[tokenizer], tmp_path)
     export = ("export-hf", ours.checkpoint, "--output", tmp_path / "hf")
-    assert words in (refusal := command(*export, status=2))
+    refusal = command(*export, status=2)
+    assert words in refusal
     command(*export, *refusal.rpartition(", give ")[2].split())
     theirs = llama_cpp.serve(tmp_path / "hf", PROMPT)
     assert theirs.tokens != ours.tokens or gap(ours, theirs) > 10 * TOLERANCE
@@ -153,9 +158,11 @@ def test_what_is_refused_for_llama_cpp_is_another_model_there(name, tokenizers, 
 def test_a_sentencepiece_model_with_an_added_end_token(tokenizers, tmp_path):
     (folder := tmp_path / "chat").mkdir()
     shutil.copy(tokenizers["spaced"], folder / "tokenizer.model")
-    (folder / "added_tokens.json").write_text('{"<end>": 600}')
+    # Four of them, since llama-results can run out of room for logits whose number is no multiple of four.
+    (folder / "added_tokens.json").write_text('{"<end>": 600, "<a>": 601, "<b>": 602, "<c>": 603}')
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
     ours = trained(f.PLAIN, folder, tmp_path)
     command("export-hf", ours.checkpoint, "--output", tmp_path / "hf")
-    assert gap(ours, llama_cpp.serve(tmp_path / "hf", PROMPT)) < TOLERANCE
-    assert llama_cpp.serve(tmp_path / "hf", "<end>").tokens == [1, 600]
+    theirs = llama_cpp.serve(tmp_path / "hf", PROMPT)
+    assert gap(ours, theirs) < TOLERANCE
+    assert theirs.end == (600, "<end>")
