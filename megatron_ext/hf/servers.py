@@ -71,7 +71,7 @@ def _rope(kind: str, model: Model) -> Iterator[Limit]:
         servers = {SGLANG: kind in ("mixtral", "gemma3_text"), LLAMA_CPP: kind == "gpt_neox" or lacks_llama3}
         yield from _each("ignores this scaling of RoPE", servers)
         if is_deepseek and not rope.yarn:
-            yield from _each("takes any scaling of RoPE for --rope-type yarn", {VLLM: True, SGLANG: True})
+            yield from _each("takes any scaling of RoPE for --rope-type yarn", dict.fromkeys(SERVERS, True))
     if not (yarn := rope.yarn):
         return
     if not yarn.rounds_bounds:

@@ -32,7 +32,14 @@ def exported_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 
 def imported_settings(imported: Path) -> dict[str, Any]:
-    return carried.settings(imported, SPECIAL_TOKENS) | carried.settings(imported, HUGGING_FACE_CONFIG)
+    def spelled(token: Any) -> Any:
+        """tokenizer_config.json does not take the other file's objects."""
+        if isinstance(token, list):
+            return list(map(spelled, token))
+        return token.get("content") if isinstance(token, dict) else token
+
+    special = {role: spelled(token) for role, token in carried.settings(imported, SPECIAL_TOKENS).items()}
+    return special | carried.settings(imported, HUGGING_FACE_CONFIG)
 
 
 def model_files(tokenizer: Tokenizer, imported: Path, length: int, has_chosen_end: bool) -> dict[str, bytes]:

@@ -44,7 +44,9 @@ def import_base(tmp_path, template):
     save_model(tmp_path / "in", vocab_size=10, max_position_embeddings=16, bos_token_id=0, eos_token_id=0)
     GenerationConfig(eos_token_id=0, max_length=16, do_sample=True, top_k=3).save_pretrained(tmp_path / "in")
     (tokenizer := word_tokenizer(chat_template=template, model_max_length=16)).save_pretrained(tmp_path / "in")
-    (tmp_path / "in/special_tokens_map.json").write_text(json.dumps({"eos_token": WORDS[0]}))
+    (tmp_path / "in/special_tokens_map.json").write_text(
+        json.dumps({"eos_token": WORDS[0], "unk_token": {"content": "<unk>"}})
+    )
     stale = read(tmp_path / "in/config.json") | {"max_sequence_length": 16}
     (tmp_path / "in/config.json").write_text(json.dumps(stale))
     command("import-hf", tmp_path / "in", "--save", tmp_path / "first")
@@ -62,7 +64,7 @@ def test_a_fine_tune_goes_out_with_its_own_tokens_templates_and_length(tmp_path)
     assert tokenizer.pad_token_id == generation.pad_token_id == config["pad_token_id"] == pad
     assert tokenizer.chat_template == chat.chat_template
     assert tokenizer.model_max_length == generation.max_length == config["max_position_embeddings"] == 40
-    assert generation.top_k == 3
+    assert (generation.top_k, read(tmp_path / "out/tokenizer_config.json")["unk_token"]) == (3, "<unk>")
     assert "max_sequence_length" not in config and not (tmp_path / "out/special_tokens_map.json").exists()
 
 
@@ -91,6 +93,14 @@ def test_a_template_that_cannot_go_out_is_refused_as_it_comes_in(tmp_path, name,
     word_tokenizer().save_pretrained(tmp_path)
     (tmp_path / name).write_bytes(content)
     assert expected in command("import-hf", tmp_path, "--save", tmp_path / "c", status=2)
+
+
+def test_a_template_with_a_byte_order_mark_is_the_same_template(tmp_path):
+    save_model(tmp_path / "in")
+    word_tokenizer().save_pretrained(tmp_path / "in")
+    (tmp_path / "in/chat_template.jinja").write_text("é", encoding="utf-8-sig")
+    round_trip(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == "é"
 
 
 def test_a_model_goes_out_in_what_it_was_trained_in(tmp_path):

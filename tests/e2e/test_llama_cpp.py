@@ -13,6 +13,7 @@ from megatron_ext.architecture import EMBEDDING, OUTPUT
 from megatron_ext.data.loader import make_rows
 from megatron_ext.hf.families import FAMILIES
 from megatron_ext.model.inputs import microbatches
+from megatron_ext.tokenizer import conversion
 from megatron_ext.training.persistence.restore import restore
 from tests import families as f
 from tests import llama_cpp
@@ -39,6 +40,8 @@ def make_tokenizers(folder, documents):
             **options,
         )
         (folder / f"{name}.model").write_bytes(model.getvalue())
+    converted = conversion.converted(conversion.read_proto((folder / "spaced.model").read_bytes()), adds_prefix=True)
+    converted.save(str(folder / "converted.json"))
 
 
 @pytest.fixture
@@ -137,6 +140,10 @@ PASSED_OVER = {
     "pre-softmax": (f.QWEN3_MOE | {"moe_router_pre_softmax": True}, "gpt2", "--moe-router-pre-softmax"),
     "betas": (f.PLAIN | f.STRETCHED | BETAS, "ours", "started with --yarn-beta-fast 2 --yarn-beta-slow 0.1"),
     "space": (f.QWEN3, "ours", "started with --override-kv tokenizer.ggml.add_space_prefix=bool:false"),
+    "olmo3-pattern": (f.OLMO3 | {"window_attn_skip_freq": 2}, "gpt2", "--window-attn-skip-freq 4"),
+    "olmoe-routing": (f.OLMOE | {"moe_router_pre_softmax": None}, "gpt2", "always routes as"),
+    "deepseek-linear": (f.DEEPSEEK_V3 | f.LINEAR, "gpt2", "llama.cpp takes any scaling of RoPE"),
+    "no-scores": (f.PLAIN, "converted", "has its tokenizer.model"),
     "unigram": (f.PLAIN, "unigram", "for a BPE"),
 }
 

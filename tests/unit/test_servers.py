@@ -5,8 +5,9 @@ import math
 import pytest
 
 from megatron_ext.architecture import describe
+from megatron_ext.common.errors import InputError
 from megatron_ext.config.resolve import resolve
-from megatron_ext.hf.config import choose, to_hugging_face
+from megatron_ext.hf.config import choose, from_hugging_face, to_hugging_face
 from megatron_ext.hf.families import FAMILIES
 from megatron_ext.hf.servers import limits
 from megatron_ext.tokenizer import NullTokenizer
@@ -103,6 +104,11 @@ def test_a_config_has_what_they_read(kind):
     assert {key: config.get(key, "absent") for key in expected} == expected
 
 
+def test_a_deepseek_config_that_routes_otherwise_is_not_imported():
+    with pytest.raises(InputError, match="scoring_func 'softmax'"):
+        from_hugging_face(exported(f.DEEPSEEK_V3)[0] | {"scoring_func": "softmax"})
+
+
 def yarn_factors(server, config):
     """What a server puts on the rotated channels, and on the logits."""
     yarn = config["rope_scaling"]
@@ -141,7 +147,7 @@ PASSED_OVER = {
     "neox-scaled": (f.NEOX | f.LINEAR, {"llama.cpp"}),
     "mixtral-scaled": (f.MIXTRAL | f.LINEAR, {"SGLang"}),
     "gemma3-scaled": (f.GEMMA3 | f.LINEAR, {"SGLang"}),
-    "deepseek-linear": (f.DEEPSEEK_V3 | f.LINEAR, {"vLLM", "SGLang"}),
+    "deepseek-linear": (f.DEEPSEEK_V3 | f.LINEAR, ALL),
     "deepseek-unrounded": (f.DEEPSEEK_V3 | f.STRETCHED | {"no_yarn_correction_range_round_to_int": True}, ALL),
     "experts-geglu": (f.MIXTRAL | {"swiglu": None, "activation": "geglu"}, ALL),
     "mlp-biases": (f.PLAIN | {"disable_bias_linear": None}, {"SGLang"}),
