@@ -9,6 +9,7 @@ import math
 from dataclasses import replace
 
 from megatron_ext.architecture import LatentAttention, describe
+from megatron_ext.common.errors import InputError
 from megatron_ext.config.schema import Model
 
 LATENT_EPSILON = 1e-6
@@ -27,14 +28,15 @@ def _attention(model: Model) -> LatentAttention:
 
 
 def rescaled(model: Model) -> Model:
-    """No factor makes up for an epsilon of zero, so such a model stays as it is."""
     if not model.multi_latent_attention:
         return model
     attention = _attention(model)
-    if attention.norm and attention.norm.epsilon:
-        model = replace(model, latent_norm_epsilon=LATENT_EPSILON)
-    if model.norm_epsilon:
-        model = replace(model, norm_epsilon=LATENT_EPSILON)
+    if 0 in (model.norm_epsilon, model.latent_norm_epsilon):
+        raise InputError(
+            "no server has latent attention with an epsilon of 0; "
+            "--norm-epsilon and --latent-norm-epsilon must be above it, such as 1e-6"
+        )
+    model = replace(model, norm_epsilon=LATENT_EPSILON, latent_norm_epsilon=LATENT_EPSILON)
     if attention.rope and attention.rope.yarn:
         mscale = model.mscale_all_dim or 1.0
         return replace(model, softmax_scale=None, mscale=mscale, mscale_all_dim=mscale)
@@ -47,7 +49,7 @@ def factors(model: Model, form: Model) -> dict[str, list[float]]:
         return {}
     old, new = _attention(model), _attention(form)
     assert old.norm and new.norm and old.softmax_scale and new.softmax_scale and old.rope
-    stream = math.sqrt(form.norm_epsilon / model.norm_epsilon) if model.norm_epsilon else 1.0
+    stream = math.sqrt(form.norm_epsilon / model.norm_epsilon)
     latent = math.sqrt(new.norm.epsilon / old.norm.epsilon)
     # YaRN's gain is on the rotated channels of both queries and keys. The keys take it twice.
     rotated = old.rope.yarn.gain**2 if old.rope.yarn else 1.0

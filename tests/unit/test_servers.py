@@ -109,6 +109,11 @@ def test_a_deepseek_config_that_routes_otherwise_is_not_imported():
         from_hugging_face(exported(f.DEEPSEEK_V3)[0] | {"scoring_func": "softmax"})
 
 
+def test_an_epsilon_that_no_factor_makes_up_for_is_refused():
+    with pytest.raises(InputError, match="--latent-norm-epsilon must be above it, such as 1e-6"):
+        exported(f.DEEPSEEK_V3 | {"latent_norm_epsilon": 0.0})
+
+
 def yarn_factors(server, config):
     """What a server puts on the rotated channels, and on the logits."""
     yarn = config["rope_scaling"]
