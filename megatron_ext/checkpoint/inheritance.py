@@ -18,6 +18,7 @@ from megatron_ext.config.flag import Scope, spell
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import DATA_FLAGS, FLAGS, STRETCH_FLAGS
 from megatron_ext.config.setting import Parsed
+from megatron_ext.tokenizer import load_tokenizer
 from megatron_ext.validation import MODEL_REQUIRED
 
 Flags = dict[str, Any]
@@ -62,7 +63,7 @@ def _inherited(start: Start, given: Flags, turned_off: Collection[str]) -> Flags
         return {}
     flags = dict(start.stated)
     if manifest := start.manifest:
-        flags |= vars(manifest.section(schema.Model)) | _of_the_tokenizer(start.path, manifest, given)
+        flags |= vars(manifest.section(schema.Model)) | _of_the_tokenizer(start, start.path, manifest, given)
         if start.way is not Way.FINETUNE:
             flags |= _of_the_run(manifest, given, start.way is Way.EVALUATE)
         flags |= _of_plugins(start, start.path, manifest, given)
@@ -78,13 +79,23 @@ def _inherited(start: Start, given: Flags, turned_off: Collection[str]) -> Flags
     return flags
 
 
-def _of_the_tokenizer(path: Path, manifest: Manifest, given: Flags) -> Flags:
+def _is_the_same_tokenizer(manifest: Manifest, given: Flags) -> bool:
+    try:
+        flags = resolve(given | {"eod_token": manifest.flags["eod_token"]}).tokenizer
+        return not flags.eod_token or load_tokenizer(flags).fingerprint == manifest.tokenizer["fingerprint"]
+    except InputError:  # which the job's own load tells of
+        return False
+
+
+def _of_the_tokenizer(start: Start, path: Path, manifest: Manifest, given: Flags) -> Flags:
     """The checkpoint's own copy stands in for the files that its flags name."""
     kind = manifest.tokenizer["kind"]
     names_files = {"tokenizer_model", "vocab_file", "merge_file"} & set(given)
     is_same_kind = given.get("tokenizer_type", kind) == kind
     flags = vars(manifest.tokenizer_flags(path)) if is_same_kind and not names_files else {}
-    flags["eod_token"] = manifest.flags["eod_token"] if is_same_kind else ""
+    # A fine-tune with another tokenizer ends its documents with that one's token.
+    is_other = names_files and start.way is Way.FINETUNE and not _is_the_same_tokenizer(manifest, given)
+    flags["eod_token"] = manifest.flags["eod_token"] if is_same_kind and not is_other else ""
     null = not names_files and given.get("tokenizer_type", kind) == "NullTokenizer"
     if null or manifest.vocab > manifest.tokenizer["size"] or kind == "NullTokenizer":
         flags["vocab_size"] = manifest.vocab - null

@@ -14,6 +14,7 @@ from megatron_ext.checkpoint.start import open_start
 from megatron_ext.common.arguments import Parser, local
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import unwritable
+from megatron_ext.common.termination import unwinding_on_term
 from megatron_ext.common.text import printable
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
@@ -74,5 +75,6 @@ def main(argv: Sequence[str]) -> None:
         )
     from megatron_ext.checkpoint.average import average
 
-    average(found, target)
+    with unwinding_on_term():
+        average(found, target)
     print(printable(f"saved the mean of {', '.join(map(str, paths))} as {target.checkpoint(0)}"))

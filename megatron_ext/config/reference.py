@@ -99,8 +99,8 @@ def markdown() -> str:
         "the format that is assumed without it.",
         "",
         "In a file, `$NAME` and `${NAME}` are environment variables, unless a path of that very name exists. An unset",
-        "variable is an error, except in free text. An unquoted `null` or `None` means that the flag is not given, so a",
-        "resume inherits it. `false` turns off a flag that takes a value too, as in `hidden-dropout: false`, and means",
+        "variable is an error, except in free text. An unquoted `null` or `None` means that the flag is not given, so",
+        "a resume inherits it. `false` also turns off a flag with a value, as in `hidden-dropout: false`. It means",
         "the same as `null` for one that cannot be off.",
     ]
     for title, section in _TOPICS.items():
