@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from megatron_ext.config.flag import truth
+from megatron_ext.config.neutral import asks_for_nothing
 
 # A switch that stands for other flags.
 SWITCH_ALIASES = {
@@ -49,26 +50,6 @@ RENAMED_VALUES = {
     ("tokenizer-type", "PretrainedFromHF"): "HuggingFaceTokenizer",
 }
 
-# At these values a flag asks for what happens anyway. At any other it is refused.
-NEUTRAL_VALUES = {
-    "expert-tensor-parallel-size": "1",
-    "moe-router-dtype": "fp32",
-    "num-distributed-optimizer-instances": "1",
-    "main-grads-dtype": "fp32",
-    "main-params-dtype": "fp32",
-    "weight-decay-incr-style": "constant",
-    "softmax-type": "vanilla",
-    "vocab-extra-ids": "0",
-    "error-injection-rate": "0",
-    "data-parallel-sharding-strategy": "no_shard",
-    "encoder-pipeline-model-parallel-size": "0",
-    "encoder-tensor-model-parallel-size": "0",
-    "null-tokenizer-pad-id": "-1",
-    "muon-scalar-optimizer": "adam",
-    "fp8-margin": "0",
-    "fp8-interval": "1",
-}
-
 # Ignored here, though in Megatron-LM they change the model. Each gets a note of its own.
 CHANGE_THE_MODEL_THERE = {
     "no-bias-gelu-fusion": "gives GELU its exact form; for that, give --gelu-form exact",
@@ -76,6 +57,7 @@ CHANGE_THE_MODEL_THERE = {
     "fp8-amax-history-len": "sets delayed scaling's history; here each tensor is scaled by its own maximum",
     "fp8-amax-compute-algo": "reads delayed scaling's history; here each tensor is scaled by its own maximum",
     "padded-vocab-size": "adds tokens to the softmax; for a vocabulary of that size, give --vocab-size",
+    "result-rejected-tracker-filename": "skips the iterations that the file lists; here, see --spike-factor",
 }
 
 IGNORED = {
@@ -90,13 +72,17 @@ IGNORED = {
         no-clone-scatter-output-in-embedding disable-clone-scatter-output-in-embedding fused-residual-rmsnorm
         abort-on-unmet-fused-kernel-constraints use-transformer-engine-op-fuser use-grouped-gemm-for-dense-mlp
         use-grouped-gemm-for-shared-expert mla-down-proj-fusion use-fused-weighted-squared-relu
+        output-logit-dtype fp8-interval
         """,
     "how tokens reach their experts": """
         moe-grouped-gemm moe-use-legacy-grouped-gemm moe-token-dispatcher-type moe-flex-dispatcher-backend
         moe-enable-deepep moe-deepep-num-sms moe-hybridep-num-sms moe-flex-dispatcher-num-sms moe-permute-fusion
         moe-router-fusion moe-shared-expert-overlap moe-token-drop-policy moe-per-layer-logging
         moe-single-grouped-weight moe-single-grouped-bias overlap-moe-expert-parallel-comm
-        ep-overlap-early-attn-memory-release
+        ep-overlap-early-attn-memory-release moe-router-padding-for-fp8 moe-router-padding-for-quantization
+        moe-permute-fusion-into-hybridep moe-hybridep-num-blocks-permute moe-hybridep-num-blocks-unpermute
+        moe-hybridep-num-sms-preprocessing moe-hybridep-pad-uneven-dispatch-inputs moe-ncclep-zero-copy
+        moe-use-grouped-tensor
         """,
     "memory and start-up": """
         manual-gc manual-gc-interval no-manual-gc-eval disable-manual-gc-eval empty-unused-memory-level
@@ -105,6 +91,7 @@ IGNORED = {
         no-pin-cpu-params overlap-cpu-optimizer-d2h-h2d deepspeed-activation-checkpointing partition-activations
         no-pad-vocab-size disable-pad-vocab-size mlp-chunks-for-training eval-micro-batch-size
         use-contiguous-buffers-in-local-ddp no-contiguous-buffers-in-local-ddp use-contiguous-parameters-in-local-ddp
+        no-initialization
         """,
     "how communication is scheduled": """
         DDP-impl ddp-num-buckets ddp-pad-buckets-for-high-nccl-busbw ddp-reduce-scatter-with-fp32-accumulation
@@ -129,13 +116,13 @@ IGNORED = {
         data-impl data-cache-path dataloader-type dataloader-defer-npy-index-mmap dataloader-fast-cache-load
         no-mmap-bin-files no-create-attention-mask-in-dataloader disable-msc enable-msc num-dataset-builder-threads
         mid-level-dataset-surplus per-dataset-sequences-path object-storage-cache-path s3-cache-path
-        allow-ambiguous-pad-tokens valid-num-workers no-data-sharding
+        valid-num-workers no-data-sharding
         """,
     "how text is tokenized, which the trainer never does": """
         legacy-tokenizer tokenizer-hf-include-special-tokens tokenizer-hf-no-include-special-tokens
         tokenizer-hf-use-fast tokenizer-hf-no-use-fast tiktoken-num-special-tokens tiktoken-pattern
         tiktoken-special-tokens no-tokenizer-sentencepiece-ignore-extra-whitespaces
-        disable-tokenizer-sentencepiece-ignore-extra-whitespaces
+        disable-tokenizer-sentencepiece-ignore-extra-whitespaces use-gigatoken
         """,
     "how checkpoints are written and read": """
         ckpt-fully-parallel-load ckpt-fully-parallel-load-exchange-algo ckpt-fully-parallel-load-process-group
@@ -147,7 +134,9 @@ IGNORED = {
         async-ckpt-cpu-priority async-ckpt-io-priority async-ckpt-use-cpu-shm verify-integrity no-stream-ckpt-dequant
         disable-stream-ckpt-dequant no-ckpt-load-validate-sharding-integrity exit-signal-handler-for-dataloader
         disable-ckpt-load-validate-sharding-integrity no-use-tokenizer-model-from-checkpoint-args
-        disable-use-tokenizer-model-from-checkpoint-args
+        disable-use-tokenizer-model-from-checkpoint-args no-save-tokenizer-assets disable-save-tokenizer-assets
+        ckpt-drop-redundant-extra-state ckpt-fully-parallel-load-per-rank-objects ckpt-pg-tensors-cache-create
+        ckpt-pg-tensors-cache-path
         """,
     "logging and self-checks": """
         log-memory-to-tensorboard log-timers-to-tensorboard log-validation-ppl-to-tensorboard
@@ -161,7 +150,8 @@ IGNORED = {
         config-logger-dir use-pytorch-profiler pytorch-profiler-collect-callstack pytorch-profiler-collect-chakra
         pytorch-profiler-collect-shapes record-shapes nvtx-ranges record-memory-history memory-snapshot-path
         run-workload-inspector-server dump-param-to-param-group-map no-check-for-nan-in-loss-and-grad
-        check-for-large-grads check-weight-hash-across-dp-replicas-interval rerun-mode result-rejected-tracker-filename
+        check-for-large-grads check-weight-hash-across-dp-replicas-interval rerun-mode
+        otel-enabled otel-service-name otel-span-groups
         test-mode gpu-sniff-test-interval start-eval-at-iter flight-recorder-dump-path flight-recorder-trace-buffer-size
         flight-recorder-include-stack-trace no-flight-recorder-dump-on-timeout disable-flight-recorder-dump-on-timeout
         no-flight-recorder-extra-dump-on-exec disable-flight-recorder-extra-dump-on-exec
@@ -186,7 +176,7 @@ REFUSED = {
     "other forms of TP overlap; use --tp-comm-overlap": "tp-comm-*",
     "Megatron-FSDP; use --zero-stage and --zero-shard-size": """
         use-megatron-fsdp *-sharding-strategy enable-full-sharding-in-hsdp num-distributed-optimizer-instances
-        megatron-fsdp-* use-custom-fsdp tensor-parallel-num-weight-shards
+        megatron-fsdp-* use-custom-fsdp tensor-parallel-num-weight-shards gtp-*
         """,
     "DeepSpeed; use --zero-stage": "deepspeed deepspeed-config",
     "activation offload; use --recompute-granularity": """
@@ -209,15 +199,19 @@ REFUSED = {
     "other layers": """
         mtp-* *mamba-* is-hybrid-model hybrid-* heterogeneous-layers-* spec fp32-residual-connection embed-layernorm
         apply-residual-connection-post-layernorm glu-linear-offset activation-func-clamp-value xielu
+        enable-mhc-connections
         """,
     "other initialisation": """
-        no-initialization embedding-init-method-std init-method-xavier-uniform data-parallel-random-init use-mup mup-*
+        embedding-init-method-std init-method-xavier-uniform data-parallel-random-init use-mup mup-*
         """,
     "other optimizers and losses": """
         sgd-momentum muon-* ademamix-* goldfish-* apply-wd-to-qk-layernorm no-weight-decay-cond-type
         start-weight-decay end-weight-decay weight-decay-incr-style main-*-dtype head-lr-mult lion-* freeze-all-layers
         """,
     "a fork's own z-loss; use --z-loss-coeff": "use-z-loss",
+    "no loss on a pad token that is also another special token, such as each document's end token": """
+        allow-ambiguous-pad-tokens
+        """,
     "other data and tokenizer options": """
         fim-* phase-transition-iterations per-split-data-args-path iterations-to-skip
         *-weighted-split-paths* vocab-extra-ids tokenizer-metadata tokenizer-special-tokens
@@ -272,7 +266,7 @@ def translate(name: str, words: tuple[str, ...]) -> list[tuple[str, tuple[str, .
 
 
 def is_ignored(name: str, words: Sequence[str]) -> bool:
-    if _dashed(name) in _IGNORED_NAMES or [NEUTRAL_VALUES.get(_dashed(name))] == list(words):
+    if _dashed(name) in _IGNORED_NAMES or asks_for_nothing(_dashed(name), words):
         return True
     # A feature that is turned off is not asked for. A 0 may be a number, such as a weight decay.
     return truth(words) is False and list(words) != ["0"] and missing_feature(name) is not None
