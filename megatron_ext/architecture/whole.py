@@ -120,8 +120,19 @@ class Architecture:
         active = f" ({show(self.active_parameters)} active)" if self.expert_layers else ""
         return f"{show(self.parameters)} parameters{active}"
 
-    @cached_property
+    @property
     def flops_per_token(self) -> int:
-        """Forward and backward, without recomputation: the numerator of MFU."""
-        blocks = sum(n * (2 * b.matmul_parameters + b.mixing_flops(self.seq_length)) for b, n in self.kinds)
-        return round(3 * (blocks + 2 * self.output.size))
+        """Without document masks."""
+        return round(self.flops_per_token_of(self.seq_length))
+
+    def flops_per_token_of(self, length: int) -> float:
+        """In a text of that length: forward and backward, without recomputation. It is the numerator of MFU."""
+        if length not in self._flops:
+            blocks = sum(n * (2 * b.matmul_parameters + b.mixing_flops(length)) for b, n in self.kinds)
+            self._flops[length] = 3 * (blocks + 2 * self.output.size)
+        return self._flops[length]
+
+    @cached_property
+    def _flops(self) -> dict[int, float]:
+        """Each step asks for the length of each of its documents."""
+        return {}

@@ -24,6 +24,13 @@ class Rows:
     # Rises by one at each document's start, through all rows. None unless attention stays inside documents.
     documents: np.ndarray | None
 
+    def attended_lengths(self) -> list[int]:
+        """Of the runs of tokens that attention stays inside: documents, cut at each sample's end, or else samples."""
+        if self.documents is None:
+            return [self.tokens.shape[1]] * len(self.tokens)
+        numbers = self.documents.ravel()
+        return np.diff(numbers.searchsorted(np.arange(1, numbers[-1] + 2, dtype=numbers.dtype))).tolist()
+
 
 def make_rows(samples: np.ndarray, eod: int, data: Data) -> Rows:
     tokens = np.ascontiguousarray(samples[:, :-1])

@@ -10,6 +10,7 @@ from megatron_ext.config.parse import to_argv
 from megatron_ext.config.schema import FLAGS
 from megatron_ext.planner.hardware import Machine
 from megatron_ext.planner.search import Plan, headroom
+from megatron_ext.planner.timing import attended_length
 
 _MOST_SHOWN = 3
 _ALWAYS_STATED = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "zero_stage")
@@ -55,7 +56,7 @@ def title(plan: Plan) -> str:
 
 
 def _details(number: int, plan: Plan, machine: Machine) -> str:
-    flops = plan.tokens_per_s_per_gpu * architecture_of(plan.config).flops_per_token
+    flops = plan.tokens_per_s_per_gpu * architecture_of(plan.config).flops_per_token_of(attended_length(plan.config))
     speed = f"{plan.tokens_per_s_per_gpu:,.0f} tokens/s per GPU, MFU {flops / machine.gpu.peak_flops:.0%}"
     kinds = ", ".join(f"{kind} {size / 2**30:.1f}" for kind, size in plan.memory.by_kind().items())
     shares = ", ".join(f"{kind} {seconds / plan.time.total:.0%}" for kind, seconds in vars(plan.time).items())

@@ -85,14 +85,13 @@ def _routing(config: Config, machine: Machine, experts: Experts, again: float) -
     return compute + moved / (machine.gpu.memory_bandwidth * 1e9), trips * _all_to_all(machine, size, parallel.ep)
 
 
-def _mixing_flops(config: Config, block: Block) -> float:
+def attended_length(config: Config) -> int:
     """Documents of random lengths leave a token as many keys as a shorter sample would."""
     length, mean = config.model.seq_length, config.data.mean_document_length
-    whole = block.mixing_flops(length)
     if not config.data.reset_attention_mask:
-        return whole
+        return length
     keys = mean * (1 + mean / length * math.expm1(-length / mean))
-    return min(whole, block.mixing_flops(min(length, max(1, round(2 * keys)))))
+    return min(length, max(1, round(2 * keys)))
 
 
 def _context(config: Config, machine: Machine, block: Block, usage: Usage, again: float) -> float:
@@ -126,7 +125,8 @@ def _layer(config: Config, machine: Machine, block: Block, again: float) -> tupl
     tp, width = usage.tp, usage.width
     matmuls = 2 * (block.matmul_parameters - _saved_by_fp8(config, machine, block))
     token = matmuls / _matmul_speed(config, machine, min(tokens, model.hidden_size / tp**0.5))
-    token += _mixing_flops(config, block) / ATTENTION_SHARE / _matmul_speed(config, machine, model.seq_length / 2)
+    mixing = block.mixing_flops(attended_length(config))
+    token += mixing / ATTENTION_SHARE / _matmul_speed(config, machine, model.seq_length / 2)
     compute = (3 + again) * tokens * token / tp
     passes = (PASSES_COMPILED if usage.compiled else PASSES_EAGER) + again + (0.5 if usage.selective else 0)
     attention_width, feed_forward_width = block.inner_widths

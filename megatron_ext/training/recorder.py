@@ -24,7 +24,6 @@ class Recorder:
     def __init__(self, trainer: Trainer, reporter: Reporter, started: float) -> None:
         self._trainer, self._reporter, self._config, self._world = trainer, reporter, trainer.config, trainer.world
         self._card = hardware.recognize(devices.name(self._world.device))
-        self._flops = architecture_of(self._config).flops_per_token
         self._stragglers = Stragglers(self._config.grid.fewest_ranks // self._config.grid.pp)
         self._collapse = Collapse(architecture_of(self._config))
         self._crowded = any(
@@ -82,7 +81,7 @@ class Recorder:
             self._survey(progress)
         self._steps += 1
         speed = samples * self._config.model.seq_length / self.step_seconds
-        flops = speed * self._flops / self._world.size
+        flops = measures.flops / self.step_seconds / self._world.size
         record = {
             "iteration": progress.iteration,
             "consumed_samples": progress.consumed_samples,

@@ -50,6 +50,8 @@ class Measures:
     flags: tuple[bool, ...]
     # The mean of each named term.
     terms: dict[str, float]
+    # Of the whole model on the whole batch, with attention inside the batch's own documents where it is masked.
+    flops: float
 
     @property
     def finite(self) -> bool:
@@ -124,7 +126,7 @@ class Trainer:
         loss_scale: float = 1.0,
         flags: Callable[[], tuple] = tuple,
     ) -> Measures:
-        rows, self.gradients = self._own_tokens(rows), []
+        whole_rows, rows, self.gradients = rows, self._own_tokens(rows), []
         self.weights.zero_gradients()
         self._warm_up(rows, samples)
         self.tally.clear()
@@ -140,16 +142,18 @@ class Trainer:
         if self._first_step:
             self._first_step = False
             self.measure_state()
-        raised = devices.upload(torch.tensor(flags(), dtype=torch.float64, device=devices.HOST), self.world.device)
+        on_host = torch.tensor([self._flops_share(whole_rows), *flags()], dtype=torch.float64, device=devices.HOST)
+        uploaded = devices.upload(on_host, self.world.device)
         square = self.ownership.squared_norm(self.gradients)
         reports = self.balance.reports.flatten() if self.balance else totals[:0]
-        shares = torch.cat([reports, totals, square[None], raised, *self.tally.totals()])
+        shares = torch.cat([reports, totals, square[None], uploaded, *self.tally.totals()])
         sums, self._reports = self.sum_everywhere(shares), shares[: len(reports)]
         loss, tokens, square_sum, *rest = sums[len(reports) :]
-        votes, terms = tuple(map(bool, rest[: len(raised)])), self.tally.means(rest[len(raised) :])
+        (flops, *votes), terms = rest[: len(uploaded)], self.tally.means(rest[len(uploaded) :])
         terms |= self.balance.measures(sums[: len(reports)]) if self.balance else {}
         unscale = 1 / (scale * max(tokens, 1))
-        return Measures(loss / max(tokens, 1), math.sqrt(square_sum) * unscale, unscale, votes, terms)
+        norm = math.sqrt(square_sum) * unscale
+        return Measures(loss / max(tokens, 1), norm, unscale, tuple(map(bool, votes)), terms, flops)
 
     def update(
         self, measures: Measures, number: int, lr: float, vocabulary_lr: float, observe: Observer | None = None
@@ -235,6 +239,15 @@ class Trainer:
             micro_batch_size=1,
             forward_only=scale is None,
         )
+
+    def _flops_share(self, rows: Rows | None) -> float:
+        """The first stage's first TP rank counts the rows, in equal parts with its CP ranks."""
+        place = self.world.place
+        if rows is None or place.tp or place.pp:
+            return 0
+        architecture = self.chunks[0].architecture
+        flops = sum(length * architecture.flops_per_token_of(length) for length in rows.attended_lengths())
+        return flops / self.config.parallel.cp
 
     def _loss_totals(self, losses: list[Tensor], rows: Rows | None) -> Tensor:
         """This rank's share of (loss sum, tokens)."""
