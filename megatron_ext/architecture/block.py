@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from megatron_ext.architecture.attention import keys_seen
 from megatron_ext.architecture.experts import Experts
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.part import Part
@@ -50,6 +51,11 @@ class Block:
         return [tensor.under(name) for name, part in self.parts.items() for tensor in part.state()]
 
     @property
+    def plugin_parts(self) -> dict[str, Part]:
+        """Those with a forward pass of their own, by name."""
+        return {name: part for name, part in self.parts.items() if part.has_own_forward}
+
+    @property
     def experts(self) -> Experts | None:
         return self.feed_forward if isinstance(self.feed_forward, Experts) else None
 
@@ -62,12 +68,17 @@ class Block:
         return self.attention.inner_width, self.feed_forward.inner_width
 
     def mixing_flops(self, seq_length: int) -> float:
-        return self.attention.mixing_flops(seq_length) + self.feed_forward.mixing_flops(seq_length)
+        attention = self.attention
+        if type(attention).mixing_flops is Part.mixing_flops:
+            flops = 4 * keys_seen(seq_length, attention.window) * attention.attended_width
+        else:
+            flops = attention.mixing_flops(seq_length)
+        return flops + self.feed_forward.mixing_flops(seq_length)
 
     def saved_bytes(self, usage: Usage) -> float:
         """What one rank keeps of one token for the backward pass."""
         if usage not in self._saved_bytes:
-            parts = self.attention.saved_bytes(usage) + self.feed_forward.saved_bytes(usage)
+            parts = self.attention.saved_bytes(usage) + self.feed_forward.saved_bytes(usage) + self._kept_for_cp(usage)
             self._saved_bytes[usage] = parts + self._residuals_kept(usage) * usage.residual_bytes
         return self._saved_bytes[usage]
 
@@ -75,6 +86,13 @@ class Block:
     def _saved_bytes(self) -> dict[Usage, float]:
         """The planner asks for the same figure thousands of times."""
         return {}
+
+    def _kept_for_cp(self, usage: Usage) -> float:
+        """A second copy of attention's output, and the other ranks' keys and values, unless the part counts them."""
+        if usage.cp == 1 or type(self.attention).saved_bytes is not Part.saved_bytes:
+            return 0
+        queries, keys_and_values = self.attention.attended_widths(usage)
+        return usage.width * (queries + (keys_and_values * (usage.cp - 1) if usage.gathers_keys else 0))
 
     def _residuals_kept(self, usage: Usage) -> float:
         """Each part keeps its input, and so does each norm."""

@@ -34,6 +34,10 @@ class Part(ABC):
         """
         raise NotImplementedError(f"{type(self).__name__} has no forward")
 
+    @property
+    def has_own_forward(self) -> bool:
+        return type(self).forward is not Part.forward
+
     def _matrices(self) -> list[Weight]:
         return [weight for weight in self.weights() if weight.role is Role.MATRIX]
 
@@ -47,22 +51,40 @@ class Part(ABC):
         """A token's values between its matmuls, over all TP ranks."""
         return sum(weight.shape[0] for weight in self._matrices() if weight.split is Split.OUTPUTS)
 
+    @property
+    def attended_width(self) -> int:
+        """As a block's attention, it is taken to attend once, and to give the result to its output projection."""
+        matrices = self._matrices()
+        projections = [weight for weight in matrices if weight.split is Split.INPUTS] or matrices
+        return projections[-1].shape[-1] if projections else 0
+
     def mixing_flops(self, seq_length: int) -> float:
-        """One token's forward pass, beside the matmuls with weights."""
+        """One token's forward pass, beside the matmuls with weights. Left as it is, `Block` works out attention's."""
         return 0
 
     def attended_widths(self, usage: Usage) -> tuple[float, float]:
         """What context parallelism sends of a token, from one TP rank: its queries, and its keys and values."""
-        return self.inner_width / usage.tp / 3, 2 * self.inner_width / usage.tp / 3
+        queries = self.attended_width
+        rest = self.inner_width - queries
+        return queries / usage.tp, (rest if 0 < rest < 2 * queries else 2 * queries) / usage.tp
 
     def saved_bytes(self, usage: Usage) -> float:
         """What one rank keeps of one token for the backward pass, beside the part's input.
 
         Unless a part knows better, that is what each inner matmul gives and what the next one takes.
         """
-        matrices = self._matrices()
-        shapes = [weight.local_shape(usage.tp) for weight in matrices]
-        return usage.width * (sum(shape[0] for shape in shapes[:-1]) + sum(shape[1] for shape in shapes[1:]))
+        if not (matrices := self._matrices()):
+            return 0
+        hidden = matrices[0].shape[1]
+        # The bytes of a value that TP splits, and of one that lies as the residual stream does.
+        split, unsplit = usage.width / usage.tp, usage.residual_bytes / hidden
+        kept = sum(w.shape[0] * (split if w.split is Split.OUTPUTS else unsplit) for w in matrices[:-1])
+        for weight in matrices[1:]:
+            if weight.split is Split.INPUTS:
+                kept += weight.shape[1] * split
+            elif weight.shape[1] != hidden or weight is matrices[-1]:  # else it takes the part's input too
+                kept += weight.shape[1] * unsplit
+        return kept
 
     def not_split_by(self, tp: int) -> dict[str, int]:
         """The sizes that `tp` would have to divide and does not, each by the name of its flag or its weight."""

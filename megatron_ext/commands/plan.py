@@ -5,14 +5,27 @@ import sys
 from collections.abc import Sequence
 
 from megatron_ext.architecture import architecture_of
+from megatron_ext.commands import train
 from megatron_ext.common import text
 from megatron_ext.common.arguments import Parser, positive
 from megatron_ext.common.errors import InputError
 from megatron_ext.config.resolve import resolve
+from megatron_ext.config.schema import Config
 from megatron_ext.job.layouts import model_flags, no_layout, nothing_fits
 from megatron_ext.planner import caveats, hardware, report, search
 
 _MOST_GPUS = 2**20
+
+
+def _require_known_costs(config: Config, on_gpu: bool) -> None:
+    """Only a plugin's parts are measured, so only they need torch."""
+    if not any(block.plugin_parts for block, _ in architecture_of(config).kinds):
+        return
+    train.import_for_cpu_ranks()
+    from megatron_ext.model.plugin_costs import cost_problems
+
+    if problems := list(cost_problems(config, on_gpu)):
+        raise InputError(*problems)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -27,6 +40,8 @@ def main(argv: Sequence[str]) -> None:
         raise InputError(f"--gpus {options.gpus} is over the limit of {_MOST_GPUS:,}")
     given, vocab = model_flags(flags, ["global_batch_size"])
     machine = hardware.Machine(hardware.find(options.gpu), options.gpus_per_node)
+    config = resolve(given, vocab=vocab)
+    _require_known_costs(config, machine.on_gpu)
     if not (plans := search.ranked(given, vocab, options.gpus, machine, wide_tp=options.all)):
         raise no_layout(given, options.gpus)
     if not plans[0].fits:
@@ -38,7 +53,6 @@ def main(argv: Sequence[str]) -> None:
     elif options.all:
         print(report.all_of(plans))
     elif plans[0].fits:
-        config = resolve(given, vocab=vocab)
         size = f"{architecture_of(config).size_in_words(text.count)} in {config.precision.name}"
         fitting = f"{sum(plan.fits for plan in plans):,} of {text.plural(len(plans), 'layout')} fit"
         print(text.printable(f"{size} on {options.gpus:,} × {machine.gpu.name}: {fitting}.\n"))

@@ -42,7 +42,7 @@ def _module(part: Part | None, config: Config) -> nn.Module:
     """A plugin's subclass of one of our parts runs our module, unless it has a forward pass of its own."""
     if part is None:
         return nn.Identity()
-    if type(part).forward is not Part.forward:
+    if part.has_own_forward:
         return PluginModule(part, config)
     return next((build for kind, build in _MODULES.items() if isinstance(part, kind)), PluginModule)(part, config)
 

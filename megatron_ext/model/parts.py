@@ -48,7 +48,8 @@ class PluginModule(PartModule):
         super().__init__(part, config)
         self._part = part
 
-    def forward(self, hidden: Tensor, attend: Attend) -> Tensor:
+    def forward(self, hidden: Tensor, attend: Any = None) -> Tensor:
+        """A norm gets no `attend`."""
         return self._part.forward(self, hidden, attend)
 
 
