@@ -3,13 +3,14 @@
 import json
 import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_ext.architecture import Architecture, Role
+from megatron_ext.architecture import Architecture, Role, whole
 from megatron_ext.checkpoint.folder import GRADIENTS_FILE
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.tensors import Reader, Stored, index_files
@@ -17,7 +18,8 @@ from megatron_ext.common.errors import InputError
 from megatron_ext.common.versions import is_readable
 from megatron_ext.runtime.device import HOST
 
-VERSION = 1
+# Version 2 adds the drift between the ranks' copies of each weight.
+VERSION = 2
 # A gradient that is zero but for rounding has no relative error. So none counts as smaller than this × the largest.
 _FLOOR = 1e-3
 
@@ -32,33 +34,56 @@ def partial_of(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
-def commit(folder: Path, stored: Iterable[Stored], iteration: int) -> None:
+def name_of(stored: whole.Stored) -> str:
+    return stored.name if stored.layer is None else f"{stored.weight.key} of layer {stored.layer}"
+
+
+def commit(folder: Path, stored: Iterable[Stored], iteration: int, drift: Mapping[str, float]) -> None:
     """The tensors are in the partial folder. An iteration that is run again replaces its gradients."""
     partial = partial_of(folder)
-    version = {GRADIENTS_FILE: json.dumps({"version": VERSION}).encode() + b"\n"}
-    for name, content in (index_files(stored, iteration) | version).items():
+    header = {GRADIENTS_FILE: json.dumps({"version": VERSION, "drift": drift}).encode() + b"\n"}
+    for name, content in (index_files(stored, iteration) | header).items():
         (partial / name).write_bytes(content)
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)
 
 
-def read(folder: Path, architecture: Architecture) -> Gradients:
-    """Each layer's and each expert's apart, so that a fault in one is not lost among the others."""
+def _header(folder: Path) -> dict[str, Any]:
     try:
-        version = json.loads((folder / GRADIENTS_FILE).read_bytes())["version"]
+        header = json.loads((folder / GRADIENTS_FILE).read_bytes())
+        version = header["version"]
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(f"{folder} holds no gradients; run the job again, with --save-wgrads-interval") from None
     if not is_readable(version, VERSION):
         raise InputError(f"{folder} is of a later release; upgrade megatron-ext")
+    return header
+
+
+def read_drift(folder: Path) -> dict[str, float]:
+    """For each weight whose copies on the ranks were not equal as the iteration began, their typical difference."""
+    return _header(folder).get("drift", {})
+
+
+def _in_backward_order(architecture: Architecture) -> list[whole.Stored]:
+    def depth(stored: whole.Stored) -> float:
+        if stored.layer is not None:
+            return stored.layer
+        return -1 if stored.weight.role in (Role.EMBEDDING, Role.POSITIONS) else math.inf
+
+    return sorted(architecture.all_stored(), key=depth)[::-1]
+
+
+def read(folder: Path, architecture: Architecture) -> Gradients:
+    """In the order of the backward pass. Each layer's and each expert's are apart, so that no fault in one is lost."""
+    _header(folder)
     reader = Reader(folder)
     tensors = {key: torch.empty(boxes[0].global_shape, device=HOST) for key, boxes in reader.boxes.items()}
-    reader.fill(Piece(key, tuple(whole.shape), (0,) * whole.dim(), whole) for key, whole in tensors.items())
+    reader.fill(Piece(key, tuple(one.shape), (0,) * one.dim(), one) for key, one in tensors.items())
     gradients: Gradients = {}
-    for stored in architecture.all_stored():
+    for stored in _in_backward_order(architecture):
         if stored.weight.role is Role.STATE:
             continue
-        name = stored.name if stored.layer is None else f"{stored.weight.key} of layer {stored.layer}"
-        gradient = tensors[stored.key][stored.index]
+        name, gradient = name_of(stored), tensors[stored.key][stored.index]
         if stored.weight.of_experts:
             gradients |= {f"{name}, expert {number}": one for number, one in enumerate(gradient)}
         else:

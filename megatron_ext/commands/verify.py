@@ -50,6 +50,10 @@ TOLERANCES = {
 }
 # A shrunk model has tensors of 16 elements, which rounding alone moves by up to 5e-2. Its run in fp32 is the close one.
 _SHRUNK_BF16_GRADIENT = 1e-1
+# In fp32, after the first iteration. A weight that starts at zero hides the gradients behind it until then.
+_LATER_GRADIENT = 1e-2
+# In learning rates. Copies that get different gradients part by about one in each update.
+_DRIFT_IN_STEPS = 1e-2
 
 
 class NearTie(RunError):
@@ -108,46 +112,95 @@ def _near(first: float | None, second: float | None, tolerance: float) -> bool:
     return first is not None and second is not None and math.isclose(first, second, rel_tol=tolerance, abs_tol=1e-9)
 
 
-def _compare_curves(folder: Path, name: str, tolerances: Tolerances) -> tuple[set[str], int]:
-    """Prints them. Returns the fields that differ, and the reference's near-ties up to the first difference."""
-    reference, layout = (records.curve(list(records.read(folder / f"{run}.jsonl"))) for run in ("reference", name))
-    if not len(reference) == len(layout) == ITERATIONS:
-        raise RunError(f"the runs in {folder} have {len(reference)} and {len(layout)} of {ITERATIONS} iterations")
-    rows, wrong = [["iteration", "loss", "difference", "gradient norm", "difference"]], set[str]()
-    ties = 0
-    for ours, theirs in zip(layout, reference, strict=True):
-        ties += 0 if wrong else theirs.get("near_ties", 0)
-        rows.append([ours["iteration"]])
-        for field, tolerance in (("loss", tolerances.loss), ("grad_norm", tolerances.grad_norm)):
-            difference = abs(ours[field] / theirs[field] - 1) if ours[field] and theirs[field] else float("inf")
-            rows[-1] += [f"{ours[field] or float('nan'):.6f}", f"{difference:.1e}"]
-            wrong |= {field} if difference > tolerance else set()
+def _compare_curves(ours: list[records.Record], theirs: list[records.Record], limits: Tolerances) -> dict[str, int]:
+    """Prints them. Returns each field that differs, with the first iteration in which it does."""
+    rows, wrong = [["iteration", "loss", "difference", "gradient norm", "difference"]], dict[str, int]()
+    for found, expected in zip(ours, theirs, strict=True):
+        rows.append([found["iteration"]])
         # A named term is held to the gradient norm's limit, since some are small differences of large numbers.
-        terms = (field for field in theirs if field not in records.FIELDS)
-        wrong |= {term for term in terms if not _near(ours.get(term), theirs[term], tolerances.grad_norm)}
+        terms = (field for field in expected if field not in records.FIELDS)
+        fields = [term for term in terms if not _near(found.get(term), expected[term], limits.grad_norm)]
+        for field, tolerance in (("loss", limits.loss), ("grad_norm", limits.grad_norm)):
+            difference = abs(found[field] / expected[field] - 1) if found[field] and expected[field] else math.inf
+            rows[-1] += [f"{found[field] or math.nan:.6f}", f"{difference:.1e}"]
+            fields += [field] if difference > tolerance else []
+        wrong = dict.fromkeys(fields, found["iteration"]) | wrong
     print(text.table(rows), flush=True)
-    return wrong, ties
+    return dict(sorted(wrong.items()))
+
+
+def _compare_gradients(run: Path, reference: Path, config: Config, limits: list[float]) -> dict[str, int]:
+    """`limits` has one for each iteration. Returns the first gradient that differs, with its iteration."""
+    from megatron_ext.checkpoint import gradients
+
+    architecture = architecture_of(config)
+    for iteration, limit in enumerate(limits, 1):
+        ours, theirs = (gradients.read(gradients.folder_of(one, iteration), architecture) for one in (run, reference))
+        errors = gradients.errors(ours, theirs)
+        wrong, worst = [name for name in errors if errors[name] > limit], max(errors, key=errors.__getitem__)
+        if wrong or iteration in (1, len(limits)):
+            print(
+                f"in iteration {iteration}, {len(wrong) or 'none'} of {len(errors)} gradients exceed {limit:.0e}; "
+                f"the gradient of {worst} differs most, by {errors[worst]:.1e}",
+                flush=True,
+            )
+        if wrong:
+            return {f"the gradient of {wrong[0]}" + " (the first in the backward pass)" * (len(wrong) > 1): iteration}
+    return {}
+
+
+def _drifted(run: Path, config: Config) -> list[str]:
+    """The weight, if any, whose copies on the ranks are the first to part."""
+    from megatron_ext.checkpoint import gradients
+
+    for iteration in range(1, ITERATIONS + 1):
+        drift = gradients.read_drift(gradients.folder_of(run, iteration))
+        if drift and drift[worst := max(drift, key=drift.__getitem__)] > _DRIFT_IN_STEPS * (config.schedule.lr or 0):
+            advice = (
+                "; if it meets only a rank's own heads or channels, declare it with meets_split_values=True"
+                if any(block.plugin_parts for block, _ in architecture_of(config).kinds)
+                else ""
+            )
+            return [f"the ranks' copies of {worst} differ by {drift[worst]:.1e} at iteration {iteration}{advice}"]
+    return []
+
+
+def _leaks(config: Config) -> list[str]:
+    if not any(block.plugin_parts for block, _ in architecture_of(config).kinds):
+        return []
+    train.import_for_cpu_ranks()
+    from megatron_ext.model.plugin_leaks import leaks
+
+    return list(dict.fromkeys(leaks(config)))
 
 
 def _compare(folder: Path, name: str) -> None:
-    from megatron_ext.checkpoint import gradients
+    import torch
 
+    # Ranks may be forked afterwards, and a fork cannot use the threads of its parent.
+    torch.set_num_threads(1)
     config = resolve(parse(["--config", str(folder / f"{name}.yaml")]).values)
-    tolerances, architecture = tolerances_of(config), architecture_of(config)
+    tolerances, is_exact = tolerances_of(config), tolerances_of(config) == TOLERANCES["fp32"]
     if config.precision.bf16:
         tolerances = tolerances._replace(gradient=_SHRUNK_BF16_GRADIENT)
-    wrong, ties = _compare_curves(folder, name, tolerances)
-    ours, theirs = (gradients.read(gradients.folder_of(folder / run, 1), architecture) for run in (name, "reference"))
-    tensor, error = gradients.worst_error(ours, theirs)
-    print(f"of the {len(theirs)} gradients of iteration 1, that of {tensor} differs most, by {error:.1e}", flush=True)
-    found = sorted(wrong) + ([f"the gradient of {tensor}"] if error > tolerances.gradient else [])
+    ours, theirs = (records.curve(list(records.read(folder / f"{run}.jsonl"))) for run in (name, "reference"))
+    if not len(ours) == len(theirs) == ITERATIONS:
+        raise RunError(f"the runs in {folder} have {len(theirs)} and {len(ours)} of {ITERATIONS} iterations")
+    wrong = _compare_curves(ours, theirs, tolerances)
+    by_iteration = [tolerances.gradient] + [_LATER_GRADIENT] * (ITERATIONS - 1) * is_exact
+    wrong |= _compare_gradients(folder / name, folder / "reference", config, by_iteration)
+    faults = _leaks(config) + (_drifted(folder / name, config) if is_exact else [])
     limits = "{:.0e} in loss, {:.0e} in gradient norm and {:.0e} in each gradient".format(*tolerances)
-    if found:
-        mismatch = f"mismatch in {' and '.join(found)}: this layout differs from one process by more than {limits}"
-        if ties and not config.loss.moe_router_force_load_balancing:
+    limits += f" ({_LATER_GRADIENT:.0e} after iteration 1)" if is_exact else " of iteration 1"
+    if wrong:
+        mismatch = f"mismatch in {' and '.join(wrong)}: this layout differs from one process by more than {limits}"
+        ties = sum(record.get("near_ties", 0) for record in theirs[: min(wrong.values())])
+        if ties and not faults and not config.loss.moe_router_force_load_balancing:
             near_ties = text.plural(ties, "near-tie")
             raise NearTie(f"{mismatch}, after {near_ties} in routing; a fault shows with any --seed")
-        raise RunError(mismatch)
+        faults.insert(0, mismatch)
+    if faults:
+        raise RunError("\n  ".join(faults))
     print(f"ok: this layout equals one process in {config.precision.name}, within {limits}")
 
 

@@ -72,10 +72,13 @@ def test_an_error_is_relative_to_its_own_tensor_unless_that_is_next_to_nothing()
     assert gradients.worst_error(off | {"small": torch.full((2,), torch.nan)}, reference) == ("small", math.inf)
 
 
-def test_version_1_opens_whole_and_a_later_one_is_refused(tmp_path):
+def test_each_version_opens_whole_and_a_later_one_is_refused(tmp_path):
     flags = json.loads((FIXTURE / "flags.json").read_text())
-    assert gradients.worst_error(read(FIXTURE, flags), saved(flags, tmp_path / "now"))[1] < 1e-5
+    now, second = saved(flags, tmp_path / "now"), FIXTURE.with_name("gradients-v2")
+    for fixture in (FIXTURE, second):
+        assert gradients.worst_error(read(fixture, flags), now)[1] < 1e-5
+        assert gradients.read_drift(gradients.folder_of(fixture, 1)) == {}
     later = shutil.copytree(FIXTURE, tmp_path / "later")
-    (gradients.folder_of(later, 1) / "gradients.json").write_text('{"version": 2}')
+    (gradients.folder_of(later, 1) / "gradients.json").write_text('{"version": 3}')
     with pytest.raises(InputError, match="of a later release"):
         read(later, flags)

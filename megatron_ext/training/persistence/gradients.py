@@ -11,6 +11,7 @@ from megatron_ext.checkpoint.tensors import write_pieces
 from megatron_ext.common.errors import describe_os_error
 from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.runtime.device import HOST
+from megatron_ext.training.persistence import copies
 from megatron_ext.training.trainer import Trainer
 
 
@@ -33,13 +34,13 @@ def save_if_due(trainer: Trainer, iteration: int, unscale: float, reporter: Repo
         result: Any = write_pieces(partial / f"__{world.rank}_0.distcp", pieces, trainer.heartbeat)[0]
     except OSError as failure:
         result = describe_os_error(failure)
-    results = world.gather(result)
+    results, drift = world.gather(result), copies.drift(trainer)
     if not world.leads:
         return
     error = next((result for result in results if isinstance(result, str)), None)
     try:
         if not error:
-            gradients.commit(folder, (box for boxes in results for box in boxes), iteration)
+            gradients.commit(folder, (box for boxes in results for box in boxes), iteration, drift)
     except OSError as failure:
         error = describe_os_error(failure)
     if error:
