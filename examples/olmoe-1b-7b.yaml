@@ -1,6 +1,7 @@
 # OLMoE-1B-7B, 5 trillion tokens, on 8 or more GPUs of 80 GB. From allenai/OLMoE, configs/OLMoE-1B-7B-0924.yml.
 # There the first weights are cut at three deviations, and norms decay too. There the two router losses are means over
-# the 16 layers, with weights 0.01 and 0.001; here each layer adds its own.
+# the 16 layers, with weights 0.01 and 0.001, and its fork of MegaBlocks also divides the z-loss by the top-k of 8.
+# Here each layer adds its own terms, so the weights are 0.01 / 16 and 0.001 / (16 × 8).
 # Add --data-path, and --tokenizer-model with GPT-NeoX's tokenizer or another of at most 50,304 tokens.
 num-layers: 16
 hidden-size: 2048
@@ -23,7 +24,7 @@ moe-ffn-hidden-size: 1024
 moe-router-pre-softmax: true
 moe-router-load-balancing-type: seq_aux_loss
 moe-aux-loss-coeff: 6.25e-4
-moe-z-loss-coeff: 6.25e-5
+moe-z-loss-coeff: 7.8125e-6
 
 bf16: true
 use-distributed-optimizer: true

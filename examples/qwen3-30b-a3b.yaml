@@ -1,5 +1,7 @@
 # Qwen3-30B-A3B's first stage, 30 trillion tokens, on 16 or more GPUs of 80 GB. The layers, heads, experts and the global
-# balance loss are from the Qwen3 Technical Report. The widths and that loss's weight are the released model's.
+# balance loss are from the Qwen3 Technical Report. The widths are the released model's. So is that loss's weight,
+# taken for each layer as in Megatron-LM's scripts for this model. By the formula in `transformers`, which pools the
+# layers and does not divide by the top-k, the same number would mean a sixth of this.
 # Add --data-path, and --tokenizer-model with Qwen's tokenizer or another of at most 151,936 tokens.
 num-layers: 48
 hidden-size: 2048
