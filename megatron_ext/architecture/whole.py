@@ -116,6 +116,10 @@ class Architecture:
     def expert_layers(self) -> dict[int, Experts]:
         return {layer: block.experts for layer, block in enumerate(self.blocks) if block.experts}
 
+    @property
+    def has_plugin_parts(self) -> bool:
+        return any(block.plugin_parts for block, _ in self.kinds)
+
     def size_in_words(self, show: Callable[[int], str] = "{:,}".format) -> str:
         active = f" ({show(self.active_parameters)} active)" if self.expert_layers else ""
         return f"{show(self.parameters)} parameters{active}"

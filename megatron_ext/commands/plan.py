@@ -19,7 +19,7 @@ _MOST_GPUS = 2**20
 
 def _require_known_costs(config: Config, on_gpu: bool) -> None:
     """Only a plugin's parts are measured, so only they need torch."""
-    if not any(block.plugin_parts for block, _ in architecture_of(config).kinds):
+    if not architecture_of(config).has_plugin_parts:
         return
     train.import_for_cpu_ranks()
     from megatron_ext.model.plugin_costs import cost_problems

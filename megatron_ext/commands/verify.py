@@ -24,7 +24,7 @@ from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
 from megatron_ext.job.layouts import choose, model_flags
 from megatron_ext.metrics import records
-from megatron_ext.planner import hardware
+from megatron_ext.planner import hardware, stand_ins
 from megatron_ext.planner.shrink import ITERATIONS, few_layers, in_fp32, shrink
 
 _DEFAULT_RANKS = 8
@@ -98,6 +98,10 @@ def _write(folder: Path, config: Config, ranks: int, on_cluster: bool) -> None:
     if on_cluster and config.parallel.tp > 1 and config.parallel.sequence_parallel and not config.kernels.te:
         jobs |= {name: few_layers(config) | {"tp_comm_overlap": is_on} for name, is_on in _OVERLAPS.items()}
     folder.mkdir(parents=True, exist_ok=True)
+    if config.plugins.sources:
+        plugins = {"plugin": stand_ins.write(config, folder)}
+        jobs = {name: flags | plugins for name, flags in jobs.items()}
+        stand_ins.require_the_same_blocks(architecture_of(config), architecture_of(resolve(jobs["reference"])))
     for name, flags in jobs.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(flags | {"metrics_file": str(folder / f"{name}.jsonl")}))
 
@@ -158,7 +162,7 @@ def _drifted(run: Path, config: Config) -> list[str]:
         if drift and drift[worst := max(drift, key=drift.__getitem__)] > _DRIFT_IN_STEPS * (config.schedule.lr or 0):
             advice = (
                 "; if it meets only a rank's own heads or channels, declare it with meets_split_values=True"
-                if any(block.plugin_parts for block, _ in architecture_of(config).kinds)
+                if architecture_of(config).has_plugin_parts
                 else ""
             )
             return [f"the ranks' copies of {worst} differ by {drift[worst]:.1e} at iteration {iteration}{advice}"]
@@ -166,7 +170,7 @@ def _drifted(run: Path, config: Config) -> list[str]:
 
 
 def _leaks(config: Config) -> list[str]:
-    if not any(block.plugin_parts for block, _ in architecture_of(config).kinds):
+    if not architecture_of(config).has_plugin_parts:
         return []
     train.import_for_cpu_ranks()
     from megatron_ext.model.plugin_leaks import leaks

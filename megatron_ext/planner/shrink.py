@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from megatron_ext.architecture import Architecture, Part, architecture_of, describe
+from megatron_ext.architecture import architecture_of, describe
 from megatron_ext.architecture.context import gathers_keys
 from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
@@ -11,6 +11,7 @@ from megatron_ext.config.layout import describe_layout
 from megatron_ext.config.patterns import marked_layers, write_pattern
 from megatron_ext.config.resolve import ACCOUNTING_FLAGS, END_STAGE_FLAGS, resolve
 from megatron_ext.config.schema import FLAGS, Config
+from megatron_ext.planner.stand_ins import real_layers
 
 Flags = dict[str, Any]
 ITERATIONS = 6
@@ -28,14 +29,15 @@ def _ranks(config: Config, ranks: int) -> tuple[int, int, int, int]:
     return degrees[2], degrees[3], degrees[1], degrees[0]
 
 
-def _pipeline(config: Config, pp: int, least_layers: int) -> Flags:
-    parallel, vpp = config.parallel, min(config.parallel.vpp, 2)
+def _pipeline(config: Config, pp: int) -> Flags:
+    """With room for a layer of each kind."""
+    parallel, vpp, kinds = config.parallel, min(config.parallel.vpp, 2), len(real_layers(architecture_of(config)))
     if pp == 1:
-        return {"num_layers": max(2, least_layers)}
+        return {"num_layers": max(2, kinds)}
     counted = [name for name in ACCOUNTING_FLAGS if getattr(parallel, name)]
     ends = [name for name in END_STAGE_FLAGS if getattr(parallel, name)][: pp - 1]
     chunk = 2 if ends or counted else 1
-    while (layers := (pp - len(ends)) * vpp * chunk + len(ends) * vpp - len(counted)) < least_layers:
+    while (layers := (pp - len(ends)) * vpp * chunk + len(ends) * vpp - len(counted)) < kinds:
         chunk += 1
     flags: Flags = dict.fromkeys(counted, True) | dict.fromkeys(ends, vpp)
     return flags | {"num_layers": layers, "num_virtual_stages_per_pipeline_rank": vpp}
@@ -66,10 +68,8 @@ def _model(config: Config, tp: int, cp: int, layers: int) -> Flags:
 
 
 def _patterns(config: Config, layers: int) -> Flags:
-    """Fewer layers than the real ones take turns at being like the first real layer of each kind."""
-    model, architecture, flags = config.model, architecture_of(config), {}
-    firsts = [architecture.blocks.index(block) for block, _ in architecture.kinds]
-    firsts = firsts if layers < model.num_layers else list(range(model.num_layers))
+    """The `layers` take turns at being like a real layer of each kind."""
+    model, firsts, flags = config.model, real_layers(architecture_of(config)), {}
     for name, text in vars(model).items():
         if FLAGS[name].pattern and text:
             marks = marked_layers(name, text, model.num_layers)
@@ -77,49 +77,13 @@ def _patterns(config: Config, layers: int) -> Flags:
     return flags
 
 
-def _form(part: Part) -> tuple[Any, ...]:
-    switches = [value for value in vars(part).values() if isinstance(value, bool | str)]
-    return type(part), *switches, *(weight.name for weight in part.weights())
-
-
-def _forms(architecture: Architecture) -> dict[tuple[Any, ...], str]:
-    """Each kind of block without its sizes, and the names of its two main parts."""
-    forms = {}
-    for block, _ in architecture.kinds:
-        parts = [(name, _form(part)) for name, part in block.parts.items()]
-        forms[block.parallel, *parts] = f"{type(block.attention).__name__} and {type(block.feed_forward).__name__}"
-    return forms
-
-
-def _shallowest(config: Config, tp: int, cp: int, pp: int) -> tuple[Flags, Flags]:
-    """The flags of the pipeline and the model. A plugin may go by a layer's number, and then all layers stay."""
-    real = architecture_of(config)
-    for least_layers in (len(real.kinds), config.model.num_layers):
-        pipeline = _pipeline(config, pp, least_layers)
-        model = _model(config, tp, cp, pipeline["num_layers"])
-        if not _changes_blocks(config):
-            return pipeline, model
-        small = architecture_of(resolve(model | {"plugin": config.plugins.sources}))
-        lost = [parts for form, parts in _forms(real).items() if form not in _forms(small)]
-        if not lost and (len(small.kinds) >= len(real.kinds) or least_layers == config.model.num_layers):
-            return pipeline, model
-    raise InputError(
-        f"in the shrunk model, the plugins make no block like the real one of {lost[0]}, so it would go untested; "
-        "let them choose a part by a flag or by the layer's number, and not by a size"
-    )
-
-
-def _changes_blocks(config: Config) -> bool:
-    return any(plugin.block_changes for plugin in config.plugins.loaded().values())
-
-
 def _require_room(config: Config, ranks: int, tp: int, cp: int) -> None:
     """TP and CP are what a plugin's part can be wrong under."""
-    real = min(2, config.parallel.tp), min(2, config.parallel.cp)
-    if _changes_blocks(config) and (tp < real[0] or cp < real[1]):
+    least_tp, least_cp = min(2, config.parallel.tp), min(2, config.parallel.cp)
+    if architecture_of(config).has_plugin_parts and (tp < least_tp or cp < least_cp):
         raise InputError(
-            f"--nproc {ranks} has no room for this job's {'TP' if tp < real[0] else 'CP'}, under which a plugin's "
-            f"parts must be tested; give --nproc {math.prod(real)} or more"
+            f"--nproc {ranks} has no room for this job's {'TP' if tp < least_tp else 'CP'}, under which a plugin's "
+            f"parts must be tested; give --nproc {least_tp * least_cp} or more"
         )
 
 
@@ -132,14 +96,13 @@ def shrink(config: Config, ranks: int, on_cluster: bool) -> tuple[Flags, Flags, 
     tp, cp, pp, dp = _ranks(config, ranks)
     _require_room(config, ranks, tp, cp)
     ep = math.gcd(config.parallel.ep, tp * cp * dp)
-    (pipeline, model), given = _shallowest(config, tp, cp, pp), config.flags()
-    micro = min(2, config.batch.micro_batch_size)
+    pipeline, given, micro = _pipeline(config, pp), config.flags(), min(2, config.batch.micro_batch_size)
     if micro == tp and config.parallel.sequence_parallel and config.batch.micro_batch_size % config.parallel.tp:
         micro += 1  # so that a rank's tokens begin within a sample here too
     # All that the update and the loss are made of, but for the precision of the update's state.
     kept = [name for name in schema.names_in(schema.Optimizer, schema.Loss, schema.Extensions) if name not in _ROUNDING]
     kept += ["reset_position_ids", "reset_attention_mask", "eod_mask_loss"]
-    common = model | {name: given[name] for name in kept}
+    common = _model(config, tp, cp, pipeline["num_layers"]) | {name: given[name] for name in kept}
     if config.model.num_experts:
         common["num_experts"] = math.lcm(common["num_experts"], ep)
         # A GPU's rounding would send some tokens to other experts than the CPU's.

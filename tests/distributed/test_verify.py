@@ -1,11 +1,14 @@
 """`verify` on plugins that are wrong, and on their right forms."""
 
+import os
+
 import pytest
 import torch.distributed as dist
 
+from megatron_ext.architecture import architecture_of
+from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
 from megatron_ext.optim.update import Update
-from megatron_ext.planner.shrink import shrink
 from tests.harness import GPT, ROOT, argv_of, command, layout, train
 
 FLAGS = GPT | {"plugin": ROOT / "tests/plugins/wrong.py", "hidden_size": 96}
@@ -17,12 +20,13 @@ WRONG = {
     "gain": ({"variant": "UndeclaredGain"} | TP, f"the gradient of {GAIN} 1", DRIFT, "meets_split_values=True"),
     "samples": ({"variant": "ShiftsAcrossSamples"}, "mismatch in", "see the tokens of another sample;"),
     "ahead": ({"variant": "LooksAhead"}, "error: a plugin's part LooksAhead lets a token see later tokens;"),
-    "late-layer": ({"variant": "UndeclaredGain", "first_layer": 3} | TP, f"the gradient of {GAIN} 3"),
+    "late-layer": ({"variant": "UndeclaredGain", "first_layer": 3} | TP, f"the gradient of {GAIN} 1"),
     "zero": ({"variant": "UndeclaredGainBehindZero"} | TP, "in iteration 1, none", f"the gradient of {GAIN} 1", DRIFT),
     "positions": ({"variant": "CountsPositionsThroughSamples"}, "mismatch in"),
     "activation": ({"activation": "centered"}, "mismatch in"),
     "documents": ({"variant": "ShiftsWide", "reset_attention_mask": True}, "see earlier documents"),
     "sp": ({"variant": "ShiftsNarrow"} | SP, "mismatch in"),
+    "ranks": ({"variant": "NeedsGroup"}, "NeedsGroup cannot be run alone"),
     "cp": ({"variant": "ShiftsWide"} | CP, "mismatch in"),
 }
 
@@ -57,16 +61,15 @@ def test_a_plugin_that_is_right_on_its_layout_passes(flags):
 
 
 def test_a_part_that_shrinking_would_leave_untested_is_refused():
-    assert "no block like the real one of Right and MLP" in verify({"least_width": 96}, status=2)
+    assert "no block like layer 0, of Right and MLP" in verify({"least_width": 96}, status=2)
     assert "no room for this job's TP" in verify(layout(tp=2, cp=2, nproc=2), status=2)
 
 
-def test_only_a_plugin_that_goes_by_the_layers_number_keeps_the_model_deep():
-    def layers(first_layer):
-        config = resolve(FLAGS | {"plugin": (str(FLAGS["plugin"]),), "num_layers": 40, "first_layer": first_layer})
-        return shrink(config, 1, on_cluster=False)[0]["num_layers"]
-
-    assert [layers(0), layers(1), layers(30)] == [2, 2, 40]
+def test_a_few_layers_stand_for_each_form_of_a_deep_models(tmp_path):
+    flags = {"variant": "Numbered", "num_layers": 40, "first_layer": 20, "plugin": os.path.relpath(FLAGS["plugin"])}
+    verify(flags, "--write", tmp_path)
+    small = architecture_of(resolve(parse(["--config", str(tmp_path / "reference.yaml")]).values))
+    assert [getattr(block.attention, "depth", None) for block in small.blocks] == [None, 20 / 40, 39 / 40]
 
 
 def one_rank_moves_a_weight_that_changes_no_loss():

@@ -81,11 +81,22 @@ class ShiftsNarrow(Right):
     narrow = Right.plus_previous
 
 
+class NeedsGroup(Right):
+    def narrow(self, x):
+        return x * min(1, torch.distributed.get_world_size())
+
+
+@dataclass(frozen=True)
+class Numbered(Right):
+    depth: float
+
+
 @plugin.block
 def own_attention(block, layer, flags):
     if layer < flags.first_layer or flags.hidden_size < flags.least_width:
         return block
-    return replace(block, attention=globals()[flags.variant](flags.hidden_size, flags.seq_length))
+    depth = [layer / flags.num_layers] if flags.variant == "Numbered" else []
+    return replace(block, attention=globals()[flags.variant](flags.hidden_size, flags.seq_length, *depth))
 
 
 @plugin.activation("centered")
