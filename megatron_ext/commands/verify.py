@@ -1,4 +1,4 @@
-"""Does this layout equal one process? Shrinks the job, runs both on CPUs, and compares losses and gradients."""
+"""Does this layout equal one process? Shrinks the job, runs both on CPUs, and compares losses and each tensor."""
 
 import math
 import multiprocessing
@@ -128,7 +128,8 @@ def _compare_curves(ours: list[records.Record], theirs: list[records.Record], li
             difference = abs(found[field] / expected[field] - 1) if found[field] and expected[field] else math.inf
             rows[-1] += [f"{found[field] or math.nan:.6f}", f"{difference:.1e}"]
             fields += [field] if difference > tolerance else []
-        wrong = dict.fromkeys(fields, found["iteration"]) | wrong
+        for field in fields:
+            wrong.setdefault(field, found["iteration"])
     print(text.table(rows), flush=True)
     return dict(sorted(wrong.items()))
 
