@@ -5,11 +5,13 @@ from typing import Any
 
 from megatron_ext.architecture import architecture_of, describe
 from megatron_ext.architecture.context import gathers_keys
+from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
 from megatron_ext.config.layout import describe_layout
 from megatron_ext.config.patterns import marked_layers, write_pattern
 from megatron_ext.config.resolve import ACCOUNTING_FLAGS, END_STAGE_FLAGS, resolve
 from megatron_ext.config.schema import FLAGS, Config
+from megatron_ext.planner.stand_ins import real_layers
 
 Flags = dict[str, Any]
 ITERATIONS = 6
@@ -29,7 +31,7 @@ def _ranks(config: Config, ranks: int) -> tuple[int, int, int, int]:
 
 def _pipeline(config: Config, pp: int) -> Flags:
     """With room for a layer of each kind."""
-    parallel, vpp, kinds = config.parallel, min(config.parallel.vpp, 2), len(architecture_of(config).kinds)
+    parallel, vpp, kinds = config.parallel, min(config.parallel.vpp, 2), len(real_layers(architecture_of(config)))
     if pp == 1:
         return {"num_layers": max(2, kinds)}
     counted = [name for name in ACCOUNTING_FLAGS if getattr(parallel, name)]
@@ -66,9 +68,8 @@ def _model(config: Config, tp: int, cp: int, layers: int) -> Flags:
 
 
 def _patterns(config: Config, layers: int) -> Flags:
-    """The `layers` take turns at being like the first real layer of each kind."""
-    model, architecture, flags = config.model, architecture_of(config), {}
-    firsts = [architecture.blocks.index(block) for block, _ in architecture.kinds]
+    """The `layers` take turns at being like a real layer of each kind."""
+    model, firsts, flags = config.model, real_layers(architecture_of(config)), {}
     for name, text in vars(model).items():
         if FLAGS[name].pattern and text:
             marks = marked_layers(name, text, model.num_layers)
@@ -76,14 +77,28 @@ def _patterns(config: Config, layers: int) -> Flags:
     return flags
 
 
+def _require_room(config: Config, ranks: int, tp: int, cp: int) -> None:
+    """TP and CP are what a plugin's part can be wrong under."""
+    least_tp, least_cp = min(2, config.parallel.tp), min(2, config.parallel.cp)
+    if architecture_of(config).has_plugin_parts and (tp < least_tp or cp < least_cp):
+        raise InputError(
+            f"--nproc {ranks} has no room for this job's {'TP' if tp < least_tp else 'CP'}, under which a plugin's "
+            f"parts must be tested; give --nproc {least_tp * least_cp} or more"
+        )
+
+
 def shrink(config: Config, ranks: int, on_cluster: bool) -> tuple[Flags, Flags, list[str]]:
     """The flags of the reference, those of the layout, and what was changed from `config`.
 
     The reference is always one CPU process in fp32. On a GPU it would share the faults of the layout's kernels.
+    Its microbatch is twice the layout's, so that whatever mixes the samples of one shows.
     """
     tp, cp, pp, dp = _ranks(config, ranks)
+    _require_room(config, ranks, tp, cp)
     ep = math.gcd(config.parallel.ep, tp * cp * dp)
     pipeline, given, micro = _pipeline(config, pp), config.flags(), min(2, config.batch.micro_batch_size)
+    if micro == tp and config.parallel.sequence_parallel and config.batch.micro_batch_size % config.parallel.tp:
+        micro += 1  # so that a rank's tokens begin within a sample here too
     # All that the update and the loss are made of, but for the precision of the update's state.
     kept = [name for name in schema.names_in(schema.Optimizer, schema.Loss, schema.Extensions) if name not in _ROUNDING]
     kept += ["reset_position_ids", "reset_attention_mask", "eod_mask_loss"]
@@ -112,7 +127,7 @@ def shrink(config: Config, ranks: int, on_cluster: bool) -> tuple[Flags, Flags, 
     layout["recompute_num_layers"] = 1
     if config.parallel.overlap_grad_reduce and config.memory.zero_stage < 2:
         layout["ddp_bucket_size"] = 5000  # several buckets, as the real model has
-    reference, layout = _without_defaults(common), _without_defaults(common | layout)
+    reference, layout = _without_defaults(common | {"micro_batch_size": 2 * micro}), _without_defaults(common | layout)
     small = resolve(layout, tp * cp * pp * dp, 251)
     return reference, layout | {"nproc": small.world_size}, _changes(config, small)
 
