@@ -12,6 +12,7 @@ from megatron_ext.common.text import table
 ITERATIONS, MUON_SHARE = 800, 0.7
 RATES = (3e-3, 6e-3, 1.2e-2, 2.4e-2, 4.8e-2)
 MUON = {"optimizer": "muon", "muon_momentum": 0.95, "muon_use_nesterov": True, "muon_extra_scale_factor": 0.2}
+MUON |= {"muon_coefficient_type": "simple"}
 
 
 def final_loss(flags: Flags) -> float:

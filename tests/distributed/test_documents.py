@@ -51,6 +51,7 @@ def test_a_packed_sample_equals_its_documents_run_apart(model):
 def test_a_resumed_run_takes_a_new_source_batch_and_length(tmp_path):
     a, b = (write_tokens(tmp_path / name, [np.arange(n) % 200]) for name, n in (("a", 1201), ("b", 601)))
     flags = GPT | {"mock_data": None, "split": "1,0,0", "save": tmp_path / "c", "load": tmp_path / "c"}
+    flags |= {"lr_decay_style": "constant"}
     assert "1.2K tokens  576 tokens  0.48" in train(flags | {"data_path": a, "train_iters": 4}).output
     second = train(flags | {"data_path": ("1", b, "1", a), "train_iters": 8, "global_batch_size": 24} | layout(dp=2))
     assert f"read from the start: {b}" in second.output

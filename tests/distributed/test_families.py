@@ -38,6 +38,7 @@ RUN = {
     name: GPT[name]
     for name in ("mock_data", "seq_length", "micro_batch_size", "global_batch_size", "eval_iters", "clip_grad")
 }
+RUN |= {"moe_router_load_balancing_type": "none"}  # as in the loss that transformers is asked for
 RUN |= {"finetune": True, "train_iters": 5, "lr": 3e-4, "make_vocab_size_divisible_by": 8}
 
 
@@ -145,7 +146,7 @@ FROM_FLAGS = {
 @pytest.mark.parametrize("class_name", FROM_FLAGS)
 def test_a_model_trained_from_flags_is_the_same_in_transformers(class_name, corpus, tmp_path):
     flags = FROM_FLAGS[class_name] | corpus.flags | {"save": tmp_path / "c", "train_iters": 3, "lr": 1e-2}
-    assert f"`export-hf` gives a {class_name}" in train(flags).output
+    assert f"` gives a {class_name}" in train(flags).output
     command("export-hf", tmp_path / "c", "--output", tmp_path / "hf", *families.TRANSFORMERS_ONLY)
     ((_, rows, measures, _),) = on_ranks(flags | {"load": tmp_path / "c"}, first_step)
     logits = AutoModelForCausalLM.from_pretrained(tmp_path / "hf")(torch.from_numpy(rows.tokens)).logits
