@@ -36,6 +36,7 @@ def average(found: dict[Path, Manifest], target: Folder) -> None:
     names = [str(path.absolute()) for path in paths]
     manifest = replace(last, progress=None, has_optimizer=False, run_id="", slurm_job="", parent=None, averaged=names)
     ancestors = sorted({ancestor for one in found.values() for ancestor in one.lineage})
-    manifest = replace(manifest, kept="", command="", ancestors=ancestors)
+    trained = {identity: path for one in found.values() for identity, path in one.trained.items()}
+    manifest = replace(manifest, kept="", command="", ancestors=ancestors, trained=trained)
     tokenizer = load_tokenizer(last.tokenizer_flags(paths[-1]))
     write_weights(target, _means(readers), manifest, tokenizer, last.carried_files(paths[-1]))

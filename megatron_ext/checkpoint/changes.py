@@ -45,6 +45,22 @@ def table(start: Start, config: Config, inherited: Mapping[str, Any]) -> list[tu
     return rows
 
 
+def problems(start: Start, config: Config, inherited: Mapping[str, Any]) -> Iterator[str]:
+    """A run that has no step left would take the changed flags, and do nothing with them."""
+    if not (start.trains_on and start.manifest and (progress := start.progress)):
+        return
+    iteration, length = progress["iteration"], spell("train_iters" if config.batch.train_iters else "train_samples")
+    if config.batch.end(iteration, progress["consumed_samples"])[0] > iteration:
+        return
+    harmless = tuple(f"{spell(name)} " for name in schema.names_in(schema.Evaluation, schema.Checkpoint))
+    harmless += (f"{length} ",) * (config.batch.train_iters == iteration)
+    if any(not change.startswith(harmless) for change in _changed(start, start.manifest, config, inherited)):
+        yield (
+            f"{start.path} is already at iteration {iteration:,}, so nothing would be trained with the changed flags; "
+            f"give a larger {length}, which counts from the run's start, or begin a new run with --finetune"
+        )
+
+
 def _short(words: str) -> str:
     return words if len(words) <= _MOST_CHARACTERS else f"{words[:_MOST_CHARACTERS]}..."
 
@@ -72,7 +88,8 @@ def _changed(start: Start, manifest: Manifest, config: Config, inherited: Mappin
         is_idle = name in vars(config.tokenizer) or (flag.defines_weights and name not in stretched)
         is_relocated = flag.path and name in inherited
         if flag.scope in scopes and not (is_idle or is_relocated) and stored.get(name, now[name]) != now[name]:
-            yield f"{spell(name)} from {_short(shown(stored[name]))} to {_short(shown(now[name]))}"
+            old, new = (None if flag.kind is int and not (v or flag.default) else v for v in (stored[name], now[name]))
+            yield f"{spell(name)} from {_short(shown(old))} to {_short(shown(new))}"
     records = plugin_records.records_of(config)
     for name in manifest.plugins | records:
         if name not in records or name not in manifest.plugins:
@@ -100,6 +117,10 @@ def notes(start: Start, config: Config, given: Mapping[str, Any]) -> Iterator[st
         yield "--no-load-optim: the optimizer starts with a fresh state"
     elif config.checkpoint.no_load_optim:
         yield f"--no-load-optim has already given this run a fresh state, so it keeps that of {start.path}"
+    if ignored := [
+        spell(n) for n in schema.names_in(schema.Schedule) if n in given and given[n] != getattr(config.schedule, n)
+    ]:
+        yield f"--use-checkpoint-opt_param-scheduler keeps the checkpoint's values of {' '.join(ignored)}"
     if position["seed"] != config.model.seed:
         yield f"the data keeps the order of --seed {position['seed']}, so that no sample repeats"
     if position["seq_length"] != config.model.seq_length:

@@ -72,7 +72,10 @@ def _against_the_tokenizer(
             end = saved.spelling(saved.eod)
             yield f"the run in {path} ends documents with {end!r}; give that as --eod-token, or --finetune"
     if config.vocab < manifest.vocab or (config.vocab > manifest.vocab and not may_grow):
-        yield f"the vocabulary is {config.vocab} here, and {manifest.vocab} in {path}; leave --vocab-size out"
+        yield (
+            f"the vocabulary is {config.vocab} here, and {manifest.vocab} in {path}; leave --vocab-size out"
+            + ", or give --finetune to grow it" * (config.vocab > manifest.vocab)
+        )
 
 
 def _against_the_model(config: Config, model: schema.Model, path: Path) -> Iterator[str]:

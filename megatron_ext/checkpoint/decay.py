@@ -50,17 +50,18 @@ def problems(start: Start, config: Config, inherited: Collection[str]) -> Iterat
     )
     if place == 1 and not schedule.min_lr:
         yield (
-            f"{flag} would train at a learning rate of 0, since the decay has ended; give a later "
-            f"--lr-decay-{unit}, or a --min-lr, without --use-checkpoint-opt_param-scheduler"
+            f"{flag} would train at a learning rate of 0, since the decay has ended; give a later --lr-decay-{unit}"
+            + ", without --use-checkpoint-opt_param-scheduler" * schedule.use_checkpoint_opt_param_scheduler
         )
     elif is_new_decay and f"lr_decay_{unit}" in inherited and schedule.decay_end(batch) > end:
         yield (
             f"{flag} ends the run before its new decay ends, at --lr-decay-{unit} {schedule.decay_end(batch)}; give "
             "that flag with the end that you mean"
         )
-    elif not gives_a_schedule and not math.isclose(place, _place(before, length, progress), abs_tol=1e-9):
+    elif not gives_a_schedule and not math.isclose(place, old := _place(before, length, progress), abs_tol=1e-9):
+        # A schedule that has ended at 0 is of no use to keep.
+        keep = "--use-checkpoint-opt_param-scheduler to keep that schedule, or " * bool(old < 1 or before.min_lr)
         yield (
             f"{flag} moves the end of the schedule of {start.path}, so the learning rate would jump. Give "
-            "--use-checkpoint-opt_param-scheduler to keep that schedule, or --override-opt_param-scheduler to follow "
-            "the new one"
+            f"{keep}--override-opt_param-scheduler to follow the new one"
         )

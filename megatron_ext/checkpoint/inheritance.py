@@ -25,13 +25,14 @@ Flags = dict[str, Any]
 RATE_FLAGS = [name for name in schema.names_in(schema.Schedule) if FLAGS[name].scope is Scope.RUN]
 # An evaluation takes no step, and its batch changes none of its figures.
 _NOT_FOR_EVALUATION = (*schema.names_in(schema.Batch, schema.Schedule, schema.Checkpoint), "eval_tasks")
+_NEEDED = (*MODEL_REQUIRED, *DATA_FLAGS, "micro_batch_size", "global_batch_size", "train_iters", "train_samples", "lr")
 
 
 def with_checkpoint(parsed: Parsed) -> Start:
     """Find the checkpoint, and add to `parsed` the flags that come from it."""
     flags = resolve(parsed.values).checkpoint
     with collect(parsed.problems):
-        start = find_start(flags, str(derive_seed(repr(sorted(parsed.values.items())), *sorted(parsed.turned_off))))
+        start = find_start(flags, _command_digest(parsed))
         if start.path and not start.manifest:
             start = _with_megatrons_arguments(start, start.path, parsed.values)
         parsed.inherited = _inherited(start, parsed.values, parsed.turned_off)
@@ -45,6 +46,14 @@ def with_checkpoint(parsed: Parsed) -> Start:
         parsed.failed.update(["data_path"] * parsed.values.keys().isdisjoint(DATA_FLAGS))
     parsed.failed.add("load")
     return Start()
+
+
+def _command_digest(parsed: Parsed) -> str:
+    """A job that is submitted again may have another layout, other logs and another time to exit."""
+    free = schema.names_in(schema.Parallel, schema.Memory, schema.Kernels, schema.Batch, schema.Faults, schema.Logging)
+    free = [name for name in (*free, "async_save", "num_workers") if FLAGS[name].scope is Scope.START]
+    flags = parsed.values | dict.fromkeys(parsed.turned_off)
+    return str(derive_seed(repr(sorted((name, value) for name, value in flags.items() if name not in free))))
 
 
 def _with_megatrons_arguments(start: Start, path: Path, given: Flags) -> Start:
@@ -206,7 +215,8 @@ def with_origins(problems: Collection[str], inherited: Flags, path: Path | None)
         words = set(problem.replace(",", " ").replace(";", " ").replace(":", " ").split())
         names = [n for n in inherited if n in FLAGS and spell(n) in words and inherited[n] != FLAGS[n].default]
         if names := [name for name in names if not FLAGS[name].defines_weights]:
-            off = next((f"; {spell(f'no_{name}')} turns it off" for name in names if not FLAGS[name].default), "")
+            optional = (name for name in names if not FLAGS[name].default and name not in _NEEDED)
+            off = next((f"; {spell(f'no_{name}')} turns it off" for name in optional), "")
             problem += (
                 f" ({' and '.join(map(spell, names))} {'is' if len(names) == 1 else 'are'} inherited from {path}{off})"
             )

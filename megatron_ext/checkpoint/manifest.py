@@ -58,16 +58,22 @@ class Manifest:
     # Of the job that saved it: where its relative paths start, and the digest of its flags.
     working_folder: str = ""
     command: str = ""
-    # Every range of tokens that the run has held out, as `held_out_ranges` describes them.
+    # Every range of tokens that the run has held out, as `data.ranges` describes them.
     held_out: list[dict[str, Any]] = field(default_factory=list)
+    # By its identity, the path of each source that the run has trained on.
+    trained: dict[str, str] = field(default_factory=dict)
     # The `lineage` of the checkpoint whose weights the run began with.
     ancestors: list[str] = field(default_factory=list)
 
     @property
+    def own_id(self) -> str:
+        """Of its run, or of weights that belong to none."""
+        return self.run_id or checksum(json.dumps(sorted(self.files.items())).encode())[1]
+
+    @property
     def lineage(self) -> list[str]:
         """Ids of the runs, and of the imported weights, that these weights descend from."""
-        own = self.run_id or checksum(json.dumps(sorted(self.files.items())).encode())[1]
-        return sorted({own, *self.ancestors, *([self.parent["run_id"]] if self.parent else [])})
+        return sorted({self.own_id, *self.ancestors, *([self.parent["run_id"]] if self.parent else [])})
 
     @property
     def needed_plugins(self) -> list[str]:

@@ -93,12 +93,32 @@ def find_start(flags: schema.Checkpoint, command: str) -> Start:
 
 
 def save_problems(start: Start, flags: schema.Checkpoint) -> Iterator[str]:
-    if flags.save and not (start.in_place or flags.eval_only) and Folder(flags.save).is_used():
-        yield (
-            f"--save {flags.save} already holds checkpoints, which this run would overwrite. To go on with them, give "
-            "the same folder to --load, without --finetune (--pretrained-checkpoint applies only while it is empty); "
-            "else give another --save"
-        )
+    if not flags.save or start.in_place or flags.eval_only:
+        return
+    own = Folder(flags.save)
+    if not own.is_used():
+        if start.way is not Way.BRANCH and (parent := own.parent()):
+            yield f"--save {flags.save} {_unsaved_branch(parent)}"
+        return
+    way_on = (
+        "To go on with them, give the same folder to --load, without --finetune (--pretrained-checkpoint applies only "
+        "while it is empty); else give another --save"
+    )
+    if start.path and same_folder(start.path.parent, flags.save):
+        if not (start.manifest and start.manifest.progress):
+            way_on = "They are weights, and no run to resume, so give another --save"
+        elif start.progress:
+            way_on = (
+                f"Give another --save, or rewind with --load {flags.save} --ckpt-step {start.progress['iteration']}"
+            )
+    yield f"--save {flags.save} already holds checkpoints, which this run would overwrite. {way_on}"
+
+
+def _unsaved_branch(parent: dict[str, Any]) -> str:
+    return (
+        f"holds a branch of {parent['path']} that has saved nothing yet; give that branch's own command again, with "
+        "--branch-from, or give another --save"
+    )
 
 
 def _written_by_this_job(flags: schema.Checkpoint) -> Start | None:
@@ -209,6 +229,8 @@ def _require_same_parent(parent: dict[str, Any] | None, flags: schema.Checkpoint
             is_other_step = is_checkpoint(source) and (start.progress or {}).get("iteration") != parent["iteration"]
             if start.manifest and start.manifest.run_id == parent["run_id"] and not is_other_step:
                 return
+    if parent and not Folder(flags.save).is_used():
+        raise InputError(f"--save {flags.save} {_unsaved_branch(parent)}")
     holds = f"a branch of {parent['path']}" if parent else "a run that is no branch"
     raise InputError(
         f"--save {flags.save} holds {holds}; give this branch another --save, or go on with that run by giving "
@@ -222,7 +244,14 @@ def open_start(
     named, candidates = f"{flag} {folder}".strip(), Folder(folder).candidates()
     if step is not None:
         if step not in (steps := Folder(folder).iterations()):
-            raise InputError(f"--ckpt-step {step}: {folder} has no such checkpoint; it has {steps[::-1] or 'none'}")
+            aside = next(Path(folder).glob(f"iter_{step:07}.superseded*"), None)
+            hint = (
+                f". A rewind has set {aside} aside; to go on from that, give it as --load, with another --save"
+                * bool(aside)
+            )
+            raise InputError(
+                f"--ckpt-step {step}: {folder} has no such checkpoint; it has {steps[::-1] or 'none'}{hint}"
+            )
         candidates = [Folder(folder).checkpoint(step)]
     if reason := other_format(candidates[0] if candidates else Path(folder)):
         raise InputError(f"{flag} {reason}".strip())
@@ -251,7 +280,13 @@ def open_start(
 
 
 def no_whole_checkpoint(named: str, faults: list[str]) -> InputError:
-    return InputError(f"{named} has no whole checkpoint ({'; '.join(faults)}); restore one from a copy")
+    others = len(Folder(named).iterations()) > len(faults)
+    cause, fix = (
+        ("has a damaged checkpoint", "give another with --ckpt-step, or restore it")
+        if others
+        else ("has no whole checkpoint", "restore one")
+    )
+    return InputError(f"{named} {cause} ({'; '.join(faults)}); {fix} from a copy")
 
 
 def takes_optimizer(manifest: Manifest, config: schema.Config, in_place: bool) -> bool:

@@ -137,7 +137,10 @@ def _report(job: Job, machine: Machine | None) -> Iterator[str]:
     rows = [
         ("model", f"{architecture_of(config).size_in_words()}, {config.precision.name}"),
         ("layout", f"{describe_layout(config)}, on {text.plural(config.world_size, 'rank')}"),
-        ("run", f"iterations {progress.iteration + 1:,} to {last:,}"),
+        (
+            "run",
+            f"iterations {progress.iteration + 1:,} to {last:,}" if last > progress.iteration else "it only evaluates",
+        ),
         ("export", export_line(config, job.tokenizer, job.start)),
         ("memory", f"about {text.size(need)} {room}"),
     ]
@@ -159,7 +162,7 @@ def _report(job: Job, machine: Machine | None) -> Iterator[str]:
     yield from (
         text.table(rows + job.origin, ""),
         *data_table(config, job.datasets, progress),
-        *(f"note: {note}" for note in notes),
+        *(text.note(note) for note in notes),
     )
 
 

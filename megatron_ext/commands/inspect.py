@@ -25,6 +25,7 @@ def _describe(manifest: Manifest) -> list[tuple[str, str]]:
         ("model", f"{parameters:,} parameters, vocabulary {manifest.vocab:,}"),
         ("flags", shlex.join(to_argv(stated))),
         ("tokenizer", manifest.tokenizer["description"]),
+        ("precision", manifest.section(schema.Precision).name),
         ("optimizer", "saved" if manifest.has_optimizer else "not saved"),
     ]
     for name, plugin in manifest.plugins.items():

@@ -63,4 +63,4 @@ def main(argv: Sequence[str]) -> None:
         if config.data.reset_attention_mask and "mean_document_length" not in given:
             print(f"Documents are taken to have {config.data.mean_document_length:,} tokens (--mean-document-length).")
     for note in () if options.json else notes:
-        print(text.printable(f"note: {note}"))
+        print(text.printable(text.note(note)))

@@ -1,7 +1,8 @@
 """Ranges of tokens, known by their content: whether two overlap, in one token file or across files.
 
 A checkpoint keeps a range as JSON, with its source's `name` and `identity`, and its `landmarks`. A landmark is a few
-documents in a row: their lengths, by which an index can be searched, and a digest of their tokens.
+documents in a row: their lengths, by which an index can be searched, and a digest of their tokens. Neither depends on
+whether `preprocess` has put a start or an end token around each document.
 """
 
 import re
@@ -59,9 +60,10 @@ def _sequences(source: Source, file: TokenFile) -> range:
         return range(*(bisect_left(range(file.sequences), end, key=file.sequence_offset) for end in ends))
 
 
-def _digest(file: TokenFile, sequence: int, lengths: Iterable[int]) -> str:
-    tokens = file.read([(file.sequence_offset(sequence), int(sum(lengths)))])
-    return xxhash.xxh3_64_hexdigest(tokens.astype("<i4").tobytes())
+def _digest(source: Source, file: TokenFile, sequence: int, lengths: Iterable[int]) -> str:
+    tokens = file.read([(file.sequence_offset(sequence), int(sum(lengths)))]).astype("<i4")
+    frame = (source.eod, file.info.eod, file.info.bos) if file.info else (source.eod,)
+    return xxhash.xxh3_64_hexdigest(tokens[~np.isin(tokens, [id for id in frame if id is not None])].tobytes())
 
 
 def range_of(source: Source, name: str) -> Range:
@@ -71,19 +73,20 @@ def range_of(source: Source, name: str) -> Range:
             set(np.linspace(sequences.start, sequences.stop - _DOCUMENTS, _LANDMARKS, dtype=int).tolist())
         ):
             lengths = file.lengths(first, _DOCUMENTS).tolist()
-            landmarks.append({"lengths": lengths, "digest": _digest(file, first, lengths)})
+            landmarks.append({"lengths": lengths, "digest": _digest(source, file, first, lengths)})
     return {"name": name, "identity": source.identity, "landmarks": landmarks}
 
 
 def _keys(lengths: np.ndarray) -> np.ndarray:
-    """One number for each run of documents. Equal runs have equal numbers."""
-    count, keys = len(lengths) - _DOCUMENTS + 1, np.zeros(len(lengths) - _DOCUMENTS + 1, np.uint64)
-    for shift in range(_DOCUMENTS):
-        keys = keys * np.uint64(65_599) + lengths[shift : shift + count].astype(np.uint64)
+    """One number for each run of documents, from the steps between their lengths."""
+    steps, count = np.diff(lengths.astype(np.int64)).view(np.uint64), len(lengths) - _DOCUMENTS + 1
+    keys = np.zeros(count, np.uint64)
+    for shift in range(_DOCUMENTS - 1):
+        keys = keys * np.uint64(65_599) + steps[shift : shift + count]
     return keys
 
 
-def copies(ranges: list[Range], sources: list[Source]) -> Iterator[tuple[Range, Source]]:
+def copies(ranges: list[Range], sources: Iterable[Source]) -> Iterator[tuple[Range, Source]]:
     """The ranges of which a source in another file has a landmark, as after a merge, or when a corpus has grown."""
     wanted = defaultdict(list)
     for one in ranges:
@@ -100,5 +103,5 @@ def copies(ranges: list[Range], sources: list[Source]) -> Iterator[tuple[Range, 
             lengths = file.lengths(start, min(_STRETCH + _DOCUMENTS - 1, sequences.stop - start))
             for place in np.flatnonzero(np.isin(_keys(lengths), keys))[:places_left].tolist():
                 places_left -= 1
-                found = wanted.get(_digest(file, start + place, lengths[place : place + _DOCUMENTS]), ())
+                found = wanted.get(_digest(source, file, start + place, lengths[place : place + _DOCUMENTS]), ())
                 yield from ((one, source) for one in found if not one["identity"].startswith(file.fingerprint()))

@@ -36,7 +36,7 @@ def model_flags(argv: Sequence[str], required: Sequence[str], needs_vocab: bool 
     """The checked flags and the vocabulary, for a command that needs no data."""
     parsed, vocab = checked_model(argv, required, needs_vocab)
     for note in parsed.notes:
-        print(text.printable(f"note: {note}"), file=sys.stderr)
+        print(text.printable(text.note(note)), file=sys.stderr)
     return parsed.values, vocab
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from megatron_ext import validation
 from megatron_ext.checkpoint import branch, changes, decay, growth, inheritance
 from megatron_ext.checkpoint.comparison import contradictions
-from megatron_ext.checkpoint.start import Start, save_problems
+from megatron_ext.checkpoint.start import Start, Way, save_problems
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.files import unwritable
 from megatron_ext.common.seeds import derive_seed
@@ -20,9 +20,9 @@ from megatron_ext.config.setting import Parsed
 from megatron_ext.data import scrutiny
 from megatron_ext.data.datasets import Datasets
 from megatron_ext.data.held_out import HeldOut
-from megatron_ext.data.ranges import Range
 from megatron_ext.job import leaks, mixtures, sources
 from megatron_ext.job.layouts import choose, require_a_model
+from megatron_ext.job.leaks import Leaks
 from megatron_ext.planner import caveats, hardware, report
 from megatron_ext.tokenizer import Tokenizer, load_tokenizer
 from megatron_ext.validation.kernels import te_problems
@@ -39,8 +39,7 @@ class Job:
     # By split: what evaluations read, and the mixtures as checkpoints keep them.
     held_out: dict[str, HeldOut]
     mixtures: dict[str, list[dict]]
-    # All that the run has ever held out.
-    held_out_ranges: list[Range]
+    leaks: Leaks
     # The rows of the summary that say where it starts, what it inherits and what it changes.
     origin: list[tuple[str, str]]
 
@@ -106,7 +105,11 @@ def prepare(
     problems += _environment_problems(config, runs_here)
     problems += _task_problems(config, tokenizer)
     if problems or tokenizer is None:
+        if start.way is Way.NEW and "num_layers" not in typed:  # the flags were to come from a checkpoint
+            problems[:0] = start.notes
         raise InputError(*inheritance.with_origins(problems, parsed.inherited, start.path))
+    if ended := list(changes.problems(start, config, parsed.inherited)):
+        raise InputError(*ended)
     held_out, kept, of_mixtures = mixtures.held_out(config, tokenizer, datasets, start)
     if (found := leaks.find(config, start, datasets, held_out)).problems:
         raise InputError(*found.problems)
@@ -119,7 +122,7 @@ def prepare(
         *of_mixtures,
         *found.notes,
         *parsed.notes,
-        *notes(config, typed, parsed.inherited),
+        *notes(config, {name: typed[name] for name in typed if typed[name] == parsed.values[name]}, parsed.inherited),
     ]
     return Job(
         config,
@@ -129,7 +132,7 @@ def prepare(
         told,
         held_out,
         kept,
-        found.held_out,
+        found,
         changes.table(start, config, parsed.inherited),
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from megatron_ext.checkpoint.progress import Progress
-from megatron_ext.checkpoint.start import Start
+from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError
 from megatron_ext.config.flag import spell
@@ -37,6 +37,14 @@ def inherited_problems(start: Start, parsed: Parsed, datasets: Datasets) -> Iter
         files = {identity.partition("/")[0] for identity in read}
         if others := [s.name for s in datasets.get("train", ()) if s.identity.partition("/")[0] not in files]:
             yield f"{others[0]} is not what the run has read; give {spell(naming[0])} with its data, or with the new"
+    naming = [name for name in DATA_FLAGS if name in parsed.inherited and name != "train_data_path"]
+    if naming and start.way is Way.EVALUATE and start.manifest and start.manifest.mixtures:
+        entries = (*start.manifest.held_out, *(one for mixture in start.manifest.mixtures.values() for one in mixture))
+        files = {entry["identity"].partition("/")[0] for entry in entries}
+        if others := [
+            s.name for split in datasets.values() for s in split if s.identity.partition("/")[0] not in files
+        ]:
+            yield f"{others[0]} is not what the run has measured itself on; give {spell(naming[0])} yourself"
 
 
 def changes(start: Start, datasets: Datasets) -> Iterator[str]:

@@ -183,6 +183,9 @@ class Run:
         else:
             return True
         if record:
+            # The metrics file may be another run's, whose curve this figure is no part of.
+            if self.config.checkpoint.eval_only and (manifest := self.job.start.manifest):
+                record["run_id"] = manifest.own_id
             self.recorder.evaluation(self.progress, record)
         return record is not None
 

@@ -67,7 +67,7 @@ def summary(job: Job, trainer: Trainer, progress: Progress, origin: Path | None)
             text.table([*lines.items(), *start], ""),
             holdings,
             *data_table(config, job.datasets, progress),
-            *(f"note: {note}" for note in notes),
+            *(text.note(note) for note in notes),
         ]
     )
 

@@ -58,7 +58,7 @@ def test_fp8_on_a_layout_stays_near_fp32_on_one_process(model, parallel):
 @pytest.mark.slow
 def test_fp8_resumes_exactly_and_its_checkpoints_pass_to_bf16_and_back(tmp_path):
     kept = {"save": tmp_path, "load": tmp_path, "metrics_file": tmp_path / "m.jsonl", "exit_interval": 2}
-    for flags in (FP8, FP8, {"bf16": True}, FP8):
+    for flags in (FP8, FP8, {"no_fp8_format": True}, FP8):
         losses = train(GPT | flags | kept).values("loss")
     unbroken = one_process(GPT | FP8).values("loss")
     assert losses[:4] == unbroken[:4]

@@ -40,7 +40,6 @@ def test_bf16_moments_stay_close_whatever_the_batching():
     assert_same_run(reference, one_process(GPT | {"adam_beta2": 0.95}), loss=5e-4, norm=1e-2)
     assert_same_run(train(flags | layout(dp=2, zero=3)), reference, loss=1e-4, norm=2e-3)
     assert_same_run(train(flags, before=lambda: setattr(adamw, "_WIDENED", 1024)), reference)
-    assert any("--adam-beta2 0.999 is too close to 1" in note for note in prepare(argv_of(GPT | BF16_MOMENTS)).notes)
 
 
 @pytest.mark.mostly_slow

@@ -10,6 +10,7 @@ from megatron_ext.checkpoint.start import Way
 from megatron_ext.config.flag import Scope
 from megatron_ext.config.schema import FLAGS
 from megatron_ext.job import prepare
+from megatron_ext.metrics.curves import Curves
 from tests.harness import (
     DOCUMENTS,
     DROPOUT,
@@ -145,8 +146,8 @@ def stopped(tmp_path):
 @pytest.mark.parametrize("once", [{"no_load_optim": True} | MUON, {"no_load_optim": True}, {"ckpt_step": 2}], ids=str)
 def test_what_a_flag_does_at_a_start_it_does_not_do_again_at_a_restart(stopped, once):
     unbroken = train(stopped | once | {"save": None, "metrics_file": None})
-    for _ in range(2):
-        run = train(stopped | once | {"exit_interval": 7})
+    train(stopped | once | {"exit_interval": 7})
+    run = train(stopped | once | {"log_interval": 1, "recompute_granularity": "full"})
     count = len(unbroken.values("loss"))
     assert (run.values("loss")[-count:], run.values("iteration")[-1]) == (unbroken.values("loss"), 10)
     assert "has already" in run.output
@@ -160,11 +161,29 @@ def test_another_length_in_mid_decay_is_refused_with_both_ways_on(stopped):
         )
     longer = stopped | {"train_iters": 20, "exit_interval": 6, "save": None, "metrics_file": None}
     same = train(longer | {"use_checkpoint_opt_param_scheduler": True, "lr": 1e-3})
+    assert "keeps the checkpoint's values of --lr\n" in same.output
     assert same.values("lr") == one_process(GPT).values("lr")[4:6]
     changed = train(longer | {"override_opt_param_scheduler": True})
     assert changed.values("lr") == pytest.approx([2e-3 * 16 / 20, 2e-3 * 15 / 20])
     assert job_of(**stopped | {"train_iters": None, "train_samples": 120}).config.batch.train_iters == 0
     assert "at a learning rate of 0" in refusal(longer | {"lr_decay_iters": 4})
+
+
+def test_changes_that_no_step_would_follow_are_refused(stopped):
+    train(stopped)
+    for change in ({"train_iters": 3}, {"lr": 1e-4}, {"hidden_dropout": 0.1, "save": None}):
+        assert "is already at iteration 10, so nothing would be trained" in refusal(stopped | change)
+    assert "it only evaluates" in command("check", *argv_of(stopped | {"eval_interval": 2}))
+    assert "keep that schedule" not in refusal(stopped | {"train_iters": 20})
+    assert "--ckpt-step 2" in refusal(stopped | {"load": stopped["save"] / "iter_0000002"})
+
+
+def test_another_runs_evaluation_stays_off_the_curve_in_a_metrics_file(stopped, tmp_path):
+    train(GPT | {"save": tmp_path / "other", "train_iters": 1})
+    for load, runs in ((stopped["save"], 1), (tmp_path / "other", 2)):
+        train({"load": load, "eval_only": True, "metrics_file": stopped["metrics_file"]})
+        curves = Curves(stopped["metrics_file"], [])
+        assert (len(curves.runs), curves.afterwards["valid_loss", ""].stretches()[0][1].tolist()) == (runs, [4])
 
 
 def test_a_stable_phase_may_be_made_longer(tmp_path):

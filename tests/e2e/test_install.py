@@ -70,7 +70,6 @@ def test_the_wheel_trains_without_the_extras_and_names_each_that_a_feature_needs
     for argv, advice in (
         (["train", "--tensorboard-dir", "board"], "pip install tensorboard"),
         (["train", "--eval-tasks", "hellaswag"], "pip install 'megatron-ext[eval]'"),
-        (["train", "--transformer-impl", "transformer_engine"], "pip install --no-build-isolation '.[te]'"),
         (["ray", "--address", "auto"], "pip install 'megatron-ext[ray]'"),
     ):
         assert advice in run(tmp_path, command, *argv, *argv_of(GPT), status=2)

@@ -7,7 +7,7 @@ import pytest
 
 from megatron_ext.data import ranges
 from megatron_ext.job import prepare
-from tests.harness import GPT, argv_of, data_command, refusal, train, write_tokens
+from tests.harness import GPT, argv_of, command, data_command, refusal, train, write_tokens
 
 FLAGS = GPT | {"mock_data": None, "num_layers": 1, "train_iters": 2, "lr_decay_style": "constant"}
 HELD_OUT, TRAINED = "that this run has held out of", "this run has trained on tokens that would now be held out"
@@ -54,7 +54,7 @@ def test_what_was_held_out_is_remembered_through_other_validation_data_a_pause_a
         shutil.move(f"v.{ending}", f"renamed.{ending}")
     for joining, source in (("renamed", "v"), ("merged", "v"), ("w", "w")):
         problem = refusal({"load": "branch", "train_iters": 5, "train_data_path": ["a", joining]})
-        assert problem.startswith(f"{joining} would now train on tokens {HELD_OUT} {source};")
+        assert problem.startswith(f"{joining} would now train on tokens {HELD_OUT} {source}.")
     assert prepare(argv_of(FLAGS | {"load": "branch", "finetune": True, "train_data_path": "renamed"}))
 
 
@@ -67,5 +67,28 @@ def test_another_split_or_a_corpus_that_has_grown_moves_no_document_across():
     assert TRAINED in refusal(further | {"split": "25,75,0"})
     assert TRAINED in refusal({"load": "c", "eval_only": True, "split": "25,75,0"})
     named = prepare(argv_of({"load": "c", "eval_only": True, "valid_data_path": "a"}))
-    assert "warning: the run has trained on tokens of a, so its loss there is too low" in named.notes
+    assert "warning: the model has trained on tokens of a, so its loss there is too low" in named.notes
     assert prepare(argv_of(further | {"data_path": ["a", "b"]}))
+
+
+def test_other_start_and_end_tokens_hide_no_held_out_text(corpus):
+    options = ("preprocess", "--input", corpus.text, "--tokenizer-model", corpus.tokenizer, "--workers", 1)
+    data_command(*options, "--output-prefix", "bare", "--no-append-eod")
+    data_command(*options, "--output-prefix", "framed", "--prepend-bos")
+    flags = FLAGS | {"vocab_size": None, "tokenizer_model": corpus.tokenizer}
+    train(flags | {"data_path": "bare_text_document", "split": "8,2,0", "save": "c"})
+    for prefix in ("framed_text_document", corpus.prefix):
+        assert HELD_OUT in refusal({"load": "c", "train_iters": 3, "train_data_path": prefix})
+
+
+def test_what_was_trained_on_is_remembered_after_it_has_left_the_blend_and_by_an_average():
+    train(FLAGS | {"train_data_path": "a", "valid_data_path": "v", "save": "c"})
+    train({"load": "c", "save": "c", "train_iters": 3, "train_data_path": "b"})
+    command("average", "c/iter_0000002", "c", "--save", "mean")
+    seen = {"valid_data_path": write_tokens("part", documents(0)[5:20])}
+    assert TRAINED in refusal({"load": "c", "train_iters": 4} | seen)
+    anew = FLAGS | {"load": "c", "finetune": True, "train_data_path": "b"}
+    for flags in ({"load": "c", "eval_only": True}, {"load": "mean", "eval_only": True}, anew):
+        assert "warning: the model has trained on tokens of part" in "".join(prepare(argv_of(flags | seen)).notes)
+    shutil.copy("b.bin", "v.bin"), shutil.copy("b.idx", "v.idx")
+    assert "v is not what the run has measured itself on" in refusal({"load": "c", "eval_only": True})

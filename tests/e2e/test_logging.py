@@ -131,6 +131,7 @@ def test_a_server_that_refuses_the_key_sends_the_run_offline(tmp_path):
 def test_offline_starts_upload_as_one_run_after_a_crash_and_two_kills(tmp_path, server):
     aim, runs = server
     flags = GPT | {"wandb_project": "p", "save": tmp_path / "c", "load": tmp_path / "c", "save_interval": 4}
+    flags |= {"lr_decay_style": "constant"}
 
     def killed():
         hang = lambda: (aim(), setattr(Trainer, "update", lambda *_: time.sleep(100)))  # noqa: E731

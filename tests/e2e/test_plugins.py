@@ -130,4 +130,4 @@ def test_train_returns_the_records_of_its_own_job_and_raises_input_errors(tmp_pa
     assert losses == pytest.approx(one_process(GPT).values("loss"), rel=1e-5)
     with pytest.raises(megatron_ext.InputError) as caught:
         megatron_ext.train(**GPT | {"num_layers": "four", "hiden_dropout": 0})
-    assert [problem.split()[0] for problem in caught.value.problems] == ["--num-layers", "unknown"]
+    assert sorted(problem.split()[0] for problem in caught.value.problems) == ["--num-layers", "unknown"]

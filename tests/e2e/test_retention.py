@@ -115,6 +115,20 @@ def test_a_branch_with_a_checkpoint_of_its_own_goes_on_whatever_lies_in_its_pare
     assert "giving --load b in place of --branch-from" in refusal(branch | {"branch_from": "stranger"})
 
 
+def test_a_branch_that_has_saved_nothing_is_not_taken_for_an_empty_folder(branch):
+    assert "that has saved nothing yet; give that branch's own command" in refusal(own("b"))
+    assert "--load" not in refusal(branch | {"ckpt_step": 2})
+
+
+def test_a_branch_from_a_damaged_checkpoint_can_start_from_another():
+    train(own("main") | {"save_interval": 2, "train_iters": 4})
+    (Folder("main").checkpoint(4) / "__0_0.distcp").write_bytes(b"")
+    branch = {"branch_from": "main", "save": "b", "train_iters": 5}
+    assert "give another with --ckpt-step" in train(branch, status=2).output
+    assert train(branch | {"ckpt_step": 2}).values("iteration")[0] == 3
+    assert not retention.marks(Folder("main").checkpoint(4))
+
+
 def test_a_branch_that_cannot_mark_its_parent_saves_at_once():
     def parent_is_read_only():
         def refuse(*_):

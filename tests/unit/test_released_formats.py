@@ -160,7 +160,7 @@ def test_a_released_run_that_would_now_be_refused_or_be_another_model_goes_on_wi
     run = train(expected["flags"])
     for field in ("loss", "grad_norm", "valid_loss"):
         assert run.values(field) == pytest.approx(expected[field], rel=1e-5), field
-    assert "warning: the run has trained on tokens of t" in run.output
+    assert "warning: the model has trained on tokens of t" in run.output
     assert "warning: --adam-beta2 0.999 is too close to 1" in run.output
 
 

@@ -36,10 +36,13 @@ class Checkpoints:
     def begin(self) -> Progress:
         start, folder = self._job.start, self._folder
         self.run_id = self._world.broadcast(self._claim() if self._world.leads else None)
-        is_kept = self._world.broadcast(self._keep_branch_point() if self._world.leads else None)
+        is_unmarked = self._world.broadcast(self._world.leads and not self._keep_branch_point())
         restored = restore(self._trainer, start, self._reporter.say)
         self.origin, self.saved_iteration = restored.path, restored.progress.iteration
         if folder:
+            # Only now, since a branch stays with its first checkpoint, which might have proved damaged.
+            if start.way is Way.BRANCH and start.parent and self._world.leads:
+                folder.set_parent(start.parent)
             carried: dict[str, bytes] = {}
             if self._world.leads and restored.manifest and restored.path:
                 carried = restored.manifest.carried_files(restored.path)
@@ -50,7 +53,7 @@ class Checkpoints:
                 self._rewind(folder, restored)
             elif start.trains_on:
                 restored.progress.scheduled_save = restored.progress.iteration
-            if not is_kept:
+            if is_unmarked:
                 self._save(restored.progress, retention.reason_for(self._flags, is_milestone=False))
         self._saved_at = time.monotonic()
         if self._world.leads:
@@ -69,8 +72,6 @@ class Checkpoints:
         moved_on = start.way is Way.RESUME and folder.candidates() != start.candidates
         if moved_on or (not start.in_place and folder.is_used()):
             raise InputError(f"another job has just saved in --save {folder.path}; start again, or give another folder")
-        if start.way is Way.BRANCH and start.parent:
-            folder.set_parent(start.parent)
         run_id = run_id or folder.run_id() or _new_run_id()
         write_atomically(folder.path / RUN_ID_FILE, f"{run_id}\n".encode())
         return run_id
@@ -80,6 +81,8 @@ class Checkpoints:
         start = self._job.start
         try:
             if start.way is Way.BRANCH and start.path and self._folder:
+                if retention.needed_by(self.run_id, start.path.parent) != start.path:
+                    retention.unmark(self.run_id, start.path.parent)
                 retention.mark(start.path, self.run_id, self._folder.path)
         except OSError:
             return False

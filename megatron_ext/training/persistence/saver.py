@@ -64,7 +64,8 @@ class Saver:
             parent=job.start.parent,
             working_folder=os.getcwd(),
             command=job.start.command,
-            held_out=job.held_out_ranges,
+            held_out=job.leaks.held_out,
+            trained=job.leaks.trained,
             ancestors=job.start.lineage,
         )
         state = trainer.state(with_optimizer=self._manifest.has_optimizer)
