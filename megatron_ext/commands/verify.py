@@ -17,7 +17,7 @@ from megatron_ext import validation
 from megatron_ext.architecture import architecture_of
 from megatron_ext.commands import train
 from megatron_ext.common import text
-from megatron_ext.common.arguments import Parser, positive
+from megatron_ext.common.arguments import Parser, local_path, positive
 from megatron_ext.common.errors import InputError, RunError, exit_status
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
@@ -232,9 +232,13 @@ def _rehearse(config: Config, ranks: int) -> None:
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megatron-ext verify", __doc__)
     parser.add_argument("--world-size", type=positive, metavar="N", help="the real job's ranks")
-    parser.add_argument("--write", type=Path, metavar="DIR", help="only write the jobs, for slurm/selftest.sbatch")
-    parser.add_argument("--compare", type=Path, metavar="DIR", help="only compare the jobs that ran from there")
-    parser.add_argument("--compare-overlap", type=Path, metavar="DIR", help="the same for --tp-comm-overlap's speed")
+    parser.add_argument(
+        "--write", type=local_path, metavar="DIR", help="only write the jobs, for slurm/selftest.sbatch"
+    )
+    parser.add_argument("--compare", type=local_path, metavar="DIR", help="only compare the jobs that ran from there")
+    parser.add_argument(
+        "--compare-overlap", type=local_path, metavar="DIR", help="the same for --tp-comm-overlap's speed"
+    )
     options, flags = parser.parse_with_flags(argv, "--nproc N gives the ranks to rehearse on [up to 8].")
     if options.compare:
         if (options.compare / "layout-fp32.yaml").exists():

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 import megatron_ext.__main__
 from megatron_ext.hf import exporting, weights
+from megatron_ext.job import prepare
 from tests import families as f
 from tests.e2e.test_hugging_face import our_logits
 from tests.e2e.test_round_trips import TUNE, round_trip, save_model
@@ -75,6 +76,16 @@ def test_a_chosen_end_token_is_the_tokenizers_unless_that_changes_the_chat(tmp_p
     assert (tokenizer.eos_token, tokenizer.chat_template, generation.eos_token_id) == (end, template, [0, 9])
 
 
+def test_a_chosen_end_token_stays_with_its_tokenizer_and_yields_to_a_new_ones(tmp_path):
+    chat = import_base(tmp_path, "OLD")
+    tuned(tmp_path, {"eod_token": "h"})
+    chat.add_special_tokens({"eos_token": "<|im_end|>"})
+    chat.save_pretrained(tmp_path / "chat")
+    for folder, end in (("in", 9), ("chat", chat.eos_token_id)):
+        flags = TUNE | ONE_STEP | {"load": tmp_path / "c", "tokenizer_model": tmp_path / folder}
+        assert prepare(argv_of(flags)).tokenizer.eod == end
+
+
 def test_a_run_on_bare_ids_keeps_the_imported_tokenizer(tmp_path):
     import_base(tmp_path, "OLD")
     tokenizer, generation = tuned(tmp_path, {"tokenizer_type": "NullTokenizer", "seq_length": 40})
@@ -127,8 +138,9 @@ def test_a_weight_that_fp16_cannot_hold_is_refused(tmp_path):
         f.STRETCHED | {"norm_epsilon": 1e-2, "latent_norm_epsilon": 0.1, "apply_layernorm_1p": True},
         UNTIED | {"q_lora_rank": None, "softmax_scale": 0.5},
         f.STRETCHED | {"mscale": 1.2, "mscale_all_dim": 0.7},
+        {"rope_type": "rope", "rotary_scaling_factor": 40, "mscale_all_dim": 1},
     ],
-    ids=["epsilons", "defaults", "mscales"],
+    ids=["epsilons", "defaults", "mscales", "scaled-under-plain-rope"],
 )
 def test_latent_attention_is_rescaled_to_the_same_function(change, tmp_path):
     flags = f.DEEPSEEK_V3 | ONE_STEP | change | {"save": tmp_path / "c"}

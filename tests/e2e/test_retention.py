@@ -196,7 +196,13 @@ def test_a_job_whose_lease_was_taken_saves_nothing_more():
 def test_no_path_may_be_a_url():
     for name in (name for name, flag in FLAGS.items() if flag.path):
         assert "s3://lab/x is a URL" in refusal(GPT | {name: "s3://lab/x"}), name
-    for argv in (("average", "a", "b", "--save"), ("import-hf", "a", "--save"), ("inspect",)):
+    for argv in (
+        ("average", "a", "b", "--save"),
+        ("import-hf", "a", "--save"),
+        ("inspect",),
+        ("verify", "--write"),
+        ("export-hf", "a", "--output"),
+    ):
         assert "is a URL" in command(*argv, "gs://lab/x", status=2)
     assert os.listdir() == []
 
