@@ -31,7 +31,7 @@ def table(start: Start, config: Config, inherited: Mapping[str, Any]) -> list[tu
         return rows
     listed = {
         "inherited": list(_inherited(config, inherited)),
-        "changed": list(_changed(start, manifest, config, inherited)),
+        "changed": [*_changed_flags(start, manifest, config, inherited).values(), *_changed_plugins(manifest, config)],
         "left out": list(_outputs_left_out(start, manifest, config)),
     }
     for title, items in listed.items():
@@ -49,15 +49,17 @@ def problems(start: Start, config: Config, inherited: Mapping[str, Any]) -> Iter
     """A run that has no step left would take the changed flags, and do nothing with them."""
     if not (start.trains_on and start.manifest and (progress := start.progress)):
         return
-    iteration, length = progress["iteration"], spell("train_iters" if config.batch.train_iters else "train_samples")
+    iteration, length = progress["iteration"], "train_iters" if config.batch.train_iters else "train_samples"
     if config.batch.end(iteration, progress["consumed_samples"])[0] > iteration:
         return
-    harmless = tuple(f"{spell(name)} " for name in schema.names_in(schema.Evaluation, schema.Checkpoint))
-    harmless += (f"{length} ",) * (config.batch.train_iters == iteration)
-    if any(not change.startswith(harmless) for change in _changed(start, start.manifest, config, inherited)):
+    harmless = set(schema.names_in(schema.Evaluation, schema.Checkpoint))
+    if config.batch.train_iters == iteration:
+        harmless.add(length)
+    changed = _changed_flags(start, start.manifest, config, inherited)
+    if changed.keys() - harmless or any(_changed_plugins(start.manifest, config)):
         yield (
             f"{start.path} is already at iteration {iteration:,}, so nothing would be trained with the changed flags; "
-            f"give a larger {length}, which counts from the run's start, or begin a new run with --finetune"
+            f"give a larger {spell(length)}, which counts from the run's start, or begin a new run with --finetune"
         )
 
 
@@ -78,18 +80,24 @@ def _inherited(config: Config, inherited: Mapping[str, Any]) -> Iterator[str]:
             yield _short(shlex.join(to_argv({name: now[name]})))
 
 
-def _changed(start: Start, manifest: Manifest, config: Config, inherited: Mapping[str, Any]) -> Iterator[str]:
+def _changed_flags(start: Start, manifest: Manifest, config: Config, inherited: Mapping[str, Any]) -> dict[str, str]:
+    """Each change in words, by its flag's name."""
     stored = {name: manifest.value(name) for name in FLAGS}
     stored |= {name: value for plugin in manifest.plugins.values() for name, value in plugin["flags"].items()}
     flags, now = FLAGS | config.plugins.flags(), config.flags() | dict(config.plugins.values)
     stretched = differences(config.model, manifest.section(schema.Model), config.plugins)
     scopes = (Scope.MODEL, Scope.RUN) if start.trains_on else (Scope.MODEL,)
+    changes = {}
     for name, flag in flags.items():
         is_idle = name in vars(config.tokenizer) or (flag.defines_weights and name not in stretched)
         is_relocated = flag.path and name in inherited
         if flag.scope in scopes and not (is_idle or is_relocated) and stored.get(name, now[name]) != now[name]:
             old, new = (None if flag.kind is int and not (v or flag.default) else v for v in (stored[name], now[name]))
-            yield f"{spell(name)} from {_short(shown(old))} to {_short(shown(new))}"
+            changes[name] = f"{spell(name)} from {_short(shown(old))} to {_short(shown(new))}"
+    return changes
+
+
+def _changed_plugins(manifest: Manifest, config: Config) -> Iterator[str]:
     records = plugin_records.records_of(config)
     for name in manifest.plugins | records:
         if name not in records or name not in manifest.plugins:

@@ -12,7 +12,7 @@ from typing import Any
 from megatron_ext.checkpoint import manifest
 from megatron_ext.checkpoint.lock import Lock
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.files import URL_ADVICE, is_url, sync_file, sync_folder, write_atomically
+from megatron_ext.common.files import is_url, sync_file, sync_folder, url_refusal, write_atomically
 from megatron_ext.common.versions import is_readable
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -55,7 +55,7 @@ def other_format(path: Path) -> str | None:
 class Folder:
     def __init__(self, path: str | Path) -> None:
         if is_url(path):
-            raise InputError(f"{path} {URL_ADVICE}; mount it, or give a local path")
+            raise InputError(url_refusal(path))
         self.path = Path(path)
         self._lock: Lock | None = None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.files import URL_ADVICE, is_url
+from megatron_ext.common.files import is_url, url_refusal
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,7 +36,7 @@ def positive(word: str) -> int:
 def local(word: str) -> str:
     """A path, a prefix or a glob. A shell leaves `~` as it is after `=` and in quotes."""
     if is_url(word):
-        raise argparse.ArgumentTypeError(f"{word} {URL_ADVICE}; mount it, or give a local path")
+        raise argparse.ArgumentTypeError(url_refusal(word))
     return os.path.expanduser(word)
 
 

@@ -11,7 +11,7 @@ from typing import IO
 
 from megatron_ext.common.errors import InputError
 
-URL_ADVICE = "is a URL, and only the file system is read and written"
+_IS_A_URL = "is a URL, and only the file system is read and written"
 
 
 def is_url(path: str | Path) -> bool:
@@ -42,10 +42,14 @@ def naming(path: str | Path) -> Iterator[None]:
         raise
 
 
+def url_refusal(url: str | Path) -> str:
+    return f"{url} {_IS_A_URL}; mount it, or give a local path"
+
+
 def unwritable(path: str | Path, is_folder: bool) -> str | None:
     """Why nothing could be written at `path`, found without creating anything. None if it could."""
     if is_url(path):
-        return URL_ADVICE
+        return _IS_A_URL
     path = Path(path).absolute()
     try:
         nearest = next(p for p in (path, *path.parents) if p.exists())

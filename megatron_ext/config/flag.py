@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.files import URL_ADVICE, is_url
+from megatron_ext.common.files import is_url, url_refusal
 from megatron_ext.config.patterns import read_pattern
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -152,7 +152,7 @@ class Flag:
             choices = ", ".join(map(str, self.choices))
             raise InputError(f"{spell(self.name)} {word!r} is not supported; choose from {choices}")
         if self.path and is_url(word):
-            raise InputError(f"{spell(self.name)} {word} {URL_ADVICE}; mount it, or give a local path")
+            raise InputError(f"{spell(self.name)} {url_refusal(word)}")
         return os.path.expanduser(word) if self.path else value
 
     def _parse_number(self, word: str) -> float:

@@ -1,11 +1,12 @@
 """The flags that have no effect beside the others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from megatron_ext.config.flag import spell
 from megatron_ext.config.resolve import PIPELINE_FLAGS
-from megatron_ext.config.schema import EXPERT_FLAGS, LATENT_FLAGS, MUON_FLAGS, YARN_FLAGS, Config
+from megatron_ext.config.schema import EXPERT_FLAGS, FLAGS, LATENT_FLAGS, MUON_FLAGS, YARN_FLAGS, Config
 
 # bf16 keeps 8 bits: a moment that changes by less than 1/256 in a step is rounded back to where it was.
 _BF16_SAFE_BETA = 0.99
@@ -18,6 +19,10 @@ class Idle:
     reason: str
     # The flag that would give them their effect, where forgetting it would train another model, or in another way.
     switch: str = ""
+
+    def changed_in(self, given: Mapping[str, Any]) -> list[str]:
+        """Those of the names to which `given` gives another value than the default."""
+        return [name for name in self.names if name in given and given[name] != FLAGS[name].default]
 
 
 def idle_flags(config: Config) -> list[Idle]:

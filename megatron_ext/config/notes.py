@@ -5,16 +5,14 @@ from typing import Any
 
 from megatron_ext.config.flag import spell
 from megatron_ext.config.idle import idle_flags, stalled_moments
-from megatron_ext.config.schema import FLAGS, Config
+from megatron_ext.config.schema import Config
 
 
 def notes(config: Config, given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Iterator[str]:
     model, memory, precision, checkpoint = config.model, config.memory, config.precision, config.checkpoint
     for idle in idle_flags(config):
-        if changed := [
-            spell(name) for name in idle.names if given.get(name, FLAGS[name].default) != FLAGS[name].default
-        ]:
-            yield f"no effect {idle.reason}: {' '.join(changed)}"
+        if changed := idle.changed_in(given):
+            yield f"no effect {idle.reason}: {' '.join(map(spell, changed))}"
     if config.parallel.cp > 1 and config.parallel.cp_comm_type and not config.parallel.cp_form:
         asked = " ".join(dict.fromkeys(config.parallel.cp_comm_type))
         yield f"--cp-comm-type {asked}: here all layers use a2a, or else allgather, which give the same result"

@@ -8,7 +8,7 @@ from megatron_ext.config.plugins import Plugins
 from megatron_ext.config.schema import FLAGS, SECTIONS, Config, names_in
 
 # That of the Switch Transformer.
-BALANCE_WEIGHT = 0.01
+_BALANCE_WEIGHT = 0.01
 _DEFAULTS = {name: flag.default for name, flag in FLAGS.items()}
 _NAMES = {name: names_in(section) for name, section in SECTIONS.items()}
 
@@ -73,7 +73,7 @@ def _resolve_run(v: dict[str, Any]) -> None:
     v["eval_samples"] = v["eval_samples"] or v["eval_iters"] * v["global_batch_size"]
     # With no balancing at all, a few experts soon take every token.
     is_balanced = v["moe_router_enable_expert_bias"] or v["moe_router_force_load_balancing"]
-    weight = BALANCE_WEIGHT if v["num_experts"] and not is_balanced else 0.0
+    weight = _BALANCE_WEIGHT if v["num_experts"] and not is_balanced else 0.0
     v["moe_aux_loss_coeff"] = v["moe_aux_loss_coeff"] or (weight,) * len(v["moe_router_load_balancing_type"])
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.files import URL_ADVICE, is_url, read_small
+from megatron_ext.common.files import is_url, read_small, url_refusal
 from megatron_ext.common.versions import is_readable
 
 MAGIC = b"MMIDIDX\0\0"
@@ -210,7 +210,7 @@ def _spread(total: int, width: int, most: int) -> Iterator[int]:
 
 def _find_prefix(path: str) -> str:
     if is_url(path):
-        raise InputError(f"{path} {URL_ADVICE}; mount it, or give a local path")
+        raise InputError(url_refusal(path))
     for prefix in (path, path.removesuffix(".bin"), path.removesuffix(".idx")):
         if os.path.isfile(prefix + ".idx") and os.path.isfile(prefix + ".bin"):
             return prefix

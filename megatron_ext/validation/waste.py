@@ -11,7 +11,7 @@ from megatron_ext.config.schema import FLAGS, Config
 def waste_problems(config: Config, asked: Mapping[str, Any], mentioned: Collection[str]) -> Iterator[str]:
     """`asked` has the flags that are given anew, and `mentioned` all that are given or turned off."""
     for idle in idle_flags(config):
-        names = [name for name in idle.names if asked.get(name, FLAGS[name].default) != FLAGS[name].default]
+        names = idle.changed_in(asked)
         if asked.get("num_query_groups") == config.model.num_attention_heads:
             names = [name for name in names if name != "num_query_groups"]
         if names and idle.switch and idle.switch not in mentioned:
