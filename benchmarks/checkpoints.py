@@ -32,7 +32,7 @@ def measure(folder: str, rounds: int) -> dict[str, list[float]]:
     job, ranks = prepare(to_argv(MODEL | {"save": folder, "keep_checkpoints": 1})), Ranks()
     devices.import_megatron(devices.uses_gpus(job.config))
     from megatron_ext.runtime.meeting import connect
-    from megatron_ext.runtime.world import join
+    from megatron_ext.parallel.world import join
     from megatron_ext.training.persistence.restore import restore
     from megatron_ext.training.persistence.saver import Saver
     from megatron_ext.training.trainer import Trainer

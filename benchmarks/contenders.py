@@ -22,7 +22,7 @@ def ours(job: Job, world: Any) -> Iterator[Step]:
     from megatron_ext.metrics.reporter import Reporter
     from megatron_ext.training.loop import Run
 
-    run = Run(job, world, Reporter(job.config, leads=False))
+    run = Run(job, world, Reporter(job.config, is_rank_zero=False))
     run.start()
     yield run.iterate
 
@@ -110,13 +110,13 @@ def stock(job: Job, world: Any) -> Iterator[Step]:
     from megatron.core import distributed, optimizer, pipeline_parallel, tensor_parallel
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 
-    from megatron_ext.model.gpt import core_config
+    from megatron_ext.mcore.config import core_config
 
     config, model, device = job.config, job.config.model, world.device
     if not devices.is_gpu(device):
         from megatron.core import utils
 
-        from megatron_ext.runtime import cpu_shim
+        from megatron_ext.mcore import cpu_shim
 
         cpu_shim.redirect(optimizer.clip_grads, utils)
         torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign,assignment]

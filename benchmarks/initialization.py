@@ -10,7 +10,7 @@ from megatron_ext.architecture import architecture_of
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.config.parse import to_argv
 from megatron_ext.job import prepare
-from megatron_ext.model.initialize import draw
+from megatron_ext.nn.initialize import draw
 from megatron_ext.runtime.ranks import host_cores
 
 

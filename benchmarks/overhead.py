@@ -41,7 +41,7 @@ def measure(folder: str) -> tuple[float, float]:
     job, ranks, model_seconds = prepare(to_argv(MODEL | logs)), Ranks(), [0.0]
     devices.import_megatron(on_gpu=False)
     from megatron_ext.runtime.meeting import connect
-    from megatron_ext.runtime.world import join
+    from megatron_ext.parallel.world import join
     from megatron_ext.training.loop import Run
 
     def counted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,7 +53,7 @@ def measure(folder: str) -> tuple[float, float]:
 
         return call
 
-    store, reporter = connect(job.config, ranks), Reporter(job.config, leads=True)
+    store, reporter = connect(job.config, ranks), Reporter(job.config, is_rank_zero=True)
     watchdog = Watchdog(store, ranks, 600)
     with join(job.config, ranks, devices.HOST, store) as world:
         run = Run(job, world, reporter, heartbeat=watchdog.tick)

@@ -38,7 +38,7 @@ def fsdp(job: Job, world: Any) -> Iterator[Step]:
         MixedPrecisionPolicy(torch.bfloat16, torch.float32) if job.config.precision.bf16 else MixedPrecisionPolicy()
     )
     for unit in [*model.blocks, model]:
-        fully_shard(unit, mesh=DeviceMesh.from_group(world.dp, world.device.type), mp_policy=policy)
+        fully_shard(unit, mesh=DeviceMesh.from_group(world.groups.dp, world.device.type), mp_policy=policy)
     yield pytorch_step(job.config, world.device, model, lambda x, labels: loss_of(model(x), labels))
 
 
@@ -69,7 +69,7 @@ def tensor_parallel(job: Job, world: Any) -> Iterator[Step]:
         "blocks.*.down": RowwiseParallel(),
         "words": RowwiseParallel(input_layouts=Replicate()),
     }
-    parallelize_module(model, DeviceMesh.from_group(world.tp, world.device.type), {**plan, **rows})
+    parallelize_module(model, DeviceMesh.from_group(world.groups.tp, world.device.type), {**plan, **rows})
     parameters = list(model.parameters())
     optimizers: list[Any] = [
         adamw([p for p in parameters if isinstance(p, DTensor) == split], job.config) for split in (True, False)

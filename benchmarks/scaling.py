@@ -44,7 +44,7 @@ def _rank_zero(size: int, pipe: Any) -> None:
     """Rank 0 of `size`, among ranks that PyTorch's fake process group only pretends are there."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from megatron_ext.runtime.world import World, join
+    from megatron_ext.parallel.world import World, join
     from megatron_ext.training.loop import Run
 
     torch.set_num_threads(1)
@@ -53,7 +53,7 @@ def _rank_zero(size: int, pipe: Any) -> None:
     started = time.perf_counter()
     job = prepare(to_argv(SMALL | {"global_batch_size": 4 * size}), size)
     with join(job.config, Ranks(size=size), devices.HOST, FakeStore(), backend="fake") as world:
-        run = Run(job, world, Reporter(job.config, leads=False))
+        run = Run(job, world, Reporter(job.config, is_rank_zero=False))
         run.start()
         times = [time.perf_counter() - started]
         for _ in range(10):

@@ -46,7 +46,7 @@ def _serve(contender: Contender, ranks: Ranks, slot: int, server: socket.socket,
     devices.configure(job.config)
     devices.import_megatron(on_gpu := devices.uses_gpus(job.config))
     from megatron_ext.runtime.meeting import connect
-    from megatron_ext.runtime.world import join
+    from megatron_ext.parallel.world import join
 
     if not on_gpu:
         cores = sorted(os.sched_getaffinity(0))

@@ -24,7 +24,7 @@ from megatron_ext.metrics import records
 from megatron_ext.runtime import device
 from megatron_ext.runtime.launcher import launch
 from megatron_ext.runtime.meeting import connect
-from megatron_ext.runtime.world import join
+from megatron_ext.parallel.world import join
 from megatron_ext.training.persistence import gradients
 from megatron_ext.training.trainer import Trainer
 from tests.once import once
@@ -192,7 +192,7 @@ def on_ranks(flags, function, before=None):
                 trainer = Trainer(job.config, world)
                 trainer.clear()
                 trainer.initialize()
-                trainer.weights.publish()
+                trainer.weights.sync_parameters()
                 Path(folder, str(ranks.rank)).write_bytes(pickle.dumps(function(job, trainer)))
                 world.gather(None)
             return 0

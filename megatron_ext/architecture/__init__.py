@@ -1,11 +1,11 @@
 """The model, described once and without torch. All that needs its shape, its costs or a weight's role reads this."""
 
-from megatron_ext.architecture.attention import Attention
+from megatron_ext.architecture.mixers.attention import Attention
 from megatron_ext.architecture.block import Block
-from megatron_ext.architecture.experts import Experts
+from megatron_ext.architecture.feed_forward.experts import Experts
 from megatron_ext.architecture.from_flags import architecture_of, describe
-from megatron_ext.architecture.latent_attention import LatentAttention
-from megatron_ext.architecture.mlp import MLP
+from megatron_ext.architecture.mixers.latent_attention import LatentAttention
+from megatron_ext.architecture.feed_forward.mlp import MLP
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.part import Part
 from megatron_ext.architecture.usage import Usage

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from megatron_ext.architecture.attention import keys_seen
-from megatron_ext.architecture.experts import Experts
+from megatron_ext.architecture.mixers.attention import keys_seen
+from megatron_ext.architecture.feed_forward.experts import Experts
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.part import Part
 from megatron_ext.architecture.usage import Usage

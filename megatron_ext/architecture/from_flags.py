@@ -5,12 +5,12 @@ import math
 from dataclasses import replace
 from types import SimpleNamespace
 
-from megatron_ext.architecture.activations import activation_of
-from megatron_ext.architecture.attention import Attention
+from megatron_ext.architecture.feed_forward.activations import activation_of
+from megatron_ext.architecture.mixers.attention import Attention
 from megatron_ext.architecture.block import Block
-from megatron_ext.architecture.experts import Experts, Groups, Router
-from megatron_ext.architecture.latent_attention import LatentAttention
-from megatron_ext.architecture.mlp import MLP
+from megatron_ext.architecture.feed_forward.experts import Experts, Groups, Router
+from megatron_ext.architecture.mixers.latent_attention import LatentAttention
+from megatron_ext.architecture.feed_forward.mlp import MLP
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.rope import rope_of, yarn_gain
 from megatron_ext.architecture.weight import Init

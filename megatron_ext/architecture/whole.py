@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from megatron_ext.architecture.block import Block
-from megatron_ext.architecture.experts import Experts
+from megatron_ext.architecture.feed_forward.experts import Experts
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.weight import Init, Role, Split, Weight
 

@@ -22,7 +22,7 @@ def _require_known_costs(config: Config, on_gpu: bool) -> None:
     if not architecture_of(config).has_plugin_parts:
         return
     train.import_for_cpu_ranks()
-    from megatron_ext.model.plugin_costs import cost_problems
+    from megatron_ext.nn.plugin_costs import cost_problems
 
     if problems := list(cost_problems(config, on_gpu)):
         raise InputError(*problems)

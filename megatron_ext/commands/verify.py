@@ -174,7 +174,7 @@ def _leaks(config: Config) -> list[str]:
     if not architecture_of(config).has_plugin_parts:
         return []
     train.import_for_cpu_ranks()
-    from megatron_ext.model.plugin_leaks import leaks
+    from megatron_ext.nn.plugin_leaks import leaks
 
     return list(dict.fromkeys(leaks(config)))
 

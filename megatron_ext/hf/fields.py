@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from megatron_ext.architecture import describe
-from megatron_ext.architecture.activations import activation_of, flags_for
+from megatron_ext.architecture.feed_forward.activations import activation_of, flags_for
 from megatron_ext.architecture.rope import Rope, rope_of, yarn_gain
 from megatron_ext.config.patterns import write_pattern
 from megatron_ext.config.schema import Model

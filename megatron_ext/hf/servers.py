@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron_ext.architecture import describe
-from megatron_ext.architecture.activations import activation_of
+from megatron_ext.architecture.feed_forward.activations import activation_of
 from megatron_ext.architecture.rope import rope_of, yarn_gain
 from megatron_ext.config.schema import Model
 from megatron_ext.hf.family import Family

@@ -27,8 +27,8 @@ class Dashboard(Sink, Protocol):
 class Reporter:
     """On all ranks but the leader, it does nothing."""
 
-    def __init__(self, config: Config, leads: bool) -> None:
-        self._console = Console(config.logging, config.evaluation.multiple_validation_sets) if leads else None
+    def __init__(self, config: Config, is_rank_zero: bool) -> None:
+        self._console = Console(config.logging, config.evaluation.multiple_validation_sets) if is_rank_zero else None
         self._sinks: dict[str, Sink] = {"the terminal": self._console} if self._console else {}
         self._failed: set[str] = set()
         if config.logging.metrics_file:

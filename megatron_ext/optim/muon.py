@@ -13,8 +13,8 @@ from megatron_ext.config.schema import Config
 from megatron_ext.optim.newton_schulz import orthogonalize
 from megatron_ext.optim.owners import Job, Part, Round, deal
 from megatron_ext.runtime.device import DTYPES
-from megatron_ext.runtime.world import World
-from megatron_ext.zero.interface import Observer, Shard, Sharing
+from megatron_ext.parallel.world import World
+from megatron_ext.parallel.zero.interface import Observer, Shard, Sharing
 
 
 def _jobs(sharing: Sharing, config: Config) -> Iterator[Job]:
@@ -39,7 +39,7 @@ class Muon:
         self._like = torch.empty(0, dtype=DTYPES[muon.precision_of(config)], device=world.device)
         self.rounds: list[Round] = []
         for sharing in sharings:
-            tp = None if sharing.of_experts or config.parallel.tp == 1 else world.tp
+            tp = None if sharing.of_experts or config.parallel.tp == 1 else world.groups.tp
             self.rounds += deal(list(_jobs(sharing, config)), sharing, tp)
 
     def step(

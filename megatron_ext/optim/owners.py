@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.architecture import Split, Weight
-from megatron_ext.model.placement import Placement
-from megatron_ext.zero.interface import Sharing
+from megatron_ext.parallel.placement import Placement
+from megatron_ext.parallel.zero.interface import Sharing
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,8 @@ from megatron_ext.architecture.update import rule_of
 from megatron_ext.config.schema import Config
 from megatron_ext.optim.adamw import AdamW
 from megatron_ext.optim.muon import Muon
-from megatron_ext.runtime.world import World
-from megatron_ext.zero.interface import DataParallel, Observer, Shard
+from megatron_ext.parallel.world import World
+from megatron_ext.parallel.zero.interface import DataParallel, Observer, Shard
 
 
 class Step(Protocol):

@@ -64,7 +64,7 @@ def import_megatron(on_gpu: bool) -> None:
         warnings.simplefilter("ignore")
         if not on_gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
-            from megatron_ext.runtime import cpu_shim
+            from megatron_ext.mcore import cpu_shim
 
             cpu_shim.install()
         import megatron.core.models.gpt

@@ -48,7 +48,7 @@ class Tasks:
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
         config, world = job.config, trainer.world
-        self._trainer, self.suite = trainer, _load_suite(job, trainer) if world.leads else None
+        self._trainer, self.suite = trainer, _load_suite(job, trainer) if world.is_rank_zero else None
         requests = world.broadcast(self.suite and self.suite.requests)
         shares_rows = can_mask_documents(config, devices.is_gpu(world.device))
         self._packing = Packing(requests, config.model.seq_length, config.vocab, shares_rows)

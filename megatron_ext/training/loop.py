@@ -13,7 +13,7 @@ from megatron_ext.job import Job
 from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.optim import loss_scale
 from megatron_ext.optim.schedule import LearningRate, rate_jump
-from megatron_ext.runtime.world import World
+from megatron_ext.parallel.world import World
 from megatron_ext.training import evaluation
 from megatron_ext.training.feed import Feed
 from megatron_ext.training.layer_norms import LayerNorms
@@ -148,7 +148,7 @@ class Run:
             self.reporter.say(f"stopped after iteration {progress.iteration}, {self.stop_reason}{unsaved}")
         if self.fault:
             raise self.fault
-        if self.world.leads:
+        if self.world.is_rank_zero:
             requeue.report("finished" if finished else "stopped", self.checkpoints.saved_iteration)
         return int(not finished and not self.config.checkpoint.save and self.stop_reason == Stopping.SIGNAL)
 

@@ -19,7 +19,7 @@ from megatron_ext.planner.advice import advice
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.meeting import connect
 from megatron_ext.runtime.ranks import Ranks
-from megatron_ext.runtime.world import join
+from megatron_ext.parallel.world import join
 from megatron_ext.training.loop import Run
 
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|bad_alloc|ALLOC_FAILED")
@@ -50,7 +50,7 @@ def run_rank(job: Job, ranks: Ranks, stopping: Stopping, store: dist.Store | Non
     config = job.config
     store = store or connect(config, ranks)
     watchdog = Watchdog(store, ranks, 60 * config.faults.distributed_timeout_minutes, stopping.was_signalled)
-    reporter = Reporter(config, leads=ranks.rank == 0)
+    reporter = Reporter(config, is_rank_zero=ranks.rank == 0)
     if config.logging.wandb_project or config.logging.tensorboard_dir:
         watchdog.before_leaving(reporter.abort, _ABORT_SECONDS)
     try:

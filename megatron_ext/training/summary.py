@@ -25,7 +25,7 @@ _LEAST_CORES = 4
 def summary(job: Job, trainer: Trainer, progress: Progress, origin: Path | None) -> str:
     """A collective: every rank tells what it holds. Only rank 0 gets the text."""
     holdings = _holdings(trainer)
-    if not trainer.world.leads:
+    if not trainer.world.is_rank_zero:
         return ""
     config, model, device = job.config, job.config.model, trainer.world.device
     lines = {
@@ -84,7 +84,7 @@ def _kernels(config: Config, compiled: bool) -> str:
 def _holdings(trainer: Trainer) -> str:
     config, stages = trainer.config, defaultdict(list)
     trainer.measure_state()
-    for rank, (stage, held) in enumerate(trainer.world.gather((trainer.world.pp.rank(), trainer.state_bytes))):
+    for rank, (stage, held) in enumerate(trainer.world.gather((trainer.world.groups.pp.rank(), trainer.state_bytes))):
         stages[stage].append((rank, held))
     layers = stage_layers(config.model.num_layers, config.parallel) or []
     rows = []

@@ -21,21 +21,21 @@ from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config.schema import Config
 from megatron_ext.data.loader import Rows
 from megatron_ext.faults.stragglers import Pace
-from megatron_ext.model.balance import Balance
+from megatron_ext.nn.feed_forward.balance import Balance
 from megatron_ext.model.gpt import build_chunks
-from megatron_ext.model.initialize import draw
-from megatron_ext.model.inputs import Microbatch, cut, microbatches
-from megatron_ext.model.placement import whole
+from megatron_ext.nn.initialize import draw
+from megatron_ext.nn.inputs import Microbatch, cut, microbatches
+from megatron_ext.parallel.placement import whole
 from megatron_ext.model.tally import Tally
 from megatron_ext.optim.update import Update
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.ranks import rank_cores
-from megatron_ext.runtime.world import World
+from megatron_ext.parallel.world import World
 from megatron_ext.training import warm_up
-from megatron_ext.zero.ddp import DDP
-from megatron_ext.zero.fsdp import FSDP
-from megatron_ext.zero.interface import DataParallel, Observer, Shard, storage_bytes
-from megatron_ext.zero.ownership import Ownership
+from megatron_ext.parallel.zero.ddp import DDP
+from megatron_ext.parallel.zero.fsdp import FSDP
+from megatron_ext.parallel.zero.interface import DataParallel, Observer, Shard, storage_bytes
+from megatron_ext.parallel.zero.ownership import Ownership
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ class Trainer:
             chunk.balance = self.balance
         stored = self.balance.stored() if self.balance else ()
         self._routers = [(prefix, Shard(whole(one), range(len(row)), row)) for prefix, one, row in stored]
-        self.ownership.owned |= {shard for _, shard in self._routers if world.leads}
-        ends = world.pp.rank() in (0, config.parallel.pp - 1)
+        self.ownership.owned |= {shard for _, shard in self._routers if world.is_rank_zero}
+        ends = world.groups.pp.rank() in (0, config.parallel.pp - 1)
         self.reads_data = (
             ends or config.data.reset_attention_mask or (config.data.reset_position_ids and config.model.rope)
         )
@@ -164,7 +164,7 @@ class Trainer:
             self.optimizer.step(self.gradients, measures.unscale * clip, number, lr, vocabulary_lr, observe)
         if self.balance:
             self.balance.update(self._reports)
-        self.weights.publish()
+        self.weights.sync_parameters()
 
     def score(self, rows: Rows | None) -> np.ndarray:
         """For each token of one global batch's `rows`: its loss, a 1, and a 1 if its label is not the likeliest.
@@ -180,7 +180,7 @@ class Trainer:
         for chunk in self.chunks:
             chunk.train()
         scores = np.zeros((3, samples // self.config.dp, self.config.model.seq_length))
-        if outputs and own is not None and self.world.tp.rank() == 0:
+        if outputs and own is not None and self.world.groups.tp.rank() == 0:
             losses, missed = torch.cat(outputs, dim=1).to(devices.HOST).numpy()
             columns = np.concatenate(self.chunks[0].context.runs)
             scores[:, :, columns] = np.where(own.loss_mask > 0, [losses, own.loss_mask, missed], 0)
@@ -199,7 +199,7 @@ class Trainer:
     def _seed_dropout(self, iteration: int) -> None:
         """TP ranks share a stream, unless sequence parallelism gives each its own tokens."""
         world = self.world
-        tp_rank = world.tp.rank() if self.config.parallel.sequence_parallel else 0
+        tp_rank = world.groups.tp.rank() if self.config.parallel.sequence_parallel else 0
         parts = (self.config.model.seed, "dropout", iteration, world.place.weight_copy, world.place.pp, tp_rank)
         model_parallel_cuda_manual_seed(derive_seed(*parts))
 
@@ -252,7 +252,7 @@ class Trainer:
     def _loss_totals(self, losses: list[Tensor], rows: Rows | None) -> Tensor:
         """This rank's share of (loss sum, tokens)."""
         totals = torch.zeros(2, dtype=torch.float64, device=self.world.device)
-        if losses and rows is not None and self.world.tp.rank() == 0:
+        if losses and rows is not None and self.world.groups.tp.rank() == 0:
             totals[0].add_(torch.stack(losses).double().sum())
             totals[1].add_(int((rows.loss_mask > 0).sum()))
         return totals

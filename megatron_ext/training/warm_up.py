@@ -11,18 +11,18 @@ from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
 
 from megatron_ext.model.gpt import GPT
-from megatron_ext.model.inputs import Microbatch
-from megatron_ext.runtime.world import World
-from megatron_ext.zero.interface import DataParallel
+from megatron_ext.nn.inputs import Microbatch
+from megatron_ext.parallel.world import World
+from megatron_ext.parallel.zero.interface import DataParallel
 
 
 def connect_stages(chunks: list[GPT], world: World) -> None:
     """Send one number each way between neighbours, by the calls that the schedule will use."""
-    core, stage = chunks[0].config, world.pp.rank()
+    core, stage = chunks[0].config, world.groups.pp.rank()
     is_ring = len(chunks) > 1
-    has_previous, has_next = is_ring or stage > 0, is_ring or stage < world.pp.size() - 1
+    has_previous, has_next = is_ring or stage > 0, is_ring or stage < world.groups.pp.size() - 1
     number = torch.zeros(1, dtype=core.pipeline_dtype, device=world.device)
-    stages = P2PCommunicator(world.pp, core)
+    stages = P2PCommunicator(world.groups.pp, core)
     stages.send_forward_recv_forward(number if has_next else None, has_previous, number.shape)
     stages.send_backward_recv_backward(number if has_previous else None, has_next, number.shape)
 

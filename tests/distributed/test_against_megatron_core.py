@@ -6,7 +6,7 @@ from megatron.core import optimizer, parallel_state, utils
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
-from megatron_ext.runtime import cpu_shim
+from megatron_ext.mcore import cpu_shim
 from tests.harness import GPT, batches, layout, on_ranks
 
 
@@ -62,8 +62,8 @@ def test_the_update_equals_its_distributed_optimizers_step():
 def test_the_grid_is_megatron_cores():
     def compare(job, trainer):
         grid, world = job.config.grid, trainer.world
-        assert (world.place.tp, world.place.dp, world.place.pp) == (world.tp.rank(), world.dp.rank(), world.pp.rank())
-        assert list(grid.sharing_weights(world.rank)) == torch.distributed.get_process_group_ranks(world.dp)
+        assert (world.place.tp, world.place.dp, world.place.pp) == (world.groups.tp.rank(), world.groups.dp.rank(), world.groups.pp.rank())
+        assert list(grid.sharing_weights(world.rank)) == torch.distributed.get_process_group_ranks(world.groups.dp)
         return parallel_state.get_data_parallel_world_size() == grid.dp
 
     assert all(on_ranks(GPT | layout(tp=2, pp=2, dp=2), compare))

@@ -21,7 +21,7 @@ from megatron_ext.checkpoint import folder as folders
 from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint.tensors import Reader
 from megatron_ext.job import prepare
-from megatron_ext.model.gpt import core_config
+from megatron_ext.mcore.config import core_config
 from megatron_ext.optim.adamw import AdamW
 from megatron_ext.training.persistence import saver
 from tests.harness import (

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from megatron_ext.faults.stragglers import Pace
 from megatron_ext.job import prepare
 from megatron_ext.metrics.reporter import Reporter
-from megatron_ext.runtime import cpu_shim
+from megatron_ext.mcore import cpu_shim
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.ranks import Ranks
-from megatron_ext.runtime.world import World, join
+from megatron_ext.parallel.world import World, join
 from megatron_ext.training.loop import Run
 from tests.harness import DROPOUT, GPT, LLAMA, OVERLAPS, argv_of, batches, layout, on_ranks, step, train
 from tests.processes import Process
@@ -73,7 +73,7 @@ def test_on_a_device_that_is_not_the_host_no_tensor_strays_and_a_step_waits_once
             StandInGpu() as gpu,
             join(job.config, Ranks(rank, job.config.world_size), META, FakeStore(), "fake") as world,
         ):
-            run = Run(job, world, Reporter(job.config, leads=False))
+            run = Run(job, world, Reporter(job.config, is_rank_zero=False))
             run.start()
             for _ in range(3):
                 gpu.waits.clear()

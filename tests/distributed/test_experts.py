@@ -15,8 +15,8 @@ from megatron_ext.checkpoint import manifest
 from megatron_ext.config.resolve import resolve
 from megatron_ext.faults.collapse import PATIENCE
 from megatron_ext.model import router
-from megatron_ext.model.balance import Balance
-from megatron_ext.runtime import cpu_shim
+from megatron_ext.nn.feed_forward.balance import Balance
+from megatron_ext.mcore import cpu_shim
 from tests.distributed.test_planted_faults import experts_summed_among_all_ranks
 from tests.harness import (
     DROPOUT,

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from megatron_ext.model.attention import causal_mask
+from megatron_ext.backends.local.attention import causal_mask
 from tests.harness import DOCUMENTS, LLAMA, argv_of, batches, command, layout, on_ranks, train
 
 WINDOW = 9

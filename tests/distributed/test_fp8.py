@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_ext.model.linear import Form, linear
+from megatron_ext.backends.local.linear import Form, linear
 from tests.harness import EXPERTS, GPT, LATENT, LLAMA, layout, one_process, refusal, train
 
 OVERLAP = {"sequence_parallel": True, "tp_comm_overlap": True}

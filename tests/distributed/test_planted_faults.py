@@ -5,8 +5,8 @@ import torch
 
 from megatron_ext.model import context, overlap, router
 from megatron_ext.optim import owners
-from megatron_ext.zero import ddp
-from megatron_ext.zero.ownership import Ownership
+from megatron_ext.parallel.zero import ddp
+from megatron_ext.parallel.zero.ownership import Ownership
 from tests.distributed.comparison import assert_equals_one_process
 from tests.harness import EXPERTS, GPT, LLAMA, MUON, layout
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_ext.model.attention import attend_apart
+from megatron_ext.backends.local.attention import attend_apart
 from tests.harness import (
     DROPOUT,
     GPT,
@@ -57,7 +57,7 @@ def test_ranks_draw_their_own_dropout_masks(sp):
 
         trainer._seed_dropout(1)
         ones = torch.ones(1, 16, 2, 4)
-        attention = attend_apart(ones, ones, ones, None, 0.5, None, trainer.world.tp.rank())
+        attention = attend_apart(ones, ones, ones, None, 0.5, None, trainer.world.groups.tp.rank())
         return str(attention.tolist()), str(torch.rand(4).tolist())
 
     attention, hidden = zip(*on_ranks(GPT | layout(tp=2, dp=2, sp=sp), masks), strict=True)

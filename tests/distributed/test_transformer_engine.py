@@ -14,7 +14,7 @@ from megatron.core.transformer import transformer_block
 
 from megatron_ext.model import te
 from megatron_ext.model.gpt import GPT as Chunk
-from megatron_ext.model.norm import Norm
+from megatron_ext.backends.local.norm import Norm
 from megatron_ext.runtime import device
 from tests.distributed.comparison import assert_equals_one_process
 from tests.harness import GPT, LLAMA, UNTIED, assert_same_run, layout, one_process, train

@@ -20,11 +20,11 @@ from megatron_ext.config.schema import Config
 from megatron_ext.job import prepare
 from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.model import dispatch
-from megatron_ext.model.experts import ExpertsModule
+from megatron_ext.nn.feed_forward.experts import ExpertsModule
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.launcher import launch
 from megatron_ext.runtime.ranks import Ranks
-from megatron_ext.runtime.world import World, join
+from megatron_ext.parallel.world import World, join
 from megatron_ext.training import trainer
 from megatron_ext.training.loop import Run
 from tests.dry_run import trace
@@ -193,7 +193,7 @@ def rehearse_alone(flags, number, size, steps=2, before=None, look=None):
             devices.configure(job.config)
             store = _AbsentPeers()
             with join(job.config, ranks, devices.select(job.config, ranks), store) as world:
-                run = Run(job, world, Reporter(job.config, leads=False))
+                run = Run(job, world, Reporter(job.config, is_rank_zero=False))
                 run.start()
                 for _ in range(steps):
                     run.iterate()

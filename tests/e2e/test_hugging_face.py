@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from megatron_ext.architecture import EMBEDDING, OUTPUT
 from megatron_ext.hf import exporting
 from megatron_ext.job import prepare
-from megatron_ext.model.inputs import microbatches
+from megatron_ext.nn.inputs import microbatches
 from megatron_ext.training.persistence.restore import restore
 from tests.harness import GPT, LLAMA, UNTIED, argv_of, batches, command, data_command, layout, on_ranks, train
 

@@ -12,7 +12,7 @@ import torch
 from megatron_ext.architecture import EMBEDDING, OUTPUT
 from megatron_ext.data.loader import make_rows
 from megatron_ext.hf.families import FAMILIES
-from megatron_ext.model.inputs import microbatches
+from megatron_ext.nn.inputs import microbatches
 from megatron_ext.tokenizer import conversion
 from megatron_ext.training.persistence.restore import restore
 from tests import families as f

@@ -154,7 +154,7 @@ def test_a_token_file_that_is_replaced_ends_the_run_after_a_save(tmp_path, split
         real = Trainer.update
 
         def update(self, measures, number, *rates):
-            if number == 3 and self.world.leads:
+            if number == 3 and self.world.is_rank_zero:
                 write_tokens(tmp_path / split, [tokens[::-1]])
             real(self, measures, number, *rates)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 _BUCKETS = "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup"
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"
-_FUSED = "megatron_ext.model.attention:_attend_fused"
+_FUSED = "megatron_ext.backends.local.attention:_attend_fused"
 
 
 @dataclass(frozen=True)
@@ -28,22 +28,22 @@ class Fault:
 
 # A wait is left out.
 SNAPSHOT = Fault("megatron_ext.training.persistence.saver:Saver.save", "devices.synchronize(self._world.device)")
-TP_TRANSFER = Fault("megatron_ext.model.overlap:_wait", "transfer.wait()")
+TP_TRANSFER = Fault("megatron_ext.backends.local.overlap:_wait", "transfer.wait()")
 GRADIENT_SUM = Fault(f"{_BUCKETS}.finish_grad_sync", "self.grad_reduce_handle.wait()")
 WEIGHT_GATHER = Fault(f"{_BUCKETS}.finish_param_sync", "self.param_gather_handle.wait()")
 OFFLOAD_COPY = Fault(f"{_FSDP}.finalize_backward", "fsdp_param.grad_offload_event.synchronize()")
 BUFFER_REUSE = Fault(f"{_FSDP}._wait_all_gather_streams_on_event", ".wait_event(event)", "")
 
 # A value is wrong, in code that only a GPU runs.
-OVERWRITTEN_GRADIENT = Fault("megatron_ext.model.accumulation:add_matmul", "out=buffer", "out=buffer, beta=0")
-IDLE_EXPERTS = Fault("megatron_ext.model.grouped_matmul:_backward._init_fn", "devices.is_gpu(x.device)", "False")
-FP8_SCALE = Fault("megatron_ext.model.operand:matmul", "a.scale, b.scale, out_dtype", "a.scale, a.scale, out_dtype")
+OVERWRITTEN_GRADIENT = Fault("megatron_ext.parallel.zero.accumulation:add_matmul", "out=buffer", "out=buffer, beta=0")
+IDLE_EXPERTS = Fault("megatron_ext.backends.local.grouped_matmul:_backward._init_fn", "devices.is_gpu(x.device)", "False")
+FP8_SCALE = Fault("megatron_ext.backends.local.operand:matmul", "a.scale, b.scale, out_dtype", "a.scale, a.scale, out_dtype")
 PADDED_SCALE = Fault(_FUSED, "scale = scale or channels**-0.5")
 # As large as the last, for heads of any width.
 ATTENTION_SCALE = Fault(_FUSED, "channels**-0.5", "(1.2 * channels) ** -0.5")
 GROUP_ORDER = Fault(_FUSED, "repeat_interleave(heads_per_group, dim=1)", "repeat(1, heads_per_group, 1, 1)")
 FIRST_SAMPLES_MASK = Fault(
-    "megatron_ext.model.attention:causal_mask",
+    "megatron_ext.backends.local.attention:causal_mask",
     "(visible, samples,",
     "(lambda sample, head, q, k: visible(0 * sample, head, q, k), samples,",
 )

@@ -19,7 +19,7 @@ from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import FLAGS, Batch
 from megatron_ext.job import prepare
-from megatron_ext.model.gpt import core_config
+from megatron_ext.mcore.config import core_config
 from tests.harness import GPT, LLAMA, OTHER_TOKENIZER, ROOT, argv_of, layout, refusal
 
 

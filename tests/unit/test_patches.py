@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import schedules
 
-from megatron_ext.runtime import patches
+from megatron_ext.mcore import patches
 from tests.harness import GPT, layout, on_ranks, train
 
 

@@ -13,7 +13,7 @@ from megatron_ext import validation
 from megatron_ext.config.layout import stage_layers
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
-from megatron_ext.model.gpt import core_config
+from megatron_ext.mcore.config import core_config
 from megatron_ext.planner import hardware, report, search, shrink, timing
 from tests.harness import GPT, LLAMA, ROOT, UNTIED, argv_of, command
 

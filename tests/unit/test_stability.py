@@ -13,7 +13,7 @@ from megatron_ext.config.schema import Model
 from megatron_ext.data import order
 from megatron_ext.data.blend import Blend
 from megatron_ext.data.token_file import TokenFile
-from megatron_ext.model.initialize import draw
+from megatron_ext.nn.initialize import draw
 from tests.harness import write_tokens
 
 

@@ -33,10 +33,10 @@ def drift(trainer: Trainer) -> dict[str, float]:
     world, own = trainer.world, _own_sums(trainer)
     ranks = [own] * world.size
     if world.size > 1:
-        dist.gather_object(own, ranks if world.leads else None, dst=0, group=world.host)
+        dist.gather_object(own, ranks if world.is_rank_zero else None, dst=0, group=world.groups.host)
     first: Sums = {}
     found: dict[str, float] = defaultdict(float)
-    for sums in ranks if world.leads else ():
+    for sums in ranks if world.is_rank_zero else ():
         for key, values in sums.items():
             if (difference := float(np.linalg.norm(values - first.setdefault(key, values)))) > 0:
                 found[key[0]] = max(found[key[0]], difference)

@@ -35,7 +35,7 @@ def save_if_due(trainer: Trainer, iteration: int, unscale: float, reporter: Repo
     except OSError as failure:
         result = describe_os_error(failure)
     results, drift = world.gather(result), copies.drift(trainer)
-    if not world.leads:
+    if not world.is_rank_zero:
         return
     error = next((result for result in results if isinstance(result, str)), None)
     try:

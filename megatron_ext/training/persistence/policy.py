@@ -35,16 +35,16 @@ class Checkpoints:
 
     def begin(self) -> Progress:
         start, folder = self._job.start, self._folder
-        self.run_id = self._world.broadcast(self._claim() if self._world.leads else None)
-        is_unmarked = self._world.broadcast(self._world.leads and not self._keep_branch_point())
+        self.run_id = self._world.broadcast(self._claim() if self._world.is_rank_zero else None)
+        is_unmarked = self._world.broadcast(self._world.is_rank_zero and not self._keep_branch_point())
         restored = restore(self._trainer, start, self._reporter.say)
         self.origin, self.saved_iteration = restored.path, restored.progress.iteration
         if folder:
             # Only now, since a branch stays with its first checkpoint, which might have proved damaged.
-            if start.way is Way.BRANCH and start.parent and self._world.leads:
+            if start.way is Way.BRANCH and start.parent and self._world.is_rank_zero:
                 folder.set_parent(start.parent)
             carried: dict[str, bytes] = {}
-            if self._world.leads and restored.manifest and restored.path:
+            if self._world.is_rank_zero and restored.manifest and restored.path:
                 carried = restored.manifest.carried_files(restored.path)
                 if restored.manifest.tokenizer["size"] != self._job.tokenizer.size:
                     carried = without_vocabulary(carried)
@@ -56,7 +56,7 @@ class Checkpoints:
             if is_unmarked:
                 self._save(restored.progress, retention.reason_for(self._flags, is_milestone=False))
         self._saved_at = time.monotonic()
-        if self._world.leads:
+        if self._world.is_rank_zero:
             requeue.report("running", self.saved_iteration)
         return restored.progress
 
@@ -91,7 +91,7 @@ class Checkpoints:
     def _rewind(self, folder: Folder, restored: Restored) -> None:
         """Make the checkpoint that was loaded the latest."""
         self._world.gather(None)
-        for moved in folder.rewind(restored.progress.iteration, restored.damaged) if self._world.leads else ():
+        for moved in folder.rewind(restored.progress.iteration, restored.damaged) if self._world.is_rank_zero else ():
             self._reporter.say(f"set aside as {moved}")
         if self._saver:
             self._saver.iteration = restored.progress.iteration
@@ -134,7 +134,7 @@ class Checkpoints:
         if not (self._saver and self._folder):
             return None
         self._saver.wait()
-        return self._world.broadcast(self._find_rollback(self._folder, troubled) if self._world.leads else None)
+        return self._world.broadcast(self._find_rollback(self._folder, troubled) if self._world.is_rank_zero else None)
 
     def _find_rollback(self, folder: Folder, troubled: Progress) -> Start | None:
         own = replace(open_start("--save", str(folder.path)), way=Way.RESUME) if folder.iterations() else Start()

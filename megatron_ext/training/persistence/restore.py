@@ -43,7 +43,7 @@ def restore(trainer: Trainer, start: Start, say: Callable[[str], None]) -> Resto
             say(f"note: {note}")
     else:
         trainer.initialize()
-    trainer.weights.publish()
+    trainer.weights.sync_parameters()
     if not with_optimizer:
         progress.updates = 0
     progress.loss_scale = starting_scale(config.precision, progress.loss_scale)

@@ -105,7 +105,7 @@ class Saver:
             manifest = replace(self._manifest, files=manifest.files, has_optimizer=True, tokenizer=manifest.tokenizer)
         manifest = replace(manifest, progress=asdict(progress), kept=kept)
         try:
-            if self._world.leads:
+            if self._world.is_rank_zero:
                 write_atomically(path / manifests.FILE, manifest.dumps())
         except OSError as failure:
             error = describe_os_error(failure)
@@ -149,8 +149,8 @@ class Saver:
             result = describe_os_error(error)
         results, outcome = [result] * self._world.size, [None]
         if self._group:
-            dist.gather_object(result, results if self._world.leads else None, dst=0, group=self._group)
-        if self._world.leads:
+            dist.gather_object(result, results if self._world.is_rank_zero else None, dst=0, group=self._group)
+        if self._world.is_rank_zero:
             outcome = [self._commit(results, manifest, iteration, started)]  # type: ignore[list-item]
         if self._group:
             dist.broadcast_object_list(outcome, src=0, group=self._group)

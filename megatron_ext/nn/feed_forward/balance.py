@@ -15,7 +15,7 @@ from megatron_ext.architecture.context import own_runs
 from megatron_ext.architecture.terms import FULLEST_EXPERT, IDLE_EXPERTS, router_terms
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config.schema import Config
-from megatron_ext.model.router import RouterState
+from megatron_ext.nn.feed_forward.router import RouterState
 from megatron_ext.runtime.device import HOST
 
 # The last update's load is kept with the optimizer's state: it is no part of the model.

@@ -9,12 +9,12 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor, nn
 
-from megatron_ext.architecture.activations import activation_of
-from megatron_ext.architecture.attention import HEAD_ALIGNMENT, repeats_keys
+from megatron_ext.architecture.feed_forward.activations import activation_of
+from megatron_ext.architecture.mixers.attention import HEAD_ALIGNMENT, repeats_keys
 from megatron_ext.architecture.usage import BYTES
 from megatron_ext.config.patterns import marked_layers
 from megatron_ext.config.schema import Config
-from megatron_ext.model.attention import attend, attend_apart
+from megatron_ext.backends.local.attention import attend, attend_apart
 
 
 def core_settings(config: Config) -> dict[str, Any]:

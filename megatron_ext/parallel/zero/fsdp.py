@@ -16,12 +16,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from megatron_ext.config.schema import Config
 from megatron_ext.model.gpt import GPT
-from megatron_ext.model.placement import Placement, placements
+from megatron_ext.parallel.placement import Placement, placements
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.meeting import group_timeout
-from megatron_ext.runtime.world import World
-from megatron_ext.zero.interface import DataParallel, Shard, Sharing, if_several
-from megatron_ext.zero.ownership import Holders
+from megatron_ext.parallel.world import World
+from megatron_ext.parallel.zero.interface import DataParallel, Shard, Sharing, if_several
+from megatron_ext.parallel.zero.ownership import Holders
 
 
 def _mesh(
@@ -57,14 +57,14 @@ class FSDP(DataParallel):
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         self._drops = config.memory.zero_stage == 3
         self._options: dict[str, Any] = {
-            "mesh": _mesh(config, world, world.dp, config.grid.sharing_weights, config.shard_size),
+            "mesh": _mesh(config, world, world.groups.dp, config.grid.sharing_weights, config.shard_size),
             "mp_policy": MixedPrecisionPolicy(
                 dtype, dtype if config.precision.grad_reduce_in_bf16 else torch.float32, cast_forward_inputs=False
             ),
             "offload_policy": CPUOffloadPolicy(devices.is_gpu(world.device)) if offload else OffloadPolicy(),
         }
         if config.model.num_experts:
-            mesh = _mesh(config, world, world.expert_dp, config.grid.sharing_experts, config.expert_shard_size)
+            mesh = _mesh(config, world, world.groups.expert_dp, config.grid.sharing_experts, config.expert_shard_size)
             self._expert_options: dict[str, Any] = self._options | {"mesh": mesh}
         self.modules, self.shards = list(chunks), []
         self._units: list[Any] = []
@@ -143,7 +143,7 @@ class FSDP(DataParallel):
     def gradients(self) -> list[Tensor]:
         return [parameter.grad.to_local().view(-1) for parameter in self._owners]
 
-    def publish(self) -> None:
+    def sync_parameters(self) -> None:
         for unit in self._units:
             unit.reshard()
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from megatron_ext.config.schema import Config
 from megatron_ext.model.gpt import GPT
-from megatron_ext.model.placement import Placement, placements
-from megatron_ext.runtime import patches
-from megatron_ext.runtime.world import World
-from megatron_ext.zero.buckets import Buckets
-from megatron_ext.zero.interface import DataParallel, Shard, Sharing, if_several
+from megatron_ext.parallel.placement import Placement, placements
+from megatron_ext.mcore import patches
+from megatron_ext.parallel.world import World
+from megatron_ext.mcore.buffers import Buckets
+from megatron_ext.parallel.zero.interface import DataParallel, Shard, Sharing, if_several
 
 
 class DDP(DataParallel):
@@ -24,7 +24,7 @@ class DDP(DataParallel):
 
     def __init__(self, chunks: list[GPT], config: Config, world: World) -> None:
         parallel = config.parallel
-        self._groups = {False: world.dp, True: world.expert_dp}
+        self._groups = {False: world.groups.dp, True: world.groups.expert_dp}
         self._sharded = config.memory.zero_stage == 1
         self._overlap_gather = self._sharded and parallel.overlap_param_gather
         self._settings = DistributedDataParallelConfig(
@@ -85,7 +85,7 @@ class DDP(DataParallel):
 
         Its own step is not used: it loops over the weights in Python, and waits for the GPU several times.
         """
-        kinds = ((False, "buffers", world.dp), (True, "expert_parallel_buffers", world.expert_dp))
+        kinds = ((False, "buffers", world.groups.dp), (True, "expert_parallel_buffers", world.groups.expert_dp))
         for of_experts, buffers, group in kinds:
             if parameters := [p for p, place in self._placed.items() if place.of_experts == of_experts]:
                 yield from self._shares(parameters, buffers, group)
@@ -139,7 +139,7 @@ class DDP(DataParallel):
             chunk.finish_grad_sync()
         return self._gradients
 
-    def publish(self) -> None:
+    def sync_parameters(self) -> None:
         if self._rounded:
             torch._foreach_copy_(self._rounded, self._masters)
         for chunk in self._chunks if self._sharded else ():

@@ -8,7 +8,7 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import mappings
 from torch import Tensor
 
-from megatron_ext.model.operators import operator
+from megatron_ext.parallel.operators import operator
 
 
 def tp_size() -> int:

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from megatron_ext.architecture.usage import overlap_pieces
 from megatron_ext.model import accumulation
-from megatron_ext.model.collectives import sendable, tp_size
-from megatron_ext.model.operand import Operand, matmul
-from megatron_ext.model.operators import operator
+from megatron_ext.parallel.collectives import sendable, tp_size
+from megatron_ext.backends.local.operand import Operand, matmul
+from megatron_ext.parallel.operators import operator
 
 
 def _group() -> dist.ProcessGroup:

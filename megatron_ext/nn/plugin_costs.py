@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_ext.architecture import Block, Part, Usage, architecture_of
-from megatron_ext.architecture.attention import keys_seen
+from megatron_ext.architecture.mixers.attention import keys_seen
 from megatron_ext.config.schema import Config, Parallel, Precision
-from megatron_ext.model.linear import Linear
+from megatron_ext.backends.local.linear import Linear
 from megatron_ext.model.parts import PluginModule
 
 # Of the whole block's cost. It is less than the planner's own error in speed, and twice its margin of memory.

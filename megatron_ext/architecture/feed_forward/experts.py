@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megatron_ext.architecture.mlp import MLP
+from megatron_ext.architecture.feed_forward.mlp import MLP
 from megatron_ext.architecture.part import Part
 from megatron_ext.architecture.usage import Usage
 from megatron_ext.architecture.weight import Init, Role, Split, Weight

@@ -17,13 +17,13 @@ from torch.utils.checkpoint import checkpoint
 from megatron_ext.architecture import MLP, Attention, Experts, LatentAttention, Norm, Part, architecture_of
 from megatron_ext.architecture.block import ATTENTION, FEED_FORWARD
 from megatron_ext.config.schema import Config
-from megatron_ext.model.attention import Mask, Rope, attend, attend_apart, rotate
-from megatron_ext.model.context import context_of
-from megatron_ext.model.experts import ExpertsModule
+from megatron_ext.backends.local.attention import Mask, Rope, attend, attend_apart, rotate
+from megatron_ext.parallel.context import context_of
+from megatron_ext.nn.feed_forward.experts import ExpertsModule
 from megatron_ext.model.latent_attention import LatentAttentionModule
-from megatron_ext.model.norm import PartNorm
+from megatron_ext.backends.local.norm import PartNorm
 from megatron_ext.model.parts import AttentionModule, MLPModule, PluginModule
-from megatron_ext.model.router import RouterState
+from megatron_ext.nn.feed_forward.router import RouterState
 
 _MODULES: dict[type, Any] = {
     Attention: AttentionModule,

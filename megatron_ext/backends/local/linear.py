@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from megatron_ext.architecture import Split, Weight
 from megatron_ext.config.schema import Config
 from megatron_ext.model import overlap
-from megatron_ext.model.collectives import gather_tokens, max_over_ranks, sum_partials
-from megatron_ext.model.operand import FP8_TYPES, Operand, matmul, rounded, scale_for
+from megatron_ext.parallel.collectives import gather_tokens, max_over_ranks, sum_partials
+from megatron_ext.backends.local.operand import FP8_TYPES, Operand, matmul, rounded, scale_for
 
 
 class Form(NamedTuple):

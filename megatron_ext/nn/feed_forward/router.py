@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_ext.architecture.experts import Router
+from megatron_ext.architecture.feed_forward.experts import Router
 from megatron_ext.architecture.terms import GLOBAL_BALANCE, ROUTER_Z, SEQUENCE_BALANCE, router_terms
 from megatron_ext.config.schema import Config
-from megatron_ext.model.collectives import sum_over_sample
+from megatron_ext.parallel.collectives import sum_over_sample
 
 # Two scores this close may swap places on another layout, even in fp32.
 NEAR_TIE = 1e-5

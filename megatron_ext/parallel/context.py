@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_ext.architecture.context import gathers_keys, own_runs
 from megatron_ext.config.schema import Config
-from megatron_ext.model.attention import Mask, causal_mask
+from megatron_ext.backends.local.attention import Mask, causal_mask
 from megatron_ext.runtime import device as devices
 
 # Attention on one rank, over queries, keys and values, with a mask.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_ext.architecture.activations import Activation
+from megatron_ext.architecture.feed_forward.activations import Activation
 from megatron_ext.architecture.part import Part
 from megatron_ext.architecture.usage import Usage
 from megatron_ext.architecture.weight import Split, Weight, linear

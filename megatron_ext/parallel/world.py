@@ -13,7 +13,7 @@ from megatron.core import parallel_state
 from megatron_ext.config.grid import Coordinates, Grid
 from megatron_ext.config.schema import Config
 from megatron_ext.runtime import device as devices
-from megatron_ext.runtime import patches
+from megatron_ext.mcore import patches
 from megatron_ext.runtime.meeting import group_timeout
 from megatron_ext.runtime.ranks import Ranks
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from megatron_ext.architecture.attention import HEAD_ALIGNMENT, repeats_keys
+from megatron_ext.architecture.mixers.attention import HEAD_ALIGNMENT, repeats_keys
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.runtime import device as devices
 

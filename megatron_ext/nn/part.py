@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron_ext.architecture import MLP, Attention, Part, Role
 from megatron_ext.config.schema import Config
-from megatron_ext.model.collectives import gather_channels
-from megatron_ext.model.linear import Linear
-from megatron_ext.model.norm import PartNorm
+from megatron_ext.parallel.collectives import gather_channels
+from megatron_ext.backends.local.linear import Linear
+from megatron_ext.backends.local.norm import PartNorm
 
 # Causal attention over queries, keys and values of [tokens, 1, heads, channels], with the layer's RoPE and mask.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -6,7 +6,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from megatron_ext import architecture
-from megatron_ext.model.collectives import sum_for_all
+from megatron_ext.parallel.collectives import sum_for_all
 
 
 class PartNorm(nn.Module):

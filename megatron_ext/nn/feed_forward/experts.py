@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from megatron_ext.architecture import Experts
 from megatron_ext.config.schema import Config
 from megatron_ext.model import dispatch
-from megatron_ext.model.grouped_matmul import grouped_matmul
+from megatron_ext.backends.local.grouped_matmul import grouped_matmul
 from megatron_ext.model.parts import MLPModule, PartModule, activate
-from megatron_ext.model.router import RouterState, Routes, Routing
+from megatron_ext.nn.feed_forward.router import RouterState, Routes, Routing
 
 
 class GroupedLinear(nn.Module):

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from megatron_ext.architecture import LatentAttention
 from megatron_ext.config.schema import Config
-from megatron_ext.model.collectives import copy_for_all, gather_tokens
-from megatron_ext.model.linear import Linear
-from megatron_ext.model.norm import PartNorm
+from megatron_ext.parallel.collectives import copy_for_all, gather_tokens
+from megatron_ext.backends.local.linear import Linear
+from megatron_ext.backends.local.norm import PartNorm
 from megatron_ext.model.parts import Attend, PartModule
 
 

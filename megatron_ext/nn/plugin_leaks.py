@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_ext.architecture import Part, architecture_of
 from megatron_ext.config.schema import Config, Parallel, Precision
-from megatron_ext.model.attention import attend, causal_mask
+from megatron_ext.backends.local.attention import attend, causal_mask
 from megatron_ext.model.parts import PluginModule
 from megatron_ext.runtime.device import HOST
 

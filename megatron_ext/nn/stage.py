@@ -14,19 +14,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megatron_ext.architecture import architecture_of
-from megatron_ext.architecture.activations import activation_of
+from megatron_ext.architecture.feed_forward.activations import activation_of
 from megatron_ext.architecture.terms import loss_terms
 from megatron_ext.config.schema import Config, Parallel
 from megatron_ext.model import accumulation, te
-from megatron_ext.model.attention import Mask, Rope
-from megatron_ext.model.balance import Balance
-from megatron_ext.model.context import context_of
-from megatron_ext.model.head import Head
-from megatron_ext.model.inputs import Microbatch
+from megatron_ext.backends.local.attention import Mask, Rope
+from megatron_ext.nn.feed_forward.balance import Balance
+from megatron_ext.parallel.context import context_of
+from megatron_ext.nn.head import Head
+from megatron_ext.nn.inputs import Microbatch
 from megatron_ext.model.layer import Layer, layer_spec
-from megatron_ext.model.linear import Linear
-from megatron_ext.model.norm import Norm
-from megatron_ext.model.rope import tables
+from megatron_ext.backends.local.linear import Linear
+from megatron_ext.backends.local.norm import Norm
+from megatron_ext.nn.rope import tables
 from megatron_ext.model.tally import Tally
 from megatron_ext.runtime import device as devices
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from megatron_ext.architecture.attention import keys_seen
+from megatron_ext.architecture.mixers.attention import keys_seen
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.part import Part
 from megatron_ext.architecture.rope import Rope

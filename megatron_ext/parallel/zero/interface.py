@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron_ext.checkpoint.pieces import Piece
-from megatron_ext.model.placement import Placement
+from megatron_ext.parallel.placement import Placement
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,7 @@ class DataParallel(ABC):
         """After the backward passes: each shard's gradient, summed over the data-parallel ranks."""
 
     @abstractmethod
-    def publish(self) -> None:
+    def sync_parameters(self) -> None:
         """Have the next forward pass use the shards' current values."""
 
     @abstractmethod
