@@ -15,6 +15,7 @@ from megatron_ext.checkpoint.start import open_start
 from megatron_ext.common import text
 from megatron_ext.config.parse import to_argv
 from megatron_ext.job import prepare
+from megatron_ext.mcore.loading import import_megatron
 from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.ranks import Ranks
@@ -30,9 +31,9 @@ def seconds(action: Callable[..., Any], *arguments: Any) -> float:
 
 def measure(folder: str, rounds: int) -> dict[str, list[float]]:
     job, ranks = prepare(to_argv(MODEL | {"save": folder, "keep_checkpoints": 1})), Ranks()
-    devices.import_megatron(devices.uses_gpus(job.config))
-    from megatron_ext.runtime.meeting import connect
+    import_megatron(devices.uses_gpus(job.config))
     from megatron_ext.parallel.world import join
+    from megatron_ext.runtime.meeting import connect
     from megatron_ext.training.persistence.restore import restore
     from megatron_ext.training.persistence.saver import Saver
     from megatron_ext.training.trainer import Trainer

@@ -9,7 +9,7 @@ from benchmarks import contenders, shapes
 from benchmarks.speed import step_memory
 from benchmarks.turns import Contender, Step, race, ratio
 from megatron_ext.common.text import table
-from megatron_ext.runtime import device as devices
+from megatron_ext.mcore.loading import import_megatron
 
 MODEL = shapes.shape(4, 384, 8, 4096, 1024, 1) | shapes.LLAMA | {"num_query_groups": 2, "distributed_backend": "gloo"}
 FORMS = ("a2a", "allgather")
@@ -31,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    devices.import_megatron(on_gpu=False)
+    import_megatron(on_gpu=False)
     four = {"one": Contender(contenders.ours, MODEL)} | {
         form: Contender(contenders.ours, _cut(4, form)) for form in FORMS
     }

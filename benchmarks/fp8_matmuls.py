@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_ext.runtime import device as devices
+from megatron_ext.mcore.loading import import_megatron
 
 # Rounding to bf16 gives 1.7e-3, and TP rounds each rank's share before it adds them.
 TOLERANCE = 5e-3
@@ -62,7 +62,7 @@ def errors(products: Products, reference: Products) -> dict[str, float]:
 
 def ours(x: Tensor, weight: Tensor, grad: Tensor) -> Products:
     """Compiled, as in a block."""
-    devices.import_megatron(on_gpu=True)
+    import_megatron(on_gpu=True)
     from megatron_ext.backends.local.linear import Form, linear
 
     form = Form(ranks=1, splits_inputs=False, sequence_parallel=False, fp8="hybrid")

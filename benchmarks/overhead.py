@@ -18,6 +18,7 @@ from benchmarks import shapes
 from megatron_ext.config.parse import to_argv
 from megatron_ext.faults.watchdog import Watchdog
 from megatron_ext.job import prepare
+from megatron_ext.mcore.loading import import_megatron
 from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.ranks import Ranks
@@ -39,9 +40,9 @@ def measure(folder: str) -> tuple[float, float]:
         "wandb_save_dir": folder,
     }
     job, ranks, model_seconds = prepare(to_argv(MODEL | logs)), Ranks(), [0.0]
-    devices.import_megatron(on_gpu=False)
-    from megatron_ext.runtime.meeting import connect
+    import_megatron(on_gpu=False)
     from megatron_ext.parallel.world import join
+    from megatron_ext.runtime.meeting import connect
     from megatron_ext.training.loop import Run
 
     def counted(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ from benchmarks.turns import Contender, race, ratio
 from megatron_ext.common import text
 from megatron_ext.config.parse import to_argv
 from megatron_ext.job import prepare
+from megatron_ext.mcore.loading import import_megatron
 from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.ranks import Ranks
@@ -65,7 +66,7 @@ def _rank_zero(size: int, pipe: Any) -> None:
 
 def ranks() -> None:
     started = time.perf_counter()
-    devices.import_megatron(on_gpu=False)
+    import_megatron(on_gpu=False)
     import megatron_ext.training.loop  # noqa: F401
 
     imports, times = time.perf_counter() - started, dict[int, list[tuple[float, float]]]()

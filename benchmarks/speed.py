@@ -10,6 +10,7 @@ import torch
 from benchmarks import contenders, parallel_peers, shapes
 from benchmarks.turns import Contender, Step, race, ratio
 from megatron_ext.common import text
+from megatron_ext.mcore.loading import import_megatron
 from megatron_ext.runtime import device as devices
 
 
@@ -109,7 +110,7 @@ def main() -> None:
     if unknown := set(options.tables) - {*known, "experts", "two-ranks", "ep"}:
         parser.error(f"no table {unknown.pop()}")
     if not on_gpu:
-        devices.import_megatron(on_gpu)
+        import_megatron(on_gpu)
     print("Ratios are the median over the rounds, with the quartiles. On a CPU each rank has one core.\n")
     for name in options.tables or [*known, "experts", *["two-ranks", "ep"] * (torch.cuda.device_count() != 1)]:
         routed = shapes.GPU_EXPERTS if on_gpu else shapes.CPU_EXPERTS

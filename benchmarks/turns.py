@@ -17,6 +17,7 @@ import torch
 from benchmarks.shapes import Flags
 from megatron_ext.config.parse import to_argv
 from megatron_ext.job import Job, prepare
+from megatron_ext.mcore.loading import import_megatron
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.launcher import die_with_parent
 from megatron_ext.runtime.ranks import Ranks
@@ -44,9 +45,9 @@ def _serve(contender: Contender, ranks: Ranks, slot: int, server: socket.socket,
     torch.set_num_threads(1)
     job = prepare(to_argv(contender.flags))
     devices.configure(job.config)
-    devices.import_megatron(on_gpu := devices.uses_gpus(job.config))
-    from megatron_ext.runtime.meeting import connect
+    import_megatron(on_gpu := devices.uses_gpus(job.config))
     from megatron_ext.parallel.world import join
+    from megatron_ext.runtime.meeting import connect
 
     if not on_gpu:
         cores = sorted(os.sched_getaffinity(0))

@@ -21,10 +21,10 @@ from megatron_ext.data.loader import load
 from megatron_ext.data.sampler import Position, Sampler
 from megatron_ext.job import prepare
 from megatron_ext.metrics import records
+from megatron_ext.parallel.world import join
 from megatron_ext.runtime import device
 from megatron_ext.runtime.launcher import launch
 from megatron_ext.runtime.meeting import connect
-from megatron_ext.parallel.world import join
 from megatron_ext.training.persistence import gradients
 from megatron_ext.training.trainer import Trainer
 from tests.once import once

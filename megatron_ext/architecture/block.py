@@ -1,10 +1,10 @@
-"""One layer: attention and a feed-forward part, each a branch of the residual stream, with their norms."""
+"""One layer: one or two branches of the residual stream, each a part with its norms."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-from megatron_ext.architecture.mixers.attention import keys_seen
 from megatron_ext.architecture.feed_forward.experts import Experts
+from megatron_ext.architecture.mixers.attention import keys_seen
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.part import Part
 from megatron_ext.architecture.usage import Usage
@@ -16,9 +16,22 @@ FEED_FORWARD = ("pre_mlp_layernorm", "mlp", "post_mlp_layernorm")
 
 
 @dataclass(frozen=True)
+class Branch:
+    """A part that adds to the residual stream. `parts` has it and its norms, by name, in the order in which they run."""
+
+    name: str
+    parts: dict[str, Part]
+
+    @property
+    def part(self) -> Part:
+        return self.parts[self.name]
+
+
+@dataclass(frozen=True)
 class Block:
-    attention: Part
-    feed_forward: Part
+    # One of the two may be None.
+    attention: Part | None
+    feed_forward: Part | None
     norm: Norm
     norms_inputs: bool = True
     norms_outputs: bool = False
@@ -26,23 +39,34 @@ class Block:
     parallel: bool = False
 
     @cached_property
-    def parts(self) -> dict[str, Part]:
-        """By their names in the layer, in the order in which they run."""
-        parts: dict[str, Part] = {}
+    def branches(self) -> list[Branch]:
+        branches = []
         for (before, name, after), part in ((ATTENTION, self.attention), (FEED_FORWARD, self.feed_forward)):
-            if self.norms_inputs:
-                parts[before] = self.norm
-            parts[name] = part
-            if self.norms_outputs:
-                parts[after] = self.norm
-        return parts
+            if part is not None:
+                steps = (
+                    [(before, self.norm)] * self.norms_inputs
+                    + [(name, part)]
+                    + [(after, self.norm)] * self.norms_outputs
+                )
+                branches.append(Branch(name, dict(steps)))
+        return branches
+
+    @cached_property
+    def parts(self) -> dict[str, Part]:
+        """Of all branches, norms included."""
+        return {name: part for branch in self.branches for name, part in branch.parts.items()}
+
+    @property
+    def mixer(self) -> Part:
+        """The part whose RoPE, window and scale `attend` has."""
+        return self.branches[0].part
 
     @cached_property
     def weights(self) -> list[Weight]:
         fused = {
             before: f"{name}.{self.parts[name].norm_key}"
             for before, name, _ in (ATTENTION, FEED_FORWARD)
-            if self.parts[name].norm_key
+            if name in self.parts and self.parts[name].norm_key
         }
         return [w.under(name, fused.get(name, "")) for name, part in self.parts.items() for w in part.weights()]
 
@@ -57,28 +81,32 @@ class Block:
 
     @property
     def experts(self) -> Experts | None:
-        return self.feed_forward if isinstance(self.feed_forward, Experts) else None
+        part = self.feed_forward and self.feed_forward.unwrapped
+        return part if isinstance(part, Experts) else None
 
     @cached_property
     def matmul_parameters(self) -> int:
-        return self.attention.matmul_parameters + self.feed_forward.matmul_parameters
+        return sum(branch.part.matmul_parameters for branch in self.branches)
 
     @cached_property
     def inner_widths(self) -> tuple[int, int]:
-        return self.attention.inner_width, self.feed_forward.inner_width
+        attention, feed_forward = (part.inner_width if part else 0 for part in (self.attention, self.feed_forward))
+        return attention, feed_forward
 
     def mixing_flops(self, seq_length: int) -> float:
-        attention = self.attention
-        if type(attention).mixing_flops is Part.mixing_flops:
-            flops = 4 * keys_seen(seq_length, attention.window) * attention.attended_width
-        else:
-            flops = attention.mixing_flops(seq_length)
-        return flops + self.feed_forward.mixing_flops(seq_length)
+        return sum(self.mixing_flops_of(branch.part, seq_length) for branch in self.branches)
+
+    def mixing_flops_of(self, part: Part, seq_length: int) -> float:
+        """An `attention` that does not state them is taken to attend once."""
+        flops = part.mixing_flops(seq_length)
+        if part is self.attention and type(part.unwrapped).mixing_flops is Part.mixing_flops:
+            flops += 4 * keys_seen(seq_length, part.window) * part.attended_width
+        return flops
 
     def saved_bytes(self, usage: Usage) -> float:
         """What one rank keeps of one token for the backward pass."""
         if usage not in self._saved_bytes:
-            parts = self.attention.saved_bytes(usage) + self.feed_forward.saved_bytes(usage) + self._kept_for_cp(usage)
+            parts = sum(branch.part.saved_bytes(usage) for branch in self.branches) + self._kept_for_cp(usage)
             self._saved_bytes[usage] = parts + self._residuals_kept(usage) * usage.residual_bytes
         return self._saved_bytes[usage]
 
@@ -89,19 +117,17 @@ class Block:
 
     def _kept_for_cp(self, usage: Usage) -> float:
         """A second copy of attention's output, and the other ranks' keys and values, unless the part counts them."""
-        if usage.cp == 1 or type(self.attention).saved_bytes is not Part.saved_bytes:
+        if usage.cp == 1 or not self.attention or type(self.attention.unwrapped).saved_bytes is not Part.saved_bytes:
             return 0
         queries, keys_and_values = self.attention.attended_widths(usage)
         return usage.width * (queries + (keys_and_values * (usage.cp - 1) if usage.gathers_keys else 0))
 
     def _residuals_kept(self, usage: Usage) -> float:
         """Each part keeps its input, and so does each norm."""
-        norms = 2 * (self.norms_inputs, self.norms_outputs).count(True)
-        kept = 2 + norms * self.norm.copies_kept(usage)
-        if self.parallel:
-            kept -= 1
-        if usage.fp8:  # the parts' inputs take one byte
-            kept -= 2 * (1 - 1 / usage.width)
+        norm, norms = self.norm.unwrapped, (self.norms_inputs, self.norms_outputs).count(True)
+        kept = 1 + norms * (norm.copies_kept(usage) if isinstance(norm, Norm) else 1)
+        if usage.fp8:  # a part's input takes one byte
+            kept -= 1 - 1 / usage.width
         if usage.hidden_dropout:
-            kept += 2 * (1 / usage.width if usage.on_gpu or usage.compiled else 1)
-        return kept
+            kept += 1 / usage.width if usage.on_gpu or usage.compiled else 1
+        return len(self.branches) * kept - (len(self.branches) - 1) * self.parallel

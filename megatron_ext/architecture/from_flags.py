@@ -5,12 +5,12 @@ import math
 from dataclasses import replace
 from types import SimpleNamespace
 
-from megatron_ext.architecture.feed_forward.activations import activation_of
-from megatron_ext.architecture.mixers.attention import Attention
 from megatron_ext.architecture.block import Block
+from megatron_ext.architecture.feed_forward.activations import activation_of
 from megatron_ext.architecture.feed_forward.experts import Experts, Groups, Router
-from megatron_ext.architecture.mixers.latent_attention import LatentAttention
 from megatron_ext.architecture.feed_forward.mlp import MLP
+from megatron_ext.architecture.mixers.attention import Attention
+from megatron_ext.architecture.mixers.latent_attention import LatentAttention
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.rope import rope_of, yarn_gain
 from megatron_ext.architecture.weight import Init
@@ -145,6 +145,8 @@ def _changed_by_plugins(blocks: list[Block], model: Model, plugins: Plugins) -> 
 
 
 def _check_weights(block: Block) -> None:
+    if not block.branches:
+        raise ValueError("a block needs attention or feed_forward, and both are None")
     names = [weight.name for weight in block.weights]
     for weight in block.weights:
         if names.count(weight.name) > 1:

@@ -1,7 +1,6 @@
 """What every part of a block tells of itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 from megatron_ext.architecture.rope import Rope
@@ -16,7 +15,7 @@ class Part(ABC):
     rope: Rope | None = None
     window: int | None = None
     softmax_scale: float | None = None
-    # Transformer Engine keeps the norm before a part in the part's first linear layer. Checkpoints follow it.
+    # Megatron-LM's checkpoints keep the norm before a part in the part's first linear layer, and so do ours.
     norm_key = ""
 
     @abstractmethod
@@ -26,13 +25,18 @@ class Part(ABC):
         """Tensors of the model that are no parameters."""
         return []
 
-    def forward(self, weights: Any, hidden: Any, attend: Callable[..., Any]) -> Any:
-        """For a plugin's part; ours are in `model/`. `hidden` and the result are [tokens, 1, hidden size].
+    def forward(self, weights: Any, hidden: Any, context: Any) -> Any:
+        """For a plugin's part; ours are in `nn/`. `hidden` and the result are [tokens, 1, hidden size].
 
         `weights.up` is a callable linear layer for a matrix named "up.weight", and any other weight is a tensor.
-        `attend(query, key, value)` is causal attention over three of [tokens, 1, heads, channels].
+        `context` is the microbatch's `ForwardContext`.
         """
         raise NotImplementedError(f"{type(self).__name__} has no forward")
+
+    @property
+    def unwrapped(self) -> "Part":
+        """Inside all wrappers."""
+        return self
 
     @property
     def has_own_forward(self) -> bool:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from megatron_ext.config.schema import Config
 
 BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+# By FP8 recipe: what each axis of a matmul must be a multiple of.
+FP8_ALIGNMENT = {"tensorwise": 16, "mxfp8": 32, "blockwise": 128}
 
 
 @dataclass(frozen=True)
@@ -16,14 +18,16 @@ class Usage:
     # One token of the residual stream, on one rank.
     residual_bytes: float
     on_gpu: bool
+    # Whether whole blocks are compiled, and whether at least the activation, RoPE and the loss are.
     compiled: bool
-    te: bool
+    fused: bool
     selective: bool
     attention_dropout: bool
     hidden_dropout: bool
     cp: int
     gathers_keys: bool
     fp8: bool
+    fp8_experts: bool
 
     @staticmethod
     def of(config: Config, on_gpu: bool, gathers_keys: bool = False) -> "Usage":
@@ -34,14 +38,15 @@ class Usage:
             seq_length=model.seq_length,
             residual_bytes=width * model.hidden_size / (parallel.tp if parallel.sequence_parallel else 1),
             on_gpu=on_gpu,
-            compiled=config.kernels.compiles(on_gpu),
-            te=config.kernels.te,
+            compiled=config.kernels.compiles_blocks(on_gpu),
+            fused=config.kernels.compiles(on_gpu),
             selective=config.recomputes_selectively,
             attention_dropout=model.attention_dropout > 0,
             hidden_dropout=model.hidden_dropout > 0,
             cp=parallel.cp,
             gathers_keys=gathers_keys,
             fp8=bool(config.precision.fp8_format),
+            fp8_experts=bool(config.precision.fp8_format) and config.kernels.backend.fp8_experts,
         )
 
 

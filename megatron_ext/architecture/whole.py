@@ -76,6 +76,10 @@ class Architecture:
         weights += [weight.under("decoder.final_layernorm") for weight in self.final_norm.weights()]
         return weights if self.tied else [*weights, self.output]
 
+    def sharing_stages(self, stages: int) -> dict[str, tuple[int, ...]]:
+        """For each weight that several of a pipeline's `stages` hold, by its key: those stages."""
+        return {EMBEDDING: (0, stages - 1)} if self.tied and stages > 1 else {}
+
     @cached_property
     def stacks_layers(self) -> bool:
         """As megatron-core does where all layers have the same tensors. Else each has its number in its keys."""

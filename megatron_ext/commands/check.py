@@ -20,6 +20,7 @@ from megatron_ext.config.schema import Config, Schedule
 from megatron_ext.data.sampler import Position
 from megatron_ext.hf.choice import export_line
 from megatron_ext.job import Job, data_table, prepare
+from megatron_ext.mcore.loading import import_megatron
 from megatron_ext.planner import hardware, memory
 from megatron_ext.planner.advice import advice
 from megatron_ext.planner.hardware import Machine
@@ -109,9 +110,7 @@ def _rate_notes(job: Job) -> Iterator[str]:
             config.batch.train_iters,
             config.batch.train_samples,
         ):
-            from megatron_ext.runtime import device
-
-            device.import_megatron(on_gpu=False)
+            import_megatron(on_gpu=False)
             from megatron_ext.optim.schedule import rate_jump
 
             yield from rate_jump(job.start, config)

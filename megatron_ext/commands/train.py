@@ -14,6 +14,7 @@ from megatron_ext.config.reference import help_text
 from megatron_ext.config.resolve import resolve
 from megatron_ext.faults.stopping import Stopping
 from megatron_ext.job import Job, prepare
+from megatron_ext.mcore.loading import import_megatron
 from megatron_ext.planner.hardware import BOUNDLESS
 from megatron_ext.runtime import open_files
 from megatron_ext.runtime.launcher import launch
@@ -71,9 +72,7 @@ def _quiet_torch() -> None:
 def import_for_cpu_ranks() -> None:
     """Import once, for all the ranks that are forked next."""
     _quiet_torch()
-    from megatron_ext.runtime import device
-
-    device.import_megatron(on_gpu=False)
+    import_megatron(on_gpu=False)
     import megatron_ext.training.process  # noqa: F401
 
 
@@ -95,7 +94,7 @@ def _run(job: Job, stopping: Stopping, ranks: Ranks, store: "Store | None" = Non
     from megatron_ext.runtime import device
 
     device.configure(job.config)
-    device.import_megatron(device.uses_gpus(job.config))
+    import_megatron(device.uses_gpus(job.config))
     from megatron_ext.training.process import run_rank
 
     return exit_status(partial(run_rank, job, ranks, stopping, store))

@@ -61,9 +61,8 @@ class NearTie(RunError):
 
 
 def tolerances_of(config: Config) -> Tolerances:
-    """Transformer Engine rounds fp32 to TF32 in its matmuls, and has no switch for it."""
     precision = config.precision.name
-    return TOLERANCES["tf32" if precision == "fp32" and config.kernels.te else precision]
+    return TOLERANCES["tf32" if precision == "fp32" and config.kernels.backend.rounds_to_tf32 else precision]
 
 
 def _job(flags: Sequence[str], world_size: int | None) -> tuple[Config, int]:
@@ -95,7 +94,12 @@ def _write(folder: Path, config: Config, ranks: int, on_cluster: bool) -> None:
         jobs |= {"layout-fp32": in_fp32(layout)} if config.precision.name != "fp32" else {}
         layout["load"] = str(folder / "layout")
     jobs = {name: flags | {"save": str(folder / name), "save_wgrads_interval": 1} for name, flags in jobs.items()}
-    if on_cluster and config.parallel.tp > 1 and config.parallel.sequence_parallel and not config.kernels.te:
+    if (
+        on_cluster
+        and config.parallel.tp > 1
+        and config.parallel.sequence_parallel
+        and config.kernels.backend.overlaps_tp
+    ):
         jobs |= {name: few_layers(config) | {"tp_comm_overlap": is_on} for name, is_on in _OVERLAPS.items()}
     folder.mkdir(parents=True, exist_ok=True)
     if config.plugins.sources:

@@ -56,6 +56,11 @@ class Grid:
         # EP cuts up the ranks of a stage in its own way, across TP, CP and DP.
         return Coordinates(tp, weight_copy // self.cp, stage, weight_copy, in_stage // self.ep)
 
+    def groups(self, stride: int, size: int) -> list[range]:
+        """All ranks, in groups of `size` whose members are `stride` apart."""
+        span = stride * size
+        return [range(start + i, start + span, stride) for start in range(0, self.ranks, span) for i in range(stride)]
+
     def sharing_weights(self, rank: int) -> range:
         return self._every(self.tp, rank)
 

@@ -114,9 +114,9 @@ def idle_flags(config: Config) -> list[Idle]:
         Idle(memory.recompute_granularity == "full", ("recompute_activations",), "with --recompute-granularity full"),
         Idle(not (config.data.data_path or config.data.data_args_path), ("split",), "without --data-path"),
         Idle(
-            config.kernels.te and memory.recompute_granularity == "selective",
-            ("recompute_granularity", "recompute_activations"),
-            "with Transformer Engine, where only full recomputation saves memory",
+            config.parallel.tp > 1 and not config.kernels.backend.overlaps_tp,
+            ("tp_comm_overlap",),
+            f"with --transformer-impl {config.kernels.transformer_impl}",
         ),
         Idle(not checkpoint.save, saving, "without --save"),
         Idle(

@@ -38,6 +38,6 @@ def notes(config: Config, given: Mapping[str, Any], inherited: Mapping[str, Any]
         yield "under FP8, layouts and microbatch sizes agree only statistically: each rank scales its own tensors"
         if precision.fp8_recipe == "delayed":
             yield "--fp8-recipe delayed runs as tensorwise, which keeps no history and so resumes exactly"
-        if model.num_experts:
+        if model.num_experts and not config.kernels.backend.fp8_experts:
             yield f"--fp8-format leaves the routed experts in {precision.name}"
     yield from (f"warning: {problem}" for _, problem in stalled_moments(config))

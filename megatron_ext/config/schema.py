@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from megatron_ext.config import model_flags
+from megatron_ext.config.backends import BACKENDS, Traits
 from megatron_ext.config.flag import Flag, of_model, of_run, of_start
 from megatron_ext.config.grid import Grid
 from megatron_ext.config.plugins import Plugins
@@ -298,7 +299,7 @@ class Precision:
     )
     fp8_format: str = of_run(
         "",
-        "Run the blocks' dense matmuls in FP8. e4m3 uses E4M3 throughout, and hybrid uses E5M2 for gradients.",
+        "Run the blocks' matmuls in FP8. e4m3 uses E4M3 throughout, and hybrid uses E5M2 for gradients.",
         choices=("e4m3", "hybrid"),
     )
     fp8_recipe: str = of_run(
@@ -436,18 +437,23 @@ class Memory:
 @dataclass(frozen=True)
 class Kernels:
     transformer_impl: str = of_run(
-        "local", "Use our own layers (local), or Transformer Engine's.", choices=("local", "transformer_engine")
+        "local",
+        "The backend: our own layers (local), megatron-core's, or Transformer Engine's.",
+        choices=tuple(BACKENDS),
     )
     compile: bool | None = of_start(None, "Use torch.compile. By default it is on for a GPU and off for a CPU.")
     deterministic_mode: bool = of_run(False, "Use only kernels that repeat bit for bit.")
 
     @property
-    def te(self) -> bool:
-        return self.transformer_impl == "transformer_engine"
+    def backend(self) -> Traits:
+        return BACKENDS[self.transformer_impl]
 
     def compiles(self, on_gpu: bool) -> bool:
-        """Our layers whole, or the small fusions between Transformer Engine's; and the loss."""
+        """At least the activation, RoPE and the loss."""
         return on_gpu if self.compile is None else self.compile
+
+    def compiles_blocks(self, on_gpu: bool) -> bool:
+        return self.backend.compiles_blocks and self.compiles(on_gpu)
 
 
 @dataclass(frozen=True)
@@ -642,8 +648,11 @@ class Config:
 
     @property
     def recomputes_selectively(self) -> bool:
-        """Under Transformer Engine that would mean attention, whose fused kernel keeps nothing to drop."""
-        return self.memory.recompute_granularity == "selective" and not self.kernels.te
+        return self.memory.recompute_granularity == "selective"
+
+    @property
+    def overlaps_tp(self) -> bool:
+        return self.parallel.tp_comm_overlap and self.parallel.sequence_parallel and self.kernels.backend.overlaps_tp
 
     @property
     def defers_all_reduce(self) -> bool:

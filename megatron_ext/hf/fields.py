@@ -172,7 +172,7 @@ def read_window(config: Fields, usual_layers: Sequence[bool]) -> Flags:
 
 
 def write_window(model: Model) -> Fields:
-    types = [FULL if block.attention.window is None else WINDOWED for block in describe(model, 0).blocks]
+    types = [FULL if block.mixer.window is None else WINDOWED for block in describe(model, 0).blocks]
     return {"sliding_window": model.window_size[0] + 1 if WINDOWED in types else None, "layer_types": types}
 
 

@@ -46,7 +46,7 @@ def _all_but_every(period: int, model: Model) -> list[bool]:
 
 
 def _layers(kind: str, model: Model) -> Iterator[Limit]:
-    attentions = [block.attention for block in describe(model, 0).blocks]
+    attentions = [block.mixer for block in describe(model, 0).blocks]
     windowed = [attention.window is not None for attention in attentions]
     if period := {"gemma3_text": 6, "olmo3": 4}.get(kind):
         if any(windowed) and windowed != _all_but_every(period, model):

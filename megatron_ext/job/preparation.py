@@ -11,6 +11,7 @@ from megatron_ext.checkpoint.start import Start, Way, save_problems
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.files import unwritable
 from megatron_ext.common.seeds import derive_seed
+from megatron_ext.config.backends import LOCAL
 from megatron_ext.config.flag import spell
 from megatron_ext.config.notes import notes
 from megatron_ext.config.parse import parse
@@ -25,7 +26,6 @@ from megatron_ext.job.layouts import choose, require_a_model
 from megatron_ext.job.leaks import Leaks
 from megatron_ext.planner import caveats, hardware, report
 from megatron_ext.tokenizer import Tokenizer, load_tokenizer
-from megatron_ext.validation.kernels import te_problems
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def prepare(
         problems.append(f"--nproc {typed['nproc']} starts ranks, and a launcher has started {world_size}; remove it")
     start = inheritance.with_checkpoint(parsed)
     if runs_here:
-        _rehearse_without_te(parsed)
+        _rehearse_on_cpus(parsed)
     config = resolve(parsed.values, typed.get("nproc", world_size))
     if size := inheritance.micro_batch_size(start, config):
         parsed.values["micro_batch_size"] = parsed.inherited["micro_batch_size"] = size
@@ -137,15 +137,15 @@ def prepare(
     )
 
 
-def _rehearse_without_te(parsed: Parsed) -> None:
-    """Transformer Engine runs only on GPUs. Our own layers compute the same model, so a CPU rehearses with those."""
+def _rehearse_on_cpus(parsed: Parsed) -> None:
+    """Our own layers compute the same model as a backend that needs a GPU, so a CPU rehearses with those."""
     config = resolve(parsed.values)
-    if not config.kernels.te or any(te_problems(config)):  # which a GPU would have too
+    if not (backend := config.kernels.backend).library:
         return
-    is_installed = importlib.util.find_spec("transformer_engine")
+    is_installed = importlib.util.find_spec(backend.library)
     if config.parallel.distributed_backend == "gloo" or not (is_installed or hardware.detect()):
-        parsed.values = parsed.values | {"transformer_impl": "local", "fp8_recipe": "tensorwise"}
-        parsed.notes.append("Transformer Engine needs a GPU, so on CPUs this job uses --transformer-impl local")
+        parsed.values = parsed.values | {"transformer_impl": LOCAL.name, "fp8_recipe": LOCAL.fp8_recipes[0]}
+        parsed.notes.append(f"{backend.title} needs a GPU, so on CPUs this job uses --transformer-impl {LOCAL.name}")
 
 
 def _is_sized(config: Config, *more: str) -> bool:
@@ -183,10 +183,11 @@ def _flag_problems(config: Config, parsed: Parsed) -> Iterator[str]:
 
 
 def _environment_problems(config: Config, runs_here: bool) -> Iterator[str]:
-    if runs_here and config.kernels.te and not importlib.util.find_spec("transformer_engine"):
+    backend = config.kernels.backend
+    if runs_here and backend.library and not importlib.util.find_spec(backend.library):
         yield (
-            "--transformer-impl transformer_engine needs Transformer Engine. On a machine with CUDA, run "
-            "`pip install --no-build-isolation '.[te]'` in the checkout; or use --transformer-impl local"
+            f"--transformer-impl {backend.name} needs {backend.title}. On a machine with CUDA, run "
+            f"`pip install --no-build-isolation '.[{backend.extra}]'` in the checkout; or use --transformer-impl local"
         )
     if config.logging.tensorboard_dir and not importlib.util.find_spec("tensorboard"):
         yield "--tensorboard-dir needs TensorBoard; run `pip install tensorboard`"
@@ -204,7 +205,7 @@ def _environment_problems(config: Config, runs_here: bool) -> Iterator[str]:
 
 
 def _task_problems(config: Config, tokenizer: Tokenizer | None) -> Iterator[str]:
-    """The tasks themselves are loaded by `check`, and by the one rank that leads."""
+    """The tasks themselves are loaded by `check`, and by rank zero."""
     if config.evaluation.eval_tasks:
         if not importlib.util.find_spec("lm_eval"):
             yield "--eval-tasks needs lm-evaluation-harness; run `pip install 'megatron-ext[eval]'`"

@@ -11,6 +11,8 @@ import torch
 import torch._dynamo
 import torch.distributed.fsdp
 
+from megatron_ext.mcore import patches
+
 _CPU = torch.device("cpu")
 
 
@@ -32,7 +34,7 @@ class _TorchOnCpu:
 
 def redirect(*modules: Any) -> None:
     for module in modules:
-        module.torch = _TorchOnCpu()
+        patches.replace(module, "torch", _TorchOnCpu())
 
 
 def _one_worker_for_each_group() -> None:
@@ -96,5 +98,5 @@ def install() -> None:
         torch.compile = real_compile
 
     redirect(optimizer, schedules)
-    random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
-    random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+    patches.replace(random, "_get_cuda_rng_state", lambda *args, **kwargs: torch.get_rng_state())
+    patches.replace(random, "_set_cuda_rng_state", lambda state, *args, **kwargs: torch.set_rng_state(state))

@@ -1,1 +1,1 @@
-"""The modules that run an `architecture`, inside megatron-core's `GPTModel`."""
+"""The modules that run an `architecture`. Each is written once, over the layers of any backend."""

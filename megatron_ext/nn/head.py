@@ -5,13 +5,23 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.tensor_parallel import ColumnParallelLinear, mappings
-from torch import Tensor
+from torch import Tensor, nn
 
-from megatron_ext.architecture.terms import Term
+from megatron_ext.architecture.terms import loss_terms
 from megatron_ext.architecture.usage import loss_chunk_tokens
-from megatron_ext.model import accumulation
-from megatron_ext.model.tally import Tally
+from megatron_ext.backends.interface import Backend
+from megatron_ext.mcore.public import mappings
+from megatron_ext.nn.inputs import Microbatch
+from megatron_ext.parallel.step_metrics import StepMetrics
+from megatron_ext.parallel.zero import accumulation
+
+# `Head.score`, or `Head.loss` with its scale.
+Objective = Callable[["Head", Tensor, Tensor, Microbatch], Tensor]
+
+
+def sum_name(term: str) -> str:
+    """Its name in `StepMetrics`, where no plugin's name can meet one of ours."""
+    return f"sum of {term}"
 
 
 def _statistics(logits: Tensor, targets: Tensor) -> Tensor:
@@ -40,56 +50,61 @@ def _into_gradient(
     logits.copy_(gradient)
 
 
-class Head(ColumnParallelLinear):
-    def __init__(
-        self,
-        hidden_size: int,
-        padded_vocab: int,
-        vocab: int,
-        on_gpu: bool,
-        terms: list[Term],
-        tally: Tally,
-        **arguments: Any,
-    ) -> None:
-        super().__init__(hidden_size, padded_vocab, bias=False, **arguments)
-        self.first_column = self.tp_group.rank() * self.output_size_per_partition
-        self.real_columns = max(0, vocab - self.first_column)
-        self.chunk = lambda tokens: loss_chunk_tokens(tokens, self.output_size_per_partition, on_gpu)
+class Head(nn.Module):
+    def __init__(self, backend: Backend, metrics: StepMetrics, has_weight: bool) -> None:
+        super().__init__()
+        config, self.tp_group, self.on_gpu = backend.config, backend.groups.tp, backend.on_gpu
+        columns, self.sequence_parallel = config.padded_vocab // config.parallel.tp, config.parallel.sequence_parallel
+        self.weight = nn.Parameter(torch.empty(columns, config.model.hidden_size)) if has_weight else None
+        self.first_column = self.tp_group.rank() * columns
+        self.real_columns = max(0, config.vocab - self.first_column)
         # Beside the cross-entropy, and where their sums go.
-        self.terms, self.tally = terms, tally
+        self.terms, self.metrics = loss_terms(config), metrics
         self.statistics: Callable[..., Tensor] = _statistics
         self.into_gradient: Callable[..., None] = _into_gradient
+        if config.kernels.compiles(self.on_gpu):
+            self.statistics = torch.compile(_statistics, dynamic=False)
+            self.into_gradient = torch.compile(_into_gradient, dynamic=False)
         self.accumulates = False
 
     def accumulate(self) -> None:
         """Add the weight's gradient to its buffer in the forward pass. The loss may then not be scaled again."""
         self.accumulates = True
 
-    def compile_kernels(self) -> None:
-        self.statistics = torch.compile(_statistics, dynamic=False)
-        self.into_gradient = torch.compile(_into_gradient, dynamic=False)
-
-    def forward(self, hidden: Tensor, tied: Tensor | None, labels: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-        """The summed cross-entropy of the unmasked tokens. Its gradient is `scale` times that of all the terms.
-
-        The scale is applied before the gradient is rounded to 16 bits, where fp16 would lose it.
-        With no scale: each token's cross-entropy, and below it a 1 where its label is not the likeliest.
-        """
+    def forward(self, objective: Objective, hidden: Tensor, tied: Tensor | None, batch: Microbatch) -> Tensor:
+        """Both objectives go through this call, before which ZeRO gathers the weight."""
         if self.sequence_parallel:
             hidden = mappings.gather_from_sequence_parallel_region(hidden, group=self.tp_group)
         else:
             hidden = mappings.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group)
-        weight = self.weight if tied is None else tied
-        inputs = (hidden.flatten(0, 1), weight, labels.flatten() - self.first_column, mask.flatten())
-        if scale is None:
-            return self._score(*inputs[:3]).view(2, *labels.shape)
-        if torch.is_grad_enabled():
-            return _Loss.apply(*inputs, self, scale)
-        return self.run(*inputs, None)[0]
+        weight: Any = self.weight if tied is None else tied
+        return objective(self, hidden.flatten(0, 1), weight, batch)
+
+    def loss(self, hidden: Tensor, weight: Tensor, batch: Microbatch, scale: float) -> Tensor:
+        """The summed cross-entropy of the unmasked tokens. Its gradient is `scale` times that of all the terms.
+
+        The scale is applied before the gradient is rounded to 16 bits, where fp16 would lose it.
+        """
+        return _Loss.apply(hidden, weight, self._targets(batch), batch.loss_mask.flatten(), self, scale)
+
+    def score(self, hidden: Tensor, weight: Tensor, batch: Microbatch) -> Tensor:
+        """Each token's cross-entropy, and below it a 1 where its label is not the likeliest."""
+        scores, targets = [], self._targets(batch)
+        for rows, logits in self._logits(hidden, weight):
+            log_sum, picked = self._across_ranks(self.statistics(logits.detach(), targets[rows]))
+            highest, column = logits.max(1)
+            best = self._gather(torch.stack([highest.float(), (column != targets[rows]).float()]))
+            # Of equal logits the first wins, on any number of ranks.
+            missed = best[1::2].gather(0, best[0::2].argmax(0, keepdim=True))[0]
+            scores.append(torch.stack([log_sum - picked, missed]))
+        return torch.cat(scores, dim=1).view(2, *batch.labels.shape)
+
+    def _targets(self, batch: Microbatch) -> Tensor:
+        return batch.labels.flatten() - self.first_column
 
     def _logits(self, hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """A chunk of tokens at a time, in one buffer."""
-        chunk = self.chunk(len(hidden))
+        chunk = loss_chunk_tokens(len(hidden), len(weight), self.on_gpu)
         buffer = hidden.new_empty(chunk, len(weight))
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
@@ -98,35 +113,22 @@ class Head(ColumnParallelLinear):
             logits[:, self.real_columns :].fill_(torch.finfo(logits.dtype).min / 2)
             yield rows, logits
 
-    def _score(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        scores = []
-        for rows, logits in self._logits(hidden, weight):
-            log_sum, picked = self._across_ranks(self.statistics(logits.detach(), targets[rows]))
-            highest, column = logits.max(1)
-            best = self._gather(torch.stack([highest.float(), (column != targets[rows]).float()]))
-            # Of equal logits the first wins, on any number of ranks.
-            missed = best[1::2].gather(0, best[0::2].argmax(0, keepdim=True))[0]
-            scores.append(torch.stack([log_sum - picked, missed]))
-        return torch.cat(scores, dim=1)
-
-    def run(
-        self, hidden: Tensor, weight: Tensor, targets: Tensor, mask: Tensor, scale: float | None
+    def loss_and_gradients(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, mask: Tensor, scale: float
     ) -> tuple[Tensor, list[Tensor]]:
-        """The loss and, with a scale, its gradients: taking them now saves computing the logits a second time."""
-        wanted = [hidden] if self.accumulates else [hidden, weight]
-        grads = [] if scale is None else [torch.empty_like(tensor) for tensor in wanted]
+        """Taking the gradients now saves computing the logits a second time."""
+        grads = [torch.empty_like(tensor) for tensor in ([hidden] if self.accumulates else [hidden, weight])]
         losses = []
         for rows, logits in self._logits(hidden, weight):
             log_sum, picked = self._across_ranks(self.statistics(logits.detach(), targets[rows]))
             losses.append(log_sum - picked)
-            if scale is not None:
-                slopes = self._slopes(log_sum, picked, mask[rows], scale)
-                self.into_gradient(logits.detach(), targets[rows], log_sum, *slopes)
-                torch.mm(logits, weight, out=grads[0][rows])
-                if self.accumulates:
-                    accumulation.add_matmul(weight, logits.T, hidden[rows])
-                else:
-                    grads[1].addmm_(logits.T, hidden[rows], beta=min(rows.start, 1))
+            slopes = self._slopes(log_sum, picked, mask[rows], scale)
+            self.into_gradient(logits.detach(), targets[rows], log_sum, *slopes)
+            torch.mm(logits, weight, out=grads[0][rows])
+            if self.accumulates:
+                accumulation.add_matmul(weight, logits.T, hidden[rows])
+            else:
+                grads[1].addmm_(logits.T, hidden[rows], beta=min(rows.start, 1))
         return (torch.cat(losses) * mask).sum(), grads
 
     def _slopes(self, log_sum: Tensor, picked: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor | None]:
@@ -139,7 +141,7 @@ class Head(ColumnParallelLinear):
             for term in self.terms:
                 values = term.of_token(log_sum, picked)
                 if self.tp_group.rank() == 0:
-                    self.tally.add(term.name, (values.detach() * mask).sum(), mask.sum())
+                    self.metrics.add(sum_name(term.name), (values.detach() * mask).sum())
                 if term.weight:
                     loss = loss + term.weight * values
             by_log_sum, by_picked = torch.autograd.grad(loss, (log_sum, picked), mask * scale)
@@ -164,7 +166,7 @@ class _Loss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, mask: Tensor, head: Head, scale: float
     ) -> Tensor:
-        loss, ctx.grads = head.run(hidden, weight, targets, mask, scale)
+        loss, ctx.grads = head.loss_and_gradients(hidden, weight, targets, mask, scale)
         return loss
 
     @staticmethod

@@ -1,24 +1,25 @@
 """A microbatch on the device."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from megatron_ext.backends.boundaries import Boundaries
+from megatron_ext.config.schema import Config
 from megatron_ext.data.loader import Rows
 from megatron_ext.runtime.device import upload
 
 
 @dataclass(frozen=True)
 class Microbatch:
-    """The fields of `Rows`, each [samples, tokens]. All are None on a pipeline stage that needs no data."""
-
-    tokens: Tensor | None = None
-    labels: Tensor | None = None
-    positions: Tensor | None = None
-    loss_mask: Tensor | None = None
-    documents: Tensor | None = None
+    boundaries: Boundaries
+    # Tensors of [samples, this rank's tokens]. All are None on a pipeline stage that needs no data.
+    tokens: Any = None
+    labels: Any = None
+    positions: Any = None
+    loss_mask: Any = None
 
 
 def cut(rows: Rows, runs: list[range]) -> Rows:
@@ -28,8 +29,13 @@ def cut(rows: Rows, runs: list[range]) -> Rows:
     return replace(rows, **own)
 
 
-def microbatches(rows: Rows | None, count: int, device: torch.device) -> list[Microbatch]:
+def microbatches(rows: Rows | None, count: int, config: Config, device: torch.device) -> list[Microbatch]:
+    samples = Boundaries(config.batch.micro_batch_size, config.model.seq_length, device)
     if rows is None:
-        return [Microbatch()] * count
+        return [Microbatch(samples)] * count
     fields = {k: upload(torch.from_numpy(v), device).chunk(count) for k, v in vars(rows).items() if v is not None}
-    return [Microbatch(**{name: parts[index] for name, parts in fields.items()}) for index in range(count)]
+    boundaries = [samples] * count
+    if rows.documents is not None:
+        pairs = zip(fields.pop("documents"), np.split(rows.documents, count), strict=True)
+        boundaries = [replace(samples, documents=there, documents_on_host=here) for there, here in pairs]
+    return [Microbatch(one, **{name: parts[i] for name, parts in fields.items()}) for i, one in enumerate(boundaries)]

@@ -4,15 +4,17 @@ No comparison of layouts shows that where both see the same tokens.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from megatron_ext.architecture import Part, architecture_of
-from megatron_ext.config.schema import Config, Parallel, Precision
-from megatron_ext.backends.local.attention import attend, causal_mask
-from megatron_ext.model.parts import PluginModule
+from megatron_ext.architecture import Block, Part, architecture_of
+from megatron_ext.config.schema import Config
+from megatron_ext.nn import alone
+from megatron_ext.nn.feed_forward.balance import Balance
+from megatron_ext.nn.feed_forward.experts import ExpertsModule
+from megatron_ext.nn.modules import PluginModule
+from megatron_ext.parallel.step_metrics import StepMetrics
 from megatron_ext.runtime.device import HOST
 
 _SAMPLES = 2
@@ -22,18 +24,17 @@ _MOST_TRIALS = 128
 _LEAST_CHANGE = 1e-4
 
 
-def _moved(part: Part, config: Config, documents: Tensor, changed: Tensor) -> Tensor:
+def _moved(part: Part, block: Block, config: Config, documents: Tensor, changed: Tensor) -> Tensor:
     """A row for each token of `changed`: the tokens whose output moves when its input does."""
-    length, module = config.model.seq_length, PluginModule(part, config)
-    mask = causal_mask(length, documents.view(_SAMPLES, length), None, HOST, sparse=False)
-
-    def mix(*inputs: Tensor) -> Tensor:
-        query, key, value = (x.reshape(_SAMPLES, length, *x.shape[2:]) for x in inputs)
-        return attend(query, key, value, mask, 0.0, None).flatten(0, 1)[:, None]
+    backend = alone.backend(config, _SAMPLES, HOST)
+    module, context = PluginModule(part, backend), alone.context(block, backend, documents.view(_SAMPLES, -1).numpy())
+    for experts in module.modules():
+        if isinstance(experts, ExpertsModule):
+            Balance({min(architecture_of(config).expert_layers): experts.routing}, backend, StepMetrics(HOST))
 
     def run(hidden: Tensor) -> Tensor:
         torch.manual_seed(0)
-        return module(hidden.clone(), mix).flatten(1)
+        return module(hidden.clone(), context).flatten(1)
 
     torch.manual_seed(0)
     # None starts at zero, behind which a leak would hide.
@@ -48,7 +49,7 @@ def _moved(part: Part, config: Config, documents: Tensor, changed: Tensor) -> Te
 @torch.no_grad()
 def leaks(config: Config) -> Iterator[str]:
     """For a model that is small."""
-    config, length = replace(config, parallel=Parallel(), precision=Precision()), config.model.seq_length
+    length = config.model.seq_length
     tokens = torch.arange(_SAMPLES * length)
     samples = tokens // length
     documents = 2 * samples + (tokens % length > length // 3) * config.data.reset_attention_mask
@@ -63,10 +64,10 @@ def leaks(config: Config) -> Iterator[str]:
         for part in block.plugin_parts.values():
             what = f"a plugin's part {type(part).__name__}"
             try:
-                moved = _moved(part, config, documents, changed)
+                moved = _moved(part, block, config, documents, changed)
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}".splitlines()[0]
                 yield f"{what} cannot be run alone ({cause}); let its forward pass use only its arguments"
                 continue
             if seen := [kind for kind, pairs in forbidden.items() if (moved & pairs).any()]:
-                yield f"{what} lets a token see {' and '.join(seen)}; let tokens interact only inside attend"
+                yield f"{what} lets a token see {' and '.join(seen)}; let tokens interact only inside attend, or inside over_samples and within their own text"

@@ -1,26 +1,29 @@
-"""The cosines and sines of a layer's RoPE."""
+"""RoPE: a layer's cosines and sines, and the rotation by them."""
 
 import math
 
 import torch
-from megatron.core.models.common.embeddings import RotaryEmbedding
 from torch import Tensor
 
 from megatron_ext.architecture.rope import Rope, Yarn
+from megatron_ext.mcore.layers import frequencies
 from megatron_ext.runtime.device import HOST
+
+# Cosines and sines, each [tokens, 1, rotated channels / 2], perhaps after an axis of samples.
+Angles = tuple[Tensor, Tensor]
+
+
+def rotate(x: Tensor, angles: Angles) -> Tensor:
+    cos, sin = angles
+    half = cos.shape[-1]
+    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    turned = [(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)]
+    return torch.cat([*turned, rest] if rest.shape[-1] else turned, dim=-1)
 
 
 def tables(rope: Rope, length: int) -> tuple[Tensor, Tensor]:
     """Each is [tokens, 1, rotated channels / 2], on the host."""
-    core = RotaryEmbedding(
-        rope.channels,
-        rotary_percent=1.0,
-        seq_len_interpolation_factor=rope.linear_factor,
-        rotary_base=rope.base,
-        rope_scaling=rope.llama3_factor is not None,
-        rope_scaling_factor=rope.llama3_factor,
-        use_cpu_initialization=True,
-    )
+    core = frequencies(rope)
     if rope.yarn:
         core.inv_freq = torch.lerp(core.inv_freq, core.inv_freq / rope.yarn.factor, _stretched_share(rope, rope.yarn))
     cos, sin = core.get_cos_sin(length)

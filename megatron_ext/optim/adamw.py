@@ -10,8 +10,8 @@ from torch import Tensor
 
 from megatron_ext.architecture.update import Rule, rule_of
 from megatron_ext.config.schema import Optimizer
-from megatron_ext.runtime.device import DTYPES
 from megatron_ext.parallel.zero.interface import Observer, Shard
+from megatron_ext.runtime.device import DTYPES
 
 # Elements widened to fp32 at once, where moments or gradients are stored in bf16.
 _WIDENED = 2**24

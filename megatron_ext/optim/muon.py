@@ -12,9 +12,9 @@ from megatron_ext.architecture.update import rule_of
 from megatron_ext.config.schema import Config
 from megatron_ext.optim.newton_schulz import orthogonalize
 from megatron_ext.optim.owners import Job, Part, Round, deal
-from megatron_ext.runtime.device import DTYPES
 from megatron_ext.parallel.world import World
 from megatron_ext.parallel.zero.interface import Observer, Shard, Sharing
+from megatron_ext.runtime.device import DTYPES
 
 
 def _jobs(sharing: Sharing, config: Config) -> Iterator[Job]:

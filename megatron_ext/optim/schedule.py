@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from types import SimpleNamespace
 
-from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-
 from megatron_ext.checkpoint.start import Start
 from megatron_ext.config.schema import Batch, Config, Schedule
+from megatron_ext.mcore.public import OptimizerParamScheduler
 
 # A smaller change than this is no jump.
 _JUMP = 0.01

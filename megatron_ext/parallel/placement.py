@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_ext.architecture import OUTPUT, Role, Split, Stored
+from megatron_ext.architecture import Role, Split, Stored, architecture_of
 from megatron_ext.checkpoint.pieces import Piece
-from megatron_ext.model.gpt import GPT
+from megatron_ext.config.schema import Config
+from megatron_ext.parallel.groups import Groups
 
 
 @dataclass(frozen=True)
-class Block:
+class RowRun:
     """Consecutive rows of a local weight that are consecutive in the whole one too."""
 
     local_row: int
@@ -30,13 +30,13 @@ class Placement:
     local_shape: tuple[int, ...]
     first_column: int
     # Two for a gated MLP's first matrix, whose halves are split over TP apart, and one for each expert.
-    blocks: tuple[Block, ...]
+    blocks: tuple[RowRun, ...]
     split_by_tp: bool
     # Each TP rank sees only a part of this weight's gradient.
     summed_over_tp: bool
-    # One of the two copies of a tied embedding, on the first and the last stage; and whether it is the last's.
-    tied_across_stages: bool
-    tied_copy: bool
+    # The pipeline stages that hold it, if they are several; and whether this one comes after the first of them.
+    stages: tuple[int, ...] = ()
+    is_later_copy: bool = False
 
     @property
     def of_experts(self) -> bool:
@@ -64,47 +64,30 @@ class Placement:
                 start += data.numel()
 
 
-def placements(chunk: GPT) -> dict[str, Placement]:
-    """By the parameters' names in `chunk`."""
-    architecture, stored = chunk.architecture, {}
-    for weight in architecture.outer_weights:
-        stored[weight.name] = architecture.stored(weight)
-    stored[OUTPUT] = architecture.stored(architecture.output)
-    for index, layer in enumerate(chunk.decoder.layers):
-        number = layer.layer_number - 1
-        for weight in architecture.blocks[number].weights:
-            # Transformer Engine's parameters are named as a checkpoint's tensors are.
-            for name in (weight.name, weight.key):
-                stored[f"decoder.layers.{index}.{name}"] = architecture.stored(weight, number)
-    return {name: _place(stored[name], tuple(parameter.shape), chunk) for name, parameter in chunk.named_parameters()}
-
-
-def whole(stored: Stored, blocks: tuple[Block, ...] = (), local_shape: tuple[int, ...] = ()) -> Placement:
+def whole(stored: Stored, blocks: tuple[RowRun, ...] = (), local_shape: tuple[int, ...] = ()) -> Placement:
     """Of a tensor that TP does not split: all of it, unless `blocks` are given."""
     local_shape = local_shape or stored.weight.shape
     return Placement(
         stored=stored,
         local_shape=local_shape,
         first_column=0,
-        blocks=blocks or (Block(0, 0, local_shape[0]),),
+        blocks=blocks or (RowRun(0, 0, local_shape[0]),),
         split_by_tp=False,
         summed_over_tp=False,
-        tied_across_stages=False,
-        tied_copy=False,
     )
 
 
-def _place_experts(stored: Stored, local_shape: tuple[int, ...]) -> Placement:
+def _place_experts(stored: Stored, local_shape: tuple[int, ...], rank: int) -> Placement:
     rows = stored.weight.shape[1]
     count = local_shape[0] // rows
-    first = parallel_state.get_expert_model_parallel_rank() * count
-    return whole(stored, tuple(Block(i * rows, 0, rows, (first + i,)) for i in range(count)), local_shape)
+    first = rank * count
+    return whole(stored, tuple(RowRun(i * rows, 0, rows, (first + i,)) for i in range(count)), local_shape)
 
 
-def _place(stored: Stored, local_shape: tuple[int, ...], chunk: GPT) -> Placement:
+def place(stored: Stored, local_shape: tuple[int, ...], config: Config, groups: Groups) -> Placement:
     if stored.weight.of_experts:
-        return _place_experts(stored, local_shape)
-    weight, parallel, rank = stored.weight, chunk.run.parallel, parallel_state.get_tensor_model_parallel_rank()
+        return _place_experts(stored, local_shape, groups.ep.rank())
+    weight, parallel, rank = stored.weight, config.parallel, groups.tp.rank()
     rows, whole_rows = local_shape[0] // weight.sections, weight.shape[0] // weight.sections
     first_row = rank * rows if weight.split is Split.OUTPUTS else 0
     # Rows beyond the whole weight's are the vocabulary's padding.
@@ -112,14 +95,14 @@ def _place(stored: Stored, local_shape: tuple[int, ...], chunk: GPT) -> Placemen
     is_split = weight.split is not Split.NONE and parallel.tp > 1
     # Positions are added before the sequence is split.
     sees_a_part = weight.meets_split_values or (parallel.sequence_parallel and weight.role is not Role.POSITIONS)
-    tied = weight.role is Role.EMBEDDING and chunk.architecture.tied and parallel.pp > 1
+    stages = architecture_of(config).sharing_stages(parallel.pp).get(stored.key, ())
     return Placement(
         stored=stored,
         local_shape=local_shape,
         first_column=rank * local_shape[1] if weight.split is Split.INPUTS else 0,
-        blocks=tuple(Block(i * rows, i * whole_rows + first_row, real_rows) for i in range(weight.sections)),
+        blocks=tuple(RowRun(i * rows, i * whole_rows + first_row, real_rows) for i in range(weight.sections)),
         split_by_tp=is_split,
         summed_over_tp=sees_a_part and not is_split and parallel.tp > 1,
-        tied_across_stages=tied,
-        tied_copy=tied and chunk.post_process,
+        stages=stages,
+        is_later_copy=groups.pp.rank() in stages[1:],
     )

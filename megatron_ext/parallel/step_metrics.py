@@ -1,35 +1,93 @@
-"""The sums and counts of a step's named terms, which stay on the device until the step's one all-reduce."""
+"""Named sums that share a step's one all-reduce. They stay on the device until then."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from megatron_ext.runtime import device as devices
 
-class Tally:
-    def __init__(self, names: Sequence[str], device: torch.device) -> None:
-        self._entries: dict[str, list[Tensor]] = {name: [] for name in names}
-        self._device = device
 
-    @property
-    def names(self) -> list[str]:
-        return list(self._entries)
+@dataclass(frozen=True)
+class _Field:
+    span: slice
+    # A row for each layer that has the value, or just one.
+    shape: tuple[int, ...]
+    rows: dict[int | None, int]
 
-    def add(self, name: str, total: Tensor, count: Tensor) -> None:
-        self._entries[name] += [total.detach(), count]
+
+class Totals:
+    """The sums over all ranks. Each has a row for each of its layers, or else one row."""
+
+    def __init__(self, fields: dict[str, _Field], values: Tensor) -> None:
+        self._fields, self._on_device = fields, values
+        # The one point of a step at which the host waits for the device.
+        self._on_host = values.to(devices.HOST).numpy()
+
+    def __getitem__(self, name: str) -> float:
+        return float(self.table(name).sum())
+
+    def table(self, name: str) -> np.ndarray:
+        return self._on_host[self._fields[name].span].reshape(self._fields[name].shape)
+
+    def on_device(self, name: str) -> Tensor:
+        return self._on_device[self._fields[name].span].view(self._fields[name].shape)
+
+
+class StepMetrics:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._size = device, 0
+        self._fields: dict[str, _Field] = {}
+        self._numbers: dict[str, float] = {}
+        self._tensors: dict[str, dict[int | None, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+
+    def declare(self, name: str, *shape: int, layers: Sequence[int | None] = (None,)) -> None:
+        """All ranks declare the same values in the same order, whether or not they add to them."""
+        if name not in self._fields:
+            start, self._size = self._size, self._size + len(layers) * math.prod(shape)
+            rows = {layer: row for row, layer in enumerate(layers)}
+            self._fields[name] = _Field(slice(start, self._size), (len(layers), *shape), rows)
+
+    def add(self, name: str, value: Tensor, layer: int | None = None) -> None:
+        """A rank adds equally often for each of its layers."""
+        self._tensors[name][layer].append(value.detach())
+
+    def give(self, name: str, number: float) -> None:
+        """This rank's share of a value that the host knows. Every rank gives one."""
+        self.declare(name)
+        self._numbers[name] = number
 
     def clear(self) -> None:
-        for entries in self._entries.values():
-            entries.clear()
+        self._numbers.clear()
+        self._tensors.clear()
 
-    def totals(self) -> list[Tensor]:
-        """This rank's share of each term's sum and count."""
-        return [
-            torch.stack(entries or [torch.zeros((), device=self._device)] * 2).double().view(-1, 2).sum(0)
-            for entries in self._entries.values()
-        ]
+    def reduce(self) -> Totals:
+        """A collective."""
+        on_host = np.zeros(self._size)
+        for name, number in self._numbers.items():
+            on_host[self._fields[name].span] = number
+        values = devices.upload(torch.from_numpy(on_host), self._device)
+        targets, sums = [], []
+        for name, by_layer in self._tensors.items():
+            field = self._fields[name]
+            table = values[field.span].view(field.shape)
+            targets += [table[field.rows[layer]] for layer in by_layer]
+            sums += _sums(list(by_layer.values()))
+        if targets:
+            torch._foreach_add_(targets, sums)
+        if dist.get_world_size() > 1:
+            dist.all_reduce(values)
+        return Totals(self._fields, values)
 
-    def means(self, totals: Sequence[float]) -> dict[str, float]:
-        """From the sum of `totals` over all ranks."""
-        pairs = zip(self._entries, totals[0::2], totals[1::2], strict=True)
-        return {name: total / max(count, 1) for name, total, count in pairs}
+
+def _sums(lists: list[list[Tensor]]) -> list[Tensor]:
+    """Of each list, in float64, in a number of launches that does not grow with the layers."""
+    values = [value for one in lists for value in one]
+    if len(values) == 1:
+        return [values[0].double()]
+    return list(torch.stack(values).unflatten(0, (len(lists), -1)).sum(1, dtype=torch.float64))

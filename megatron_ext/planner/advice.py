@@ -27,15 +27,11 @@ def _remedies(config: Config) -> Iterator[tuple[dict[str, Any], str]]:
         yield {"recompute_granularity": "selective"}, "a few percent of speed"
     if config.precision.name == "fp32":
         yield {"bf16": True}, "changes the rounding"
-    if not config.kernels.te:
-        yield from (
-            ({"zero_stage": stage}, "traffic on each microbatch") for stage in (2, 3) if stage > memory.zero_stage
-        )
+    yield from (({"zero_stage": stage}, "traffic on each microbatch") for stage in (2, 3) if stage > memory.zero_stage)
     yield {"recompute_granularity": "full"}, "a third more compute"
     moments = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
     yield moments, "changes the update slightly"
-    if not config.kernels.te:
-        yield {"cpu_offload": True}, "a slow update on the host"
+    yield {"cpu_offload": True}, "a slow update on the host"
 
 
 def _changed(config: Config, flags: dict[str, Any]) -> Config:

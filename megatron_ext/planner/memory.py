@@ -146,11 +146,8 @@ def estimate(config: Config, stage: Stage, on_gpu: bool = True) -> Memory:
     memory = _under_even_routing(config, stage, usage)
     if config.parallel.ep == 1:
         return memory
-    layers = sum(stage.chunks)
-    again = sum(recomputed_layers(config, chunk) for chunk in stage.chunks)
-    waiting = (layers - again) * microbatches_in_flight(config, stage) + _recomputed_at_once(config, stage)
     routed = sum(block.experts.routed_bytes(usage) * count for block, count in stage.kinds if block.experts)
-    room = UNEVEN_ROUTING * routed / max(1, layers) * waiting * config.microbatch_tokens
+    room = UNEVEN_ROUTING * routed * _share_waiting(config, stage) * config.microbatch_tokens
     return replace(memory, uneven_routing=round(room))
 
 
@@ -233,6 +230,13 @@ def _recomputed_at_once(config: Config, stage: Stage) -> int:
     return min(_recompute_group(config), recomputed_layers(config, max(stage.chunks)))
 
 
+def _share_waiting(config: Config, stage: Stage) -> float:
+    """How many times over the rank's layers hold what they keep for the backward pass."""
+    layers, again = sum(stage.chunks), sum(recomputed_layers(config, chunk) for chunk in stage.chunks)
+    waiting = (layers - again) * microbatches_in_flight(config, stage) + _recomputed_at_once(config, stage)
+    return waiting / max(1, layers)
+
+
 def _activations(config: Config, stage: Stage, usage: Usage) -> int:
     kept = sum(block.saved_bytes(usage) * count for block, count in stage.kinds)
     for blocks in stage.blocks:
@@ -268,9 +272,9 @@ def _workspace(config: Config, stage: Stage, usage: Usage) -> int:
     # With experts the peak comes within their own backward pass, before the layer's other weights have gradients.
     expert_layers = sum(count for block, count in stage.kinds if block.experts)
     weights = stage.experts // expert_layers if expert_layers else stage.layer
-    # Below ZeRO-2 a dense weight's gradient goes straight into its buffer. Transformer Engine keeps a dummy even so.
+    # Below ZeRO-2 a dense weight's gradient can go straight into its buffer.
     accumulates = config.memory.zero_stage < 2
-    if accumulates and not (expert_layers or usage.fp8 or usage.te):
+    if accumulates and config.kernels.backend.accumulates_in_place and not (expert_layers or usage.fp8):
         weights = 0
     of_head = 0 if accumulates else width * columns * hidden
     backward: float = width * (tokens * (2 * widest / tp + 3 * hidden) + weights)
@@ -281,12 +285,14 @@ def _workspace(config: Config, stage: Stage, usage: Usage) -> int:
     loss = 0
     if stage.last:
         # A chunk of logits, which turn into their gradient, and the gradients of the head's input and its weight.
-        logit = width if usage.compiled else width + 4
+        logit = width if usage.fused else width + 4
         loss = logit * loss_chunk_tokens(tokens, columns, usage.on_gpu) * columns
         loss += width * hidden * 2 * tokens + of_head
     buffers: float = _CUBLAS_BYTES if usage.on_gpu else 0
-    if usage.fp8 and usage.te:  # it keeps each matrix in FP8, and its transpose
-        buffers += 2 * (stage.parameters - stage.embedding - stage.head)
+    if usage.fp8 and config.kernels.backend.keeps_fp8_weights:
+        # Each matrix and its transpose, for the whole step. Under ZeRO-3, the transpose for each waiting microbatch.
+        copies = 2 if config.memory.zero_stage < 3 else _share_waiting(config, stage)
+        buffers += copies * (stage.parameters - stage.embedding - stage.head)
     if config.parallel.pp > 1:
         # Each waiting chunk keeps its output, and a few more are on their way.
         buffers += (microbatches_in_flight(config, stage) * config.parallel.vpp + 4) * tokens * usage.residual_bytes

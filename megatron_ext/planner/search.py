@@ -138,7 +138,7 @@ def _context_layouts(
 ) -> Iterator[tuple[Flags, Config]]:
     """CP leaves a rank few tokens of a sample only where nothing else can use all the ranks."""
     length, found = base.model.seq_length, False
-    free = [1] if base.kernels.te else _divisors(math.gcd(base.world_size, length), _MOST_CP)
+    free = _divisors(math.gcd(base.world_size, length), _MOST_CP)
     for cp in [given[_CP]] if _CP in given else free:
         if found and length // cp < _FEWEST_CP_TOKENS:
             return
@@ -167,13 +167,12 @@ def _memory_choices(given: Mapping[str, Any], config: Config, offload: bool) -> 
     if "cpu_offload" in given:
         offloads = [given["cpu_offload"]]
     fixed = "recompute_granularity" in given or given.get("recompute_activations")
-    useful = ["none", "full"] if config.kernels.te else ["none", "selective", "full"]
-    recomputes = [config.memory.recompute_granularity] if fixed else useful
+    recomputes = [config.memory.recompute_granularity] if fixed else ["none", "selective", "full"]
     for stage, offloaded, recompute in product(stages, offloads, recomputes):
         # Left to choose, it offloads only at stage 3, and on one rank has no other use for that stage.
         if len(stages) > 1 and (offloaded != (stage == 3) if copies == 1 else offloaded and stage < 3):
             continue
-        if (stage < 2 and (offloaded or config.memory.zero_shard_size)) or (stage > 1 and config.kernels.te):
+        if stage < 2 and (offloaded or config.memory.zero_shard_size):
             continue
         yield {"zero_stage": stage, "cpu_offload": offloaded, "recompute_granularity": recompute}
 
@@ -198,8 +197,6 @@ def layouts(
                 chosen["overlap_param_gather"] = given.get("overlap_param_gather", True)
                 parallel = replace(parallel, overlap_param_gather=chosen["overlap_param_gather"])
             with_batch = partial(replace, config, parallel=parallel, memory=replace(config.memory, **choice))
-            if any(validation.recompute_problems(with_batch())):
-                continue
             for batch in batches:
                 yield _assess(
                     with_batch(batch=batch), chosen | {"micro_batch_size": batch.micro_batch_size}, stages, machine

@@ -51,8 +51,8 @@ def _model(config: Config, tp: int, cp: int, layers: int) -> Flags:
     plain = describe(model, config.vocab, config.plugins.without_blocks())
     flags |= dict(config.plugins.values)
     for block, _ in (*plain.kinds, *architecture.kinds):
-        for part in (block.attention, block.feed_forward):
-            flags |= part.shrunk(config.parallel.tp, tp)
+        for branch in block.branches:
+            flags |= branch.part.shrunk(config.parallel.tp, tp)
     if cp > 1 and not gathers_keys(config):  # more heads in each group, so that CP divides them too
         more = tp * cp // math.gcd(flags["num_attention_heads"], tp * cp)
         flags |= {

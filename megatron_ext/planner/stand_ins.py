@@ -68,7 +68,7 @@ def require_the_same_blocks(real: Architecture, small: Architecture) -> None:
     forms = {_form(block) for block, _ in small.kinds}
     for layer in real_layers(real):
         if _form(block := real.blocks[layer]) not in forms:
-            parts = f"{type(block.attention).__name__} and {type(block.feed_forward).__name__}"
+            parts = " and ".join(type(branch.part).__name__ for branch in block.branches)
             raise InputError(
                 f"in the shrunk model, the plugins make no block like layer {layer}, of {parts}, so it would go "
                 "untested; let them choose a part by a flag or by the layer's number, and not by a size"

@@ -96,7 +96,7 @@ def attended_length(config: Config) -> int:
 
 def _context(config: Config, machine: Machine, block: Block, usage: Usage, again: float) -> float:
     """Context parallelism's transfers, forward and backward. Nothing hides them."""
-    queries, keys_and_values = block.attention.attended_widths(usage)
+    queries, keys_and_values = block.attention.attended_widths(usage) if block.attention else (0, 0)
     size = usage.width * config.microbatch_tokens
     if usage.gathers_keys:
         whole = size * keys_and_values * usage.cp
@@ -111,12 +111,12 @@ def _matmul_speed(config: Config, machine: Machine, narrowest: float, precision:
 
 
 def _saved_by_fp8(config: Config, machine: Machine, block: Block) -> float:
-    """As a number of parameters that a token need not be multiplied by. The routed experts gain nothing."""
+    """As a number of parameters that a token need not be multiplied by. Routed experts gain only in FP8."""
     if not (config.precision.fp8_format and machine.gpu.fp8_tflops):
         return 0
     gain = 1 + FP8_SHARE * (machine.gpu.fp8_tflops / machine.gpu.tflops - 1)
     routed = block.experts.router.topk * block.experts.expert.matmul_parameters if block.experts else 0
-    return (block.matmul_parameters - routed) * (1 - 1 / gain)
+    return (block.matmul_parameters - (0 if config.kernels.backend.fp8_experts else routed)) * (1 - 1 / gain)
 
 
 def _layer(config: Config, machine: Machine, block: Block, again: float) -> tuple[float, float]:
@@ -128,7 +128,7 @@ def _layer(config: Config, machine: Machine, block: Block, again: float) -> tupl
     mixing = block.mixing_flops(attended_length(config))
     token += mixing / ATTENTION_SHARE / _matmul_speed(config, machine, model.seq_length / 2)
     compute = (3 + again) * tokens * token / tp
-    passes = (PASSES_COMPILED if usage.compiled else PASSES_EAGER) + again + (0.5 if usage.selective else 0)
+    passes = (PASSES_COMPILED if usage.fused else PASSES_EAGER) + again + (0.5 if usage.selective else 0)
     attention_width, feed_forward_width = block.inner_widths
     activations = 6 * usage.residual_bytes + width * (attention_width + 2 * feed_forward_width) / tp
     # Each microbatch's weight gradients are added to the step's, by their own matmuls where that can be.
@@ -141,7 +141,7 @@ def _layer(config: Config, machine: Machine, block: Block, again: float) -> tupl
     if block.experts and not block.experts.shared:
         transfers /= 2  # only attention is split over TP
     communication, launch = exposed * transfers, (LAUNCH_SECONDS_WITH_TP if tp > 1 else LAUNCH_SECONDS)
-    if config.parallel.tp_comm_overlap and config.parallel.sequence_parallel:
+    if config.overlaps_tp:
         communication = max(communication - compute / 2, OVERLAP_COST * communication)
         launch += 6 * tp * overlap_pieces(tp) * PIECE_SECONDS
     communication += _unhidden(4 * transfers, compute / 3)

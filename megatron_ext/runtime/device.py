@@ -1,15 +1,10 @@
 """The one place that knows whether this is a GPU or a CPU."""
 
 import ctypes
-import gc
-import logging
 import os
 import resource
-import sys
-import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import torch
 
@@ -35,53 +30,11 @@ def uses_gpus(config: Config) -> bool:
     return config.parallel.distributed_backend != "gloo" and torch.cuda.device_count() > 0
 
 
-@contextmanager
-def _never_collected() -> Iterator[None]:
-    """Modules live for good. Collections would slow their import, and copy their pages into each forked rank."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-@contextmanager
-def _without_wandb() -> Iterator[None]:
-    """megatron-core would import it on every rank, for parts that are not used here. Only rank 0 logs to W&B."""
-    sys.modules.setdefault("wandb", None)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if sys.modules["wandb"] is None:
-            del sys.modules["wandb"]
-
-
-def import_megatron(on_gpu: bool) -> None:
-    """Import megatron-core, adapted to the device and without its warnings about TE and apex."""
-    logging.getLogger("megatron").setLevel(logging.ERROR)
-    with _never_collected(), _without_wandb(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        if not on_gpu:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
-            from megatron_ext.mcore import cpu_shim
-
-            cpu_shim.install()
-        import megatron.core.models.gpt
-        import megatron.core.optimizer  # noqa: F401
-    # Advice about CUDA settings, and calls that newer torch has renamed: nothing that a user can act on.
-    warnings.filterwarnings("ignore", module=r"megatron\.core\..*")
-    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\..*")
-
-
 def configure(config: Config) -> None:
     """Settings that CUDA reads as it starts, which importing megatron-core may make it do."""
     # NVIDIA's containers set this, and fp32 matmuls then keep 10 bits. torch may have read it already.
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     torch.set_float32_matmul_precision("highest")
-    if config.kernels.te and config.kernels.compile is False:
-        # megatron-core and Transformer Engine compile their small fusions unasked.
-        torch.compiler.set_stance("force_eager")
     if config.parallel.tp > 1 and config.memory.zero_stage < 2:
         # One queue starts a TP transfer before the product that hides it. FSDP needs its streams to run apart.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
@@ -121,8 +74,10 @@ def _set_threads(config: Config, ranks: Ranks) -> None:
 
 def select(config: Config, ranks: Ranks) -> torch.device:
     on_gpu = uses_gpus(config)
-    if config.kernels.te and not on_gpu:
-        raise InputError("--transformer-impl transformer_engine needs a GPU; use --transformer-impl local")
+    if config.kernels.backend.library and not on_gpu:
+        raise InputError(
+            f"--transformer-impl {config.kernels.transformer_impl} needs a GPU; use --transformer-impl local"
+        )
     if problems := [*(gpu_problems(config) if on_gpu else ()), *compiler_problems(config, on_gpu)]:
         raise InputError(*problems)
     _set_threads(config, ranks)

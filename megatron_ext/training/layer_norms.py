@@ -6,9 +6,9 @@ from torch import Tensor
 
 from megatron_ext.architecture import Role
 from megatron_ext.metrics.records import Record
-from megatron_ext.training.trainer import Trainer
 from megatron_ext.parallel.zero.interface import Shard
 from megatron_ext.parallel.zero.ownership import squares
+from megatron_ext.training.trainer import Trainer
 
 
 class LayerNorms:

@@ -94,9 +94,9 @@ class Run:
             samples,
             progress.iteration + 1,
             scale,
-            lambda: (draw is None, self.checkpoints.is_overdue(), *ballot()),
+            lambda: dict(zip("abcde", (draw is None, self.checkpoints.is_overdue(), *ballot()), strict=True)),
         )
-        unread, is_overdue, *votes = measures.flags
+        unread, is_overdue, *votes = (name in measures.requests for name in "abcde")
         if unread:
             self._stop_for_fault(self.feed)
         if self.fault or draw is None:

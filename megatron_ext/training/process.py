@@ -15,11 +15,11 @@ from megatron_ext.faults.stopping import Stopping
 from megatron_ext.faults.watchdog import Watchdog
 from megatron_ext.job import Job
 from megatron_ext.metrics.reporter import Reporter
+from megatron_ext.parallel.world import join
 from megatron_ext.planner.advice import advice
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.meeting import connect
 from megatron_ext.runtime.ranks import Ranks
-from megatron_ext.parallel.world import join
 from megatron_ext.training.loop import Run
 
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|bad_alloc|ALLOC_FAILED")

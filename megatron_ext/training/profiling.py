@@ -14,8 +14,8 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 from megatron_ext.common import text
 from megatron_ext.config.schema import Logging
 from megatron_ext.metrics.reporter import Reporter
-from megatron_ext.runtime import device as devices
 from megatron_ext.parallel.world import World
+from megatron_ext.runtime import device as devices
 
 # By the names of a CPU's operators and of a GPU's kernels. The first that matches counts.
 _KINDS = {

@@ -11,8 +11,6 @@ from megatron_ext.config.layout import describe_layout, stage_layers
 from megatron_ext.config.schema import Config
 from megatron_ext.hf.choice import export_line
 from megatron_ext.job import Job, data_table
-from megatron_ext.model import te
-from megatron_ext.model.gpt import compiles
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.ranks import rank_cores
 from megatron_ext.training.trainer import Trainer
@@ -34,7 +32,7 @@ def summary(job: Job, trainer: Trainer, progress: Progress, origin: Path | None)
             f"{model.hidden_size}, {model.num_attention_heads} heads, vocabulary {config.vocab:,}"
         ),
         "device": f"{config.world_size} × {devices.name(device)}, {devices.backend(device)}, {config.precision.name}",
-        "kernels": _kernels(config, compiles(config, device)),
+        "kernels": _kernels(config, devices.is_gpu(device)),
         "export": export_line(config, job.tokenizer, job.start),
         "layout": describe_layout(config),
         "batch": (
@@ -55,8 +53,8 @@ def summary(job: Job, trainer: Trainer, progress: Progress, origin: Path | None)
                 f"warning: each rank has {text.plural(cores, 'CPU core')}, so its GPU may wait for launches and data; "
                 f"give it {_LEAST_CORES} or more (with sbatch, --cpus-per-task 8)"
             )
-        if config.kernels.te and config.precision.name == "fp32":
-            notes.append("Transformer Engine rounds the inputs of its fp32 matmuls to TF32")
+        if config.kernels.backend.rounds_to_tf32 and config.precision.name == "fp32":
+            notes.append(f"{config.kernels.backend.title} rounds the inputs of its fp32 matmuls to TF32")
     else:
         if config.parallel.distributed_backend == "nccl":
             notes.append("--distributed-backend nccl: there is no GPU here, so this run uses CPUs and gloo")
@@ -72,10 +70,9 @@ def summary(job: Job, trainer: Trainer, progress: Progress, origin: Path | None)
     )
 
 
-def _kernels(config: Config, compiled: bool) -> str:
-    layers = f"SDPA attention, native norms, {'compiled' if compiled else 'eager'} blocks"
-    if config.kernels.te:
-        layers = "Transformer Engine layers" + ("" if te.has_fused_attention(config) else " with SDPA attention")
+def _kernels(config: Config, on_gpu: bool) -> str:
+    kernels = config.kernels
+    layers = f"{kernels.backend.title} layers, {'compiled' if kernels.compiles_blocks(on_gpu) else 'eager'} blocks"
     if config.parallel.cp > 1:
         layers += f", CP by {'all-gather' if gathers_keys(config) else 'all-to-all'}"
     return f"{layers}, chunked loss, fused AdamW"

@@ -7,7 +7,6 @@ from megatron_ext.validation.kernels import gpu_problems
 from megatron_ext.validation.layout import (
     layout_problems,
     pipeline_problems,
-    recompute_problems,
     tensor_problems,
     world_problems,
 )
@@ -24,7 +23,6 @@ __all__ = [
     "missing",
     "model_problems",
     "pipeline_problems",
-    "recompute_problems",
     "schedule_problems",
     "tensor_problems",
     "waste_problems",

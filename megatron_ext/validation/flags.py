@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from megatron_ext.config.flag import spell
 from megatron_ext.config.schema import Config
 from megatron_ext.validation.experts import balance_problems
-from megatron_ext.validation.kernels import te_problems
+from megatron_ext.validation.kernels import backend_problems
 
 
 def missing(given: Collection[str], names: Collection[str]) -> Iterator[str]:
@@ -47,9 +47,6 @@ def conflicts(config: Config, given: Collection[str]) -> Iterator[str]:
             precision.grad_reduce_in_bf16 and precision.accumulate_allreduce_grads_in_fp32
         ),
         "--fp8-format needs --bf16, for all that lies between the matmuls": precision.fp8_format and not precision.bf16,
-        f"--fp8-recipe {precision.fp8_recipe} needs --transformer-impl transformer_engine; or use tensorwise": (
-            precision.fp8_format and precision.fp8_scaling != "tensorwise" and not config.kernels.te
-        ),
         "--tp-comm-overlap needs --sequence-parallel, whose transfers it hides": (
             parallel.tp_comm_overlap and parallel.tp > 1 and not parallel.sequence_parallel
         ),
@@ -87,4 +84,4 @@ def conflicts(config: Config, given: Collection[str]) -> Iterator[str]:
     }
     yield from (message for message, broken in rules.items() if broken)
     yield from balance_problems(config)
-    yield from te_problems(config)
+    yield from backend_problems(config)

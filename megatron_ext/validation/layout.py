@@ -19,7 +19,7 @@ _MOST_RAMP_STAGES = 100_000
 
 
 def tensor_problems(model: Model, parallel: Parallel, plugins: Plugins) -> Iterator[str]:
-    parts = [part for block, _ in describe(model, 0, plugins).kinds for part in (block.attention, block.feed_forward)]
+    parts = [branch.part for block, _ in describe(model, 0, plugins).kinds for branch in block.branches]
 
     def not_split_by(tp: int) -> dict[str, int]:
         sizes = {name: size for part in parts for name, size in part.not_split_by(tp).items()}
@@ -136,27 +136,12 @@ def batch_problems(config: Config) -> Iterator[str]:
         yield f"--rampup-batch-size: {wrong[0]} is not divisible by {formula}; use {multiples(wrong[0], unit)}"
 
 
-def recompute_problems(config: Config) -> Iterator[str]:
-    """megatron-core's decoder, which runs Transformer Engine's layers, cannot end a chunk with a smaller group."""
-    memory = config.memory
-    if config.kernels.te and memory.recompute_granularity == "full" and memory.recompute_method == "uniform":
-        stages = stage_layers(config.model.num_layers, config.parallel) or []
-        common = math.gcd(*(len(chunk) for chunks in stages for chunk in chunks))
-        if common % memory.recompute_num_layers:
-            ways = nearest(memory.recompute_num_layers, lambda n: common % n == 0) or str(common)
-            yield (
-                f"with Transformer Engine, --recompute-num-layers {memory.recompute_num_layers} must divide the "
-                f"layers of each pipeline chunk; use {ways}, or --recompute-method block"
-            )
-
-
 def layout_problems(config: Config) -> Iterator[str]:
     """Everything that ties the layout to the model, the batch and the ranks."""
     yield from tensor_problems(config.model, config.parallel, config.plugins)
     yield from pipeline_problems(config.model.num_layers, config.parallel)
     yield from context_problems(config)
     yield from expert_layout_problems(config)
-    yield from recompute_problems(config)
     yield from world_problems(config)
     if config.batch.micro_batch_size:
         yield from batch_problems(config)

@@ -62,7 +62,11 @@ def test_the_update_equals_its_distributed_optimizers_step():
 def test_the_grid_is_megatron_cores():
     def compare(job, trainer):
         grid, world = job.config.grid, trainer.world
-        assert (world.place.tp, world.place.dp, world.place.pp) == (world.groups.tp.rank(), world.groups.dp.rank(), world.groups.pp.rank())
+        assert (world.place.tp, world.place.dp, world.place.pp) == (
+            world.groups.tp.rank(),
+            world.groups.dp.rank(),
+            world.groups.pp.rank(),
+        )
         assert list(grid.sharing_weights(world.rank)) == torch.distributed.get_process_group_ranks(world.groups.dp)
         return parallel_state.get_data_parallel_world_size() == grid.dp
 

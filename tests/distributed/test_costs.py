@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatron_ext.faults.stragglers import Pace
 from megatron_ext.job import prepare
-from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.mcore import cpu_shim
+from megatron_ext.metrics.reporter import Reporter
+from megatron_ext.parallel.world import World, join
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.ranks import Ranks
-from megatron_ext.parallel.world import World, join
 from megatron_ext.training.loop import Run
 from tests.harness import DROPOUT, GPT, LLAMA, OVERLAPS, argv_of, batches, layout, on_ranks, step, train
 from tests.processes import Process

@@ -9,14 +9,14 @@ from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.spec_utils import build_module
+from megatron_ext.model import router
 
 from megatron_ext.architecture import architecture_of
 from megatron_ext.checkpoint import manifest
 from megatron_ext.config.resolve import resolve
 from megatron_ext.faults.collapse import PATIENCE
-from megatron_ext.model import router
-from megatron_ext.nn.feed_forward.balance import Balance
 from megatron_ext.mcore import cpu_shim
+from megatron_ext.nn.feed_forward.balance import Balance
 from tests.distributed.test_planted_faults import experts_summed_among_all_ranks
 from tests.harness import (
     DROPOUT,

@@ -8,6 +8,7 @@ import pytest
 import sentencepiece
 import torch
 import torch.nn.functional as F
+from megatron_ext.model import context
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -16,7 +17,6 @@ from megatron_ext.common.errors import InputError
 from megatron_ext.config.resolve import resolve
 from megatron_ext.hf.config import choose
 from megatron_ext.hf.families import FAMILIES
-from megatron_ext.model import context
 from megatron_ext.training.persistence.restore import restore
 from tests import families
 from tests.distributed.test_reference_models import as_theirs

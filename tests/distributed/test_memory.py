@@ -11,8 +11,8 @@ from benchmarks.activations import peak_saved_bytes
 from megatron_ext.architecture import architecture_of
 from megatron_ext.job import prepare
 from megatron_ext.optim import adamw
-from megatron_ext.training.trainer import Trainer
 from megatron_ext.parallel.zero.interface import storage_bytes
+from megatron_ext.training.trainer import Trainer
 from tests.harness import (
     BF16_MOMENTS,
     DROPOUT,

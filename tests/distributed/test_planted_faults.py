@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-
 from megatron_ext.model import context, overlap, router
+
 from megatron_ext.optim import owners
 from megatron_ext.parallel.zero import ddp
 from megatron_ext.parallel.zero.ownership import Ownership

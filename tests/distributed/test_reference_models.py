@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatron_ext.architecture import Role
+from megatron_ext.backends.local.attention import rotate
 from megatron_ext.hf.config import choose, to_hugging_face
 from megatron_ext.hf.names import links
-from megatron_ext.backends.local.attention import rotate
 from megatron_ext.optim.adamw import AdamW
 from tests.harness import GPT, LLAMA, UNTIED, assemble, batches, on_ranks, pieces_of, step
 

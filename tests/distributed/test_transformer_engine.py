@@ -11,9 +11,9 @@ import torch
 from megatron.core.fusions import fused_softmax
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import transformer_block
-
 from megatron_ext.model import te
 from megatron_ext.model.gpt import GPT as Chunk
+
 from megatron_ext.backends.local.norm import Norm
 from megatron_ext.runtime import device
 from tests.distributed.comparison import assert_equals_one_process

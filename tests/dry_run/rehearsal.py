@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers the backend "fake"
+from megatron_ext.model import dispatch
 from torch._inductor import compile_fx
 
 import megatron_ext.__main__
@@ -19,12 +20,11 @@ from megatron_ext.commands import train
 from megatron_ext.config.schema import Config
 from megatron_ext.job import prepare
 from megatron_ext.metrics.reporter import Reporter
-from megatron_ext.model import dispatch
 from megatron_ext.nn.feed_forward.experts import ExpertsModule
+from megatron_ext.parallel.world import World, join
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.launcher import launch
 from megatron_ext.runtime.ranks import Ranks
-from megatron_ext.parallel.world import World, join
 from megatron_ext.training import trainer
 from megatron_ext.training.loop import Run
 from tests.dry_run import trace

@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+from megatron_ext.model import inputs, layer
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatron_ext.model import inputs, layer
 from megatron_ext.optim.adamw import AdamW
 from tests.dry_run.checks import assert_sound
 from tests.dry_run.models import BF16, LLAMA

@@ -8,10 +8,10 @@ import time
 import numpy as np
 import pytest
 import torch
+from megatron_ext.model.gpt import GPT as Chunk
 
 from megatron_ext.data.sampler import Position, Sampler
 from megatron_ext.job import prepare
-from megatron_ext.model.gpt import GPT as Chunk
 from megatron_ext.training.persistence import saver
 from megatron_ext.training.trainer import Trainer
 from tests.harness import (

@@ -13,11 +13,11 @@ if os.environ.get("LD_PRELOAD") != str(build.LIBRARY):
 allow_forks()
 pytest.register_assert_rewrite("tests.dry_run.checks", "tests.harness", "tests.emulated.runs")
 
-from megatron_ext.runtime import device
+from megatron_ext.mcore.loading import import_megatron
 from tests.emulated import cpu
 
 cpu.start()
-device.import_megatron(on_gpu=True)
+import_megatron(on_gpu=True)
 
 import torch._inductor.compile_fx  # noqa: F401
 

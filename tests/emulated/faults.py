@@ -36,8 +36,12 @@ BUFFER_REUSE = Fault(f"{_FSDP}._wait_all_gather_streams_on_event", ".wait_event(
 
 # A value is wrong, in code that only a GPU runs.
 OVERWRITTEN_GRADIENT = Fault("megatron_ext.parallel.zero.accumulation:add_matmul", "out=buffer", "out=buffer, beta=0")
-IDLE_EXPERTS = Fault("megatron_ext.backends.local.grouped_matmul:_backward._init_fn", "devices.is_gpu(x.device)", "False")
-FP8_SCALE = Fault("megatron_ext.backends.local.operand:matmul", "a.scale, b.scale, out_dtype", "a.scale, a.scale, out_dtype")
+IDLE_EXPERTS = Fault(
+    "megatron_ext.backends.local.grouped_matmul:_backward._init_fn", "devices.is_gpu(x.device)", "False"
+)
+FP8_SCALE = Fault(
+    "megatron_ext.backends.local.operand:matmul", "a.scale, b.scale, out_dtype", "a.scale, a.scale, out_dtype"
+)
 PADDED_SCALE = Fault(_FUSED, "scale = scale or channels**-0.5")
 # As large as the last, for heads of any width.
 ATTENTION_SCALE = Fault(_FUSED, "channels**-0.5", "(1.2 * channels) ** -0.5")

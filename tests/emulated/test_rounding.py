@@ -6,9 +6,9 @@ from megatron.core import parallel_state
 
 from benchmarks import commands, fp8_matmuls
 from benchmarks.fp8_matmuls import Products
+from megatron_ext.backends.local.linear import Form, linear
 from megatron_ext.checkpoint import gradients
 from megatron_ext.nn.feed_forward.experts import GroupedLinear
-from megatron_ext.backends.local.linear import Form, linear
 from megatron_ext.nn.feed_forward.router import Routing
 from megatron_ext.runtime.launcher import launch
 from tests.dry_run.models import BF16, COMPILED, TE

@@ -5,6 +5,7 @@ import sysconfig
 
 import pytest
 import torch
+from megatron_ext.model import attention
 
 from megatron_ext import validation
 from megatron_ext.architecture import architecture_of
@@ -12,7 +13,6 @@ from megatron_ext.commands.verify import tolerances_of
 from megatron_ext.config.notes import notes
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
-from megatron_ext.model import attention
 from megatron_ext.planner import hardware, memory, search
 from megatron_ext.planner.advice import advice
 from megatron_ext.runtime import device, ranks

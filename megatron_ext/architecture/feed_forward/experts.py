@@ -74,10 +74,13 @@ class Experts(Part):
     def routed_bytes(self, usage: Usage) -> float:
         """What the experts keep for a token, under an even load: each of its copies, and their activations."""
         # Uncompiled, the activation is kept both before and after the router's weight.
-        unweighted = 0 if usage.compiled or usage.selective else self.expert.width
+        unweighted = 0 if usage.fused or usage.selective else self.expert.width
         values: float = self.expert.hidden + self.expert.values_kept(usage) + unweighted
         if unweighted and self.expert.bias:  # and each row's bias in fp32, which that weight multiplies too
             values += 4 / usage.width * self.expert.hidden
+        if usage.fp8_experts:  # each matmul keeps its input in one byte, which is never recomputed
+            values -= self.expert.hidden + (0 if usage.selective else self.expert.width)
+            values += (self.expert.hidden + self.expert.width) / usage.width
         return self.router.topk * usage.width * values / usage.tp
 
     def saved_bytes(self, usage: Usage) -> float:

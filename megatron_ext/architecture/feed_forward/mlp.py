@@ -29,7 +29,7 @@ class MLP(Part):
         kept = usage.width * self.values_kept(usage)
         if usage.fp8 and not usage.selective:
             # The second matmul's input is kept in one byte. The compiler works it out again instead.
-            kept -= self.width * (usage.width if usage.compiled and not usage.te else usage.width - 1)
+            kept -= self.width * (usage.width if usage.compiled else usage.width - 1)
         return kept / usage.tp
 
     def values_kept(self, usage: Usage) -> int:
@@ -37,7 +37,7 @@ class MLP(Part):
         if usage.selective:
             return self.inner_width
         between = 0
-        if not (usage.compiled or usage.te):
+        if not usage.fused:
             between = self.activation.steps_kept + (1 if self.activation.gated else 0)
         return self.inner_width + self.width * (1 + between)
 

@@ -106,7 +106,7 @@ class Attention(Part):
             if self.norms_across_heads and self.groups > usage.tp and not usage.compiled:  # and so are the keys
                 regrouped = queries + keys
             values += regrouped + self._norm_copies(self.qk_norm, usage) * (queries + keys)
-        elif self.rope and not usage.te:  # the values are copied too, and the fused projection is let go
+        elif self.rope:  # the values are copied too, and the fused projection is let go
             values -= self._projection_kept(usage) - keys
         if usage.on_gpu and queries != keys and repeats_keys(self.channels, usage.width):
             # Keys and values are as wide as the queries there, and nothing refers to the fused projection any longer.

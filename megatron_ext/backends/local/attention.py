@@ -1,4 +1,4 @@
-"""Causal attention through PyTorch's fused kernels, with grouped queries, RoPE, windows and document boundaries."""
+"""Causal attention through PyTorch's fused kernels, with grouped queries, windows and document boundaries."""
 
 import functools
 from collections.abc import Callable
@@ -10,23 +10,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from megatron_ext.architecture.mixers.attention import HEAD_ALIGNMENT, repeats_keys
-from megatron_ext.common.seeds import derive_seed
 from megatron_ext.runtime import device as devices
 
 Mask = Tensor | BlockMask | None
-# Cosines and sines, each [samples or 1, tokens, 1, rotated channels / 2].
-Rope = tuple[Tensor, Tensor] | None
 _FLEX_BLOCKS = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
-
-
-def rotate(x: Tensor, rope: Rope) -> Tensor:
-    if rope is None:
-        return x
-    cos, sin = rope
-    half = cos.shape[-1]
-    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
-    turned = [(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)]
-    return torch.cat([*turned, rest] if rest.shape[-1] else turned, dim=-1)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float, scale: float | None) -> Tensor:
@@ -76,23 +63,6 @@ def _attend_fused(
         query, key, value, mask, dropout, mask is None, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
     )
     return output[..., :channels] if padding else output
-
-
-def attend_apart(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float, scale: float | None, tp_rank: int
-) -> Tensor:
-    """Attention whose dropout has a stream of this TP rank's own, while the main stream stays equal across ranks.
-
-    The stream is keyed by the main generator's state, so recomputation need restore only that.
-    """
-    generator = devices.generator(query.device)
-    state = generator.get_state()
-    generator.manual_seed(derive_seed(state.numpy().tobytes().hex(), tp_rank))
-    try:
-        return attend(query, key, value, mask, dropout, scale)
-    finally:
-        generator.set_state(state)
-        torch.rand(1, device=query.device)
 
 
 def causal_mask(

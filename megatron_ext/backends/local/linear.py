@@ -1,16 +1,18 @@
-"""The one linear layer: every matmul of a block with a dense weight goes through it, forward and backward."""
+"""Our linear layer, with its three matmuls and their collectives."""
 
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ext.architecture import Split, Weight
-from megatron_ext.config.schema import Config
-from megatron_ext.model import overlap
-from megatron_ext.parallel.collectives import gather_tokens, max_over_ranks, sum_partials
+from megatron_ext.backends.local import overlap
 from megatron_ext.backends.local.operand import FP8_TYPES, Operand, matmul, rounded, scale_for
+from megatron_ext.config.schema import Config
+from megatron_ext.parallel.collectives import gather_tokens, max_over_ranks, scatter_tokens, sum_partials
+from megatron_ext.parallel.groups import name_of
 
 
 class Form(NamedTuple):
@@ -20,6 +22,7 @@ class Form(NamedTuple):
     ranks: int
     splits_inputs: bool
     sequence_parallel: bool
+    group: str = ""
     overlaps: bool = False
     # A key of `FP8_TYPES`, or none.
     fp8: str = ""
@@ -29,15 +32,15 @@ class Form(NamedTuple):
 class Linear(nn.Module):
     """With its outputs split it takes the residual stream, and with its inputs split it gives that."""
 
-    def __init__(self, weight: Weight, bias: Weight | None, config: Config) -> None:
+    def __init__(self, weight: Weight, bias: bool, config: Config, tp: dist.ProcessGroup) -> None:
         super().__init__()
         parallel, fp8 = config.parallel, config.precision.fp8_format
         self.weight = nn.Parameter(torch.empty(weight.local_shape(parallel.tp)))
-        self.bias = nn.Parameter(torch.empty(bias.local_shape(parallel.tp))) if bias else None
+        self.bias = nn.Parameter(torch.empty(len(self.weight))) if bias else None
         ranks = 1 if weight.split is Split.NONE else parallel.tp
         sequence_parallel = parallel.sequence_parallel and ranks > 1
         overlaps = sequence_parallel and parallel.tp_comm_overlap
-        self._evaluating = Form(ranks, weight.split is Split.INPUTS, sequence_parallel, overlaps)
+        self._evaluating = Form(ranks, weight.split is Split.INPUTS, sequence_parallel, name_of(tp, "tp"), overlaps)
         self.form = self._evaluating._replace(fp8=fp8)
 
     def accumulate(self) -> None:
@@ -71,17 +74,17 @@ def _operand(x: Tensor, form: Form, is_gathered: bool = False, is_gradient: bool
     of_values, of_gradients = FP8_TYPES[form.fp8]
     dtype, maximum = of_gradients if is_gradient else of_values, x.abs().amax().float()
     if is_gathered and form.sequence_parallel:
-        maximum = max_over_ranks(maximum)
+        maximum = max_over_ranks(maximum, form.group)
     return rounded(x, scale_for(maximum, dtype), dtype)
 
 
 def _gather_and_multiply(a: Operand, b: Operand, dtype: torch.dtype, form: Form) -> tuple[Tensor, Operand]:
     """The product for all tokens, and all tokens' rows of `a`."""
     if form.overlaps:
-        product, whole = overlap.gather_matmul(*a, *b, dtype)
+        product, whole = overlap.gather_matmul(*a, *b, dtype, form.group)
         return product, Operand(whole, a.scale)
     if form.sequence_parallel:
-        a = Operand(gather_tokens(a.values), a.scale)
+        a = Operand(gather_tokens(a.values, form.group), a.scale)
     return matmul(a, b, dtype), a
 
 
@@ -98,8 +101,8 @@ class _Forward(torch.autograd.Function):
         if form.ranks == 1 or not form.splits_inputs:
             return _gather_and_multiply(a, b, link.dtype, form)[0]
         if form.overlaps:
-            return overlap.matmul_scatter(*a, *b, link.dtype)
-        return sum_partials(matmul(a, b, link.dtype), form.sequence_parallel)
+            return overlap.matmul_scatter(*a, *b, link.dtype, form.group)
+        return (scatter_tokens if form.sequence_parallel else sum_partials)(matmul(a, b, link.dtype), form.group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -132,7 +135,7 @@ class _Backward(torch.autograd.Function):
         if not splits_outputs:
             of_input, g = _gather_and_multiply(g, w, dtype, form)
         elif form.sequence_parallel:
-            to_scatter, whole = overlap.matmul_beside_gather(*g, *w, dtype, values)
+            to_scatter, whole = overlap.matmul_beside_gather(*g, *w, dtype, values, form.group)
             of_input, x = grad.new_empty(values.shape), Operand(whole, x_scale)
         else:
             of_input = matmul(g, w, dtype)
@@ -140,5 +143,7 @@ class _Backward(torch.autograd.Function):
         if not (splits_outputs or ctx.accumulates):
             return of_input, matmul(g, x, dtype), None, None, None, None
         all_reduces = splits_outputs and not form.sequence_parallel
-        of_weight = overlap.weight_gradient(weight, ctx.accumulates, *g, *x, of_input, all_reduces, to_scatter)
+        of_weight = overlap.weight_gradient(
+            weight, ctx.accumulates, *g, *x, of_input, all_reduces, to_scatter, form.group
+        )
         return of_input, None if ctx.accumulates else of_weight, None, None, None, None

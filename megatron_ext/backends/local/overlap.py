@@ -8,28 +8,23 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_ext.architecture.usage import overlap_pieces
-from megatron_ext.model import accumulation
-from megatron_ext.parallel.collectives import sendable, tp_size
 from megatron_ext.backends.local.operand import Operand, matmul
+from megatron_ext.parallel.collectives import sendable
+from megatron_ext.parallel.groups import named
 from megatron_ext.parallel.operators import operator
-
-
-def _group() -> dist.ProcessGroup:
-    return parallel_state.get_tensor_model_parallel_group()
+from megatron_ext.parallel.zero import accumulation
 
 
 def _pieces(rows: Tensor, ranks: int) -> list[tuple[Tensor, ...]]:
     """For each of `ranks` equal shares of the rows, its pieces."""
-    return [share.chunk(overlap_pieces(tp_size())) for share in rows.chunk(ranks)]
+    return [share.chunk(overlap_pieces(ranks)) for share in rows.chunk(ranks)]
 
 
-def _swap(outgoing: Tensor, incoming: Tensor, distance: int) -> list[Any]:
+def _swap(outgoing: Tensor, incoming: Tensor, distance: int, group: dist.ProcessGroup) -> list[Any]:
     """Start sending to the rank that is `distance` ahead, and receiving from the one as far behind."""
-    group = _group()
     ahead, behind = ((group.rank() + step) % group.size() for step in (distance, -distance))
     send = dist.P2POp(dist.isend, sendable(outgoing), group=group, group_peer=ahead)
     receive = dist.P2POp(dist.irecv, sendable(incoming), group=group, group_peer=behind)
@@ -45,21 +40,30 @@ def _empty_product(a: Tensor, b: Tensor, rows: int, dtype: torch.dtype) -> Tenso
     return a.new_empty(rows, len(b), dtype=dtype)
 
 
-def _empty_gathered(x: Tensor) -> Tensor:
-    return x.new_empty(len(x) * tp_size(), x.shape[1])
+def _empty_gathered(x: Tensor, group: str) -> Tensor:
+    return x.new_empty(len(x) * named(group).size(), x.shape[1])
 
 
-@operator(lambda a, a_scale, b, b_scale, dtype: (_empty_product(a, b, len(a) * tp_size(), dtype), _empty_gathered(a)))
+@operator(
+    lambda a, a_scale, b, b_scale, dtype, group: (
+        _empty_product(a, b, len(a) * named(group).size(), dtype),
+        _empty_gathered(a, group),
+    )
+)
 def gather_matmul(
-    a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, dtype: torch.dtype
+    a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, dtype: torch.dtype, group: str
 ) -> tuple[Tensor, Tensor]:
     """The product for all ranks' rows of `a`, and those rows. Each piece is multiplied while the next one arrives."""
-    rank, ranks = _group().rank(), tp_size()
-    product, whole = _empty_product(a, b, len(a) * ranks, dtype), _empty_gathered(a)
+    rank, ranks = named(group).rank(), named(group).size()
+    product, whole = _empty_product(a, b, len(a) * ranks, dtype), _empty_gathered(a, group)
     products, rows = _pieces(product, ranks), _pieces(whole, ranks)
     whole.chunk(ranks)[rank].copy_(a)
     order = [(piece, distance) for piece in range(len(rows[rank])) for distance in range(ranks)]
-    swaps = (_swap(rows[rank][piece], rows[rank - distance][piece], distance) for piece, distance in order if distance)
+    swaps = (
+        _swap(rows[rank][piece], rows[rank - distance][piece], distance, named(group))
+        for piece, distance in order
+        if distance
+    )
     arriving = next(swaps)
     for piece, distance in order:
         if distance:
@@ -70,29 +74,33 @@ def gather_matmul(
     return product, whole
 
 
-@operator(lambda a, a_scale, b, b_scale, dtype: _empty_product(a, b, len(a) // tp_size(), dtype))
-def matmul_scatter(a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+@operator(lambda a, a_scale, b, b_scale, dtype, group: _empty_product(a, b, len(a) // named(group).size(), dtype))
+def matmul_scatter(
+    a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, dtype: torch.dtype, group: str
+) -> Tensor:
     """This rank's rows of the sum of all ranks' products. Each piece leaves while the next one is multiplied."""
-    rank, ranks = _group().rank(), tp_size()
+    rank, ranks = named(group).rank(), named(group).size()
     terms = _empty_product(a, b, len(a), dtype)
     rows, received = _pieces(a, ranks), _pieces(terms, ranks)
     transfers = []
     for piece in range(len(rows[rank])):
         for distance in range(1, ranks):
             partial = matmul(Operand(rows[(rank + distance) % ranks][piece], a_scale), Operand(b, b_scale), dtype)
-            transfers += _swap(partial, received[rank - distance][piece], distance)
+            transfers += _swap(partial, received[rank - distance][piece], distance, named(group))
     matmul(Operand(a.chunk(ranks)[rank], a_scale), Operand(b, b_scale), dtype, terms.chunk(ranks)[rank])
     _wait(transfers)
     return terms.unflatten(0, (ranks, -1)).sum(0)
 
 
-@operator(lambda a, a_scale, b, b_scale, dtype, x: (_empty_product(a, b, len(a), dtype), _empty_gathered(x)))
+@operator(
+    lambda a, a_scale, b, b_scale, dtype, x, group: (_empty_product(a, b, len(a), dtype), _empty_gathered(x, group))
+)
 def matmul_beside_gather(
-    a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, dtype: torch.dtype, x: Tensor
+    a: Tensor, a_scale: Tensor | None, b: Tensor, b_scale: Tensor | None, dtype: torch.dtype, x: Tensor, group: str
 ) -> tuple[Tensor, Tensor]:
     """The product, and all ranks' rows of `x`."""
-    whole = _empty_gathered(x)
-    transfer = dist.all_gather_into_tensor(sendable(whole), sendable(x.contiguous()), _group(), async_op=True)
+    whole = _empty_gathered(x, group)
+    transfer = dist.all_gather_into_tensor(sendable(whole), sendable(x.contiguous()), named(group), async_op=True)
     product = matmul(Operand(a, a_scale), Operand(b, b_scale), dtype)
     _wait([transfer])
     return product, whole
@@ -109,6 +117,7 @@ def weight_gradient(
     of_input: Tensor,
     all_reduces: bool,
     to_scatter: Tensor | None,
+    group: str,
 ) -> Tensor:
     """The product, or nothing if it `accumulates`. Meanwhile the input's gradient is summed over the TP ranks.
 
@@ -117,9 +126,9 @@ def weight_gradient(
     """
     transfers = []
     if all_reduces:
-        transfers.append(dist.all_reduce(of_input, group=_group(), async_op=True))
+        transfers.append(dist.all_reduce(of_input, group=named(group), async_op=True))
     elif to_scatter is not None:
-        transfers.append(dist.reduce_scatter_tensor(of_input, to_scatter, group=_group(), async_op=True))
+        transfers.append(dist.reduce_scatter_tensor(of_input, to_scatter, group=named(group), async_op=True))
     if accumulates:
         accumulation.add_matmul(weight, a, b.T)
     product = weight.new_empty(0) if accumulates else matmul(Operand(a, a_scale), Operand(b, b_scale), weight.dtype)

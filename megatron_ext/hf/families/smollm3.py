@@ -20,7 +20,7 @@ def read(config: Fields) -> Flags:
 
 
 def write(model: Model) -> Fields:
-    rotates = [int(block.attention.rope is not None) for block in describe(model, 0).blocks]
+    rotates = [int(block.mixer.rope is not None) for block in describe(model, 0).blocks]
     return qwen2.write(model) | fields.write_biases(model) | {"no_rope_layers": rotates}
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import parallel_state
 from torch import Tensor
 
+from megatron_ext.parallel.groups import named
 from megatron_ext.runtime import device as devices
 
 
@@ -63,6 +63,7 @@ class Collect(torch.autograd.Function):
 class Exchange(NamedTuple):
     """One microbatch's all-to-all."""
 
+    group: str
     # On the host: the rows sent to each rank, and those received from each.
     sizes: Tensor
     # The rows arrive rank by rank. This sorts them by expert, and this undoes it.
@@ -72,14 +73,10 @@ class Exchange(NamedTuple):
     counts: Tensor
 
     def there(self, rows: Tensor) -> Tensor:
-        return _there(rows, self.sizes, self.order, self.inverse)
+        return _there(rows, self.sizes, self.order, self.inverse, self.group)
 
     def back(self, rows: Tensor, sent: int) -> Tensor:
-        return _back(rows, self.sizes, self.order, self.inverse, sent)
-
-
-def _group() -> dist.ProcessGroup:
-    return parallel_state.get_expert_model_parallel_group()
+        return _back(rows, self.sizes, self.order, self.inverse, self.group, sent)
 
 
 def read_sizes(sizes: Tensor) -> Tensor:
@@ -88,10 +85,10 @@ def read_sizes(sizes: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("megatron_ext::plan_exchange", mutates_args=())
-def plan_exchange(counts: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The fields of an `Exchange`, from this rank's rows for every expert."""
-    sent = counts.view(_group().size(), -1)
-    dist.all_to_all_single(received := torch.empty_like(sent), sent, group=_group())
+def plan_exchange(counts: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The tensors of an `Exchange`, from this rank's rows for every expert."""
+    sent = counts.view(named(group).size(), -1)
+    dist.all_to_all_single(received := torch.empty_like(sent), sent, group=named(group))
     sizes = read_sizes(torch.stack([sent.sum(1), received.sum(1)]))
     experts = torch.arange(sent.shape[1], dtype=torch.int16, device=counts.device).repeat(len(sent))
     order = experts.repeat_interleave(received.flatten(), output_size=int(sizes[1].sum())).argsort(stable=True)
@@ -99,41 +96,43 @@ def plan_exchange(counts: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 @plan_exchange.register_fake
-def _(counts: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _(counts: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     # The compiler knows only that there is some number of rows, so one graph serves them all.
-    ranks, rows = _group().size(), torch.library.get_ctx().new_dynamic_size()
+    ranks, rows = named(group).size(), torch.library.get_ctx().new_dynamic_size()
     sizes = counts.new_empty(2, ranks, device=devices.HOST)
     return sizes, counts.new_empty(rows), counts.new_empty(rows), counts.new_empty(len(counts) // ranks)
 
 
-def _all_to_all(rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
     output = rows.new_empty(sum(received), *rows.shape[1:])
-    dist.all_to_all_single(output, rows.detach().contiguous(), received, sent, group=_group())
+    dist.all_to_all_single(output, rows.detach().contiguous(), received, sent, group=named(group))
     return output
 
 
 @torch.library.custom_op("megatron_ext::to_experts", mutates_args=())
-def _there(rows: Tensor, sizes: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+def _there(rows: Tensor, sizes: Tensor, order: Tensor, inverse: Tensor, group: str) -> Tensor:
     sent, received = sizes.tolist()
-    return _all_to_all(rows, sent, received).index_select(0, order)
+    return _all_to_all(rows, sent, received, group).index_select(0, order)
 
 
 @torch.library.custom_op("megatron_ext::from_experts", mutates_args=())
-def _back(rows: Tensor, sizes: Tensor, order: Tensor, inverse: Tensor, count: int) -> Tensor:
+def _back(rows: Tensor, sizes: Tensor, order: Tensor, inverse: Tensor, group: str, count: int) -> Tensor:
     sent, received = sizes.tolist()
-    return _all_to_all(rows.index_select(0, inverse), received, sent)
+    return _all_to_all(rows.index_select(0, inverse), received, sent, group)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.rows = inputs[0].shape[0]
+    ctx.rows, ctx.group = inputs[0].shape[0], inputs[4]
     ctx.save_for_backward(*inputs[1:4])
 
 
-_there.register_fake(lambda rows, sizes, order, inverse: rows.new_empty(order.shape[0], *rows.shape[1:]))
-_back.register_fake(lambda rows, sizes, order, inverse, count: rows.new_empty(count, *rows.shape[1:]))
+_there.register_fake(lambda rows, sizes, order, inverse, group: rows.new_empty(order.shape[0], *rows.shape[1:]))
+_back.register_fake(lambda rows, sizes, order, inverse, group, count: rows.new_empty(count, *rows.shape[1:]))
 _there.register_autograd(
-    lambda ctx, grad: (_back(grad, *ctx.saved_tensors, ctx.rows), None, None, None), setup_context=_remember
+    lambda ctx, grad: (_back(grad, *ctx.saved_tensors, ctx.group, ctx.rows), None, None, None, None),
+    setup_context=_remember,
 )
 _back.register_autograd(
-    lambda ctx, grad: (_there(grad, *ctx.saved_tensors), None, None, None, None), setup_context=_remember
+    lambda ctx, grad: (_there(grad, *ctx.saved_tensors, ctx.group), None, None, None, None, None),
+    setup_context=_remember,
 )

@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_ext.architecture.feed_forward.experts import Router
 from megatron_ext.architecture.terms import GLOBAL_BALANCE, ROUTER_Z, SEQUENCE_BALANCE, router_terms
 from megatron_ext.config.schema import Config
-from megatron_ext.parallel.collectives import sum_over_sample
+from megatron_ext.parallel.collectives import sum_for_all
+from megatron_ext.parallel.groups import Groups, name_of
 
 # Two scores this close may swap places on another layout, even in fp32.
 NEAR_TIE = 1e-5
+# What a router records beside its terms: each expert's tokens, and the choices that were that close.
+COUNTS, NEAR_TIES = "expert counts", "near_ties"
 
 
 class RouterState(NamedTuple):
@@ -37,21 +39,21 @@ class Routes(NamedTuple):
     # This rank's tokens for each expert.
     counts: Tensor
     # In training: those counts, the near-ties, and the sum of each term.
-    report: Tensor | None
+    sums: dict[str, Tensor]
 
 
 class Routing:
-    def __init__(self, router: Router, config: Config) -> None:
+    # `Balance` gives it.
+    state: RouterState
+
+    def __init__(self, router: Router, config: Config, groups: Groups) -> None:
         self.router, self.terms = router, router_terms(config)
         self.samples, self.seq_length = config.batch.micro_batch_size, config.model.seq_length
-        self.tp_rank, self.own_length = (
-            parallel_state.get_tensor_model_parallel_rank(),
-            self.seq_length // config.grid.cp,
-        )
-        self.shares_samples = config.grid.tp * config.grid.cp > 1
+        self.tp_rank, self.own_length = groups.tp.rank(), self.seq_length // config.grid.cp
+        self.tp_cp, self.shares_samples = name_of(groups.tp_cp, "tp_cp"), groups.tp_cp.size() > 1
 
-    def route(self, hidden: Tensor, matrix: Tensor, state: RouterState, training: bool) -> Routes:
-        router, logits = self.router, F.linear(hidden.float(), matrix.float())
+    def route(self, hidden: Tensor, matrix: Tensor, training: bool) -> Routes:
+        router, state, logits = self.router, self.state, F.linear(hidden.float(), matrix.float())
         if state.forced is not None:  # the router still gets the gradient
             logits = state.forced + (logits - logits.detach())
         scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
@@ -67,13 +69,12 @@ class Routing:
         is_chosen = _marks(experts, scores)
         counts = is_chosen.sum(0)
         if not training:
-            return Routes(experts, weights, counts, None)
+            return Routes(experts, weights, counts, {})
         sums = self._terms(logits, scores, is_chosen, state.load)
         if sums:
             loss = sum(self.terms[name] * total for name, total in sums.items())
             weights = _AddLoss.apply(weights, loss, state.loss_scale)
-        report = torch.cat([counts, torch.stack([ties, *(sums[name].detach() for name in self.terms)])])
-        return Routes(experts, weights, counts, report)
+        return Routes(experts, weights, counts, {COUNTS: counts, NEAR_TIES: ties, **sums})
 
     def _choose(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         if not (groups := self.router.groups):
@@ -104,7 +105,7 @@ class Routing:
         tokens, device = len(is_chosen), is_chosen.device
         sample = (torch.arange(tokens, device=device) + self.tp_rank * tokens) // self.own_length
         counts = (sample == torch.arange(self.samples, device=device)[:, None]).float() @ is_chosen
-        counts = sum_over_sample(counts) if self.shares_samples else counts
+        counts = sum_for_all(counts, self.tp_cp) if self.shares_samples else counts
         return counts[sample] * (self.router.experts / (self.router.topk * self.seq_length))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -15,13 +15,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from megatron_ext.config.schema import Config
-from megatron_ext.model.gpt import GPT
-from megatron_ext.parallel.placement import Placement, placements
+from megatron_ext.parallel.placement import Placement
+from megatron_ext.parallel.world import World
+from megatron_ext.parallel.zero.interface import DataParallel, Shard, Shardable, Sharing, if_several
+from megatron_ext.parallel.zero.ownership import Holders
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.meeting import group_timeout
-from megatron_ext.parallel.world import World
-from megatron_ext.parallel.zero.interface import DataParallel, Shard, Sharing, if_several
-from megatron_ext.parallel.zero.ownership import Holders
 
 
 def _mesh(
@@ -48,10 +47,21 @@ def _span(place: Placement, shard: int, shards: int) -> range:
     return range(min(rows, shard * each) * width, min(rows, (shard + 1) * each) * width)
 
 
+class ExpertsUnit(nn.Module):
+    """Other ranks hold the same experts than the same attention, so a layer's experts are sharded apart.
+
+    This holds them, and runs their whole block. FSDP's hooks for them thus fire around its graph, not inside it.
+    """
+
+    def __init__(self, experts: nn.Module, block: nn.Module) -> None:
+        super().__init__()
+        self.experts, self.forward = experts, partial(block)
+
+
 class FSDP(DataParallel):
     """Stage 2 gathers the weights once and keeps them until the update. Stage 3 drops each layer's after each use."""
 
-    def __init__(self, chunks: list[GPT], config: Config, world: World) -> None:
+    def __init__(self, chunks: Sequence[Shardable], config: Config, world: World) -> None:
         dtype, offload = devices.DTYPES[config.precision.name], config.memory.cpu_offload
         # The embedding returns a view, which is only unsafe to change in place, and nothing does.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
@@ -73,7 +83,7 @@ class FSDP(DataParallel):
         self._places: list[Placement] = []
         self._gathered: dict[int, Tensor] = {}
         for chunk in chunks:
-            places = placements(chunk)
+            places = chunk.placements(config, world.groups)
             self._shard(chunk.float())
             # Only now do the weights get storage, and only for this rank's rows.
             chunk.to_empty(device=devices.HOST if offload else world.device)
@@ -86,23 +96,29 @@ class FSDP(DataParallel):
                     self.shards.append(Shard(places[name], _span(places[name], holders.shard, holders.shards), master))
                     self._owners.append(parameter)
         if config.defers_all_reduce:
-            chunks[0].config.no_sync_func = self._without_all_reduce
+            self.no_sync = self._without_all_reduce
 
-    def _shard(self, chunk: GPT) -> None:
-        ends = (
-            [] if chunk.uses_embedding_as_head else [getattr(chunk, end, None) for end in ("embedding", "output_layer")]
+    def _shard_block(self, chunk: Shardable, number: int) -> list[Any]:
+        """Returns its units, in the order in which they are called."""
+        block, experts = chunk.blocks[str(number)], chunk.experts_of(number)
+        if experts is None:
+            return [fully_shard(block, reshard_after_forward=self._drops, **self._options)]
+        around: Any = ExpertsUnit(experts, block)
+        chunk.add_module(f"experts_{number}", around)
+        chunk.calls[number] = fully_shard(around, reshard_after_forward=self._drops, **self._expert_options)
+        around.set_modules_to_backward_prefetch([around])
+        fully_shard(block, reshard_after_forward=self._drops, ignored_params=set(experts.parameters()), **self._options)
+        return [around, block]
+
+    def _shard(self, chunk: Shardable) -> None:
+        ends = chunk.ends()
+        first, last = (
+            [[fully_shard(end, reshard_after_forward=self._drops, **self._options)]] if end else [] for end in ends
         )
-        units: list[Any] = [unit for unit in chunk.units() if unit in ends or unit in chunk.decoder.layers]
-        # Other ranks hold the same experts than the same attention, so a layer's experts are sharded apart.
-        parts = [[unit.mlp.experts, unit] if unit not in ends and unit.block.experts else [unit] for unit in units]
-        for *experts, unit in parts:
-            for module in experts:
-                fully_shard(module, reshard_after_forward=self._drops, **self._expert_options)
-                module.set_modules_to_backward_prefetch([module])
-            fully_shard(unit, reshard_after_forward=self._drops, **self._options)
+        parts = [*first, *(self._shard_block(chunk, number) for number in chunk.calls), *last]
         # The chunk itself keeps the final norm, and an embedding that both of its ends use.
         root: Any = fully_shard(chunk, reshard_after_forward=False, **self._options)
-        for index, unit in enumerate(units):
+        for index, (*_, unit) in enumerate(parts):
             # An embedding's backward pass needs no weights, and the head has taken its gradient already.
             unit.set_unshard_in_backward(unit not in ends)
             unit.set_modules_to_forward_prefetch(parts[index + 1] if index + 1 < len(parts) else [])

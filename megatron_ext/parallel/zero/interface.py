@@ -9,8 +9,45 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from megatron_ext.architecture import Stored
 from megatron_ext.checkpoint.pieces import Piece
-from megatron_ext.parallel.placement import Placement
+from megatron_ext.config.schema import Config
+from megatron_ext.mcore.schedules import Scheduled
+from megatron_ext.parallel.groups import Groups
+from megatron_ext.parallel.placement import Placement, place
+
+
+class Shardable(Scheduled, ABC):
+    """A chunk of the pipeline, as the ZeRO stages see it."""
+
+    # By the layer's number: its module, and what the chunk calls to run it.
+    blocks: nn.ModuleDict
+    calls: dict[int, nn.Module]
+
+    @abstractmethod
+    def stored(self) -> dict[str, Stored]:
+        """By the name of each parameter."""
+
+    @abstractmethod
+    def units(self) -> list[nn.Module]:
+        """The modules that are called one after another, and whose weights can be gathered one after another."""
+
+    @abstractmethod
+    def ends(self) -> tuple[nn.Module | None, nn.Module | None]:
+        """The embedding and the head, where it has them and each has a weight of its own."""
+
+    @abstractmethod
+    def experts_of(self, number: int) -> nn.Module | None:
+        """The module with a layer's routed experts."""
+
+    @abstractmethod
+    def accumulate_gradients(self) -> None:
+        """From now on, the matmul that gives a weight's gradient may add it to the weight's `main_grad`."""
+
+    def placements(self, config: Config, groups: Groups) -> dict[str, Placement]:
+        """By the name of each parameter. Call it before they are sharded."""
+        stored = self.stored()
+        return {name: place(stored[name], tuple(one.shape), config, groups) for name, one in self.named_parameters()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +90,9 @@ class DataParallel(ABC):
     # What the pipeline schedule calls, one for each chunk.
     modules: list[nn.Module]
     shards: list[Shard]
+    # For the schedule: what holds back the sum of gradients, and what begins to gather each chunk's weights.
+    no_sync: Callable[[], AbstractContextManager[None]] | None = None
+    start_gathers: list[Callable[..., None]] | None = None
 
     @abstractmethod
     def zero_gradients(self) -> None: ...

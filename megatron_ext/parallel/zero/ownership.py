@@ -10,9 +10,9 @@ from torch import Tensor
 
 from megatron_ext.config.schema import Config
 from megatron_ext.parallel.placement import Placement
-from megatron_ext.runtime import device as devices
 from megatron_ext.parallel.world import World
 from megatron_ext.parallel.zero.interface import Shard
+from megatron_ext.runtime import device as devices
 
 
 class Holders(NamedTuple):
@@ -38,13 +38,15 @@ class Ownership:
     def __init__(self, shards: list[Shard], config: Config, world: World) -> None:
         self._world = world
         places = [shard.placement for shard in shards]
-        self._over_tp = [index for index, place in enumerate(places) if place.summed_over_tp]
-        self._over_stages = [index for index, place in enumerate(places) if place.tied_across_stages]
+        # For each group that sums some gradients, the numbers of their shards.
+        self._summed = [(world.groups.tp, [index for index, place in enumerate(places) if place.summed_over_tp])]
+        for stages, group in world.groups.across_stages.items():
+            self._summed.append((group, [index for index, place in enumerate(places) if place.stages == stages]))
         # Of all the ranks that hold an element, exactly one owns it. Data-parallel replicas take the shards in turn.
         owned, turns = [], Counter[bool]()
         for place in places:
             holders = Holders.of(place, config, world)
-            is_copy = place.tied_copy or not (place.split_by_tp or place.of_experts or world.groups.tp.rank() == 0)
+            is_copy = place.is_later_copy or not (place.split_by_tp or place.of_experts or world.groups.tp.rank() == 0)
             owned.append(turns[place.of_experts] % holders.replicas == holders.replica and not is_copy)
             turns[place.of_experts] += 1
         # The shards that this rank counts in a norm and writes to a checkpoint.
@@ -53,7 +55,7 @@ class Ownership:
 
     def sum_gradients(self, gradients: list[Tensor]) -> None:
         """Ranks that share a weight cut it into the same shards, so only shards travel."""
-        for indices, group in ((self._over_tp, self._world.groups.tp), (self._over_stages, self._world.embedding)):
+        for group, indices in self._summed:
             if parts := [gradients[index] for index in indices]:
                 # With offload the shards are on the host, and NCCL needs them on the GPU.
                 joined = (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self._world.device)

@@ -1,0 +1,1 @@
+"""The parts that work on each token alone: an MLP, or experts."""

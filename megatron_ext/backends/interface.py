@@ -1,0 +1,90 @@
+"""What a backend supplies. Its modules are built on the meta device, and name their parameters `weight` and `bias`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from megatron_ext.architecture import Norm, Weight
+from megatron_ext.backends.boundaries import Boundaries
+from megatron_ext.config.schema import Config
+from megatron_ext.parallel.groups import Groups
+from megatron_ext.runtime import device as devices
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class ExpertRows:
+    """How the rows of a rank's experts lie, one expert's after another's. A kernel may want each one's padded."""
+
+    def __init__(self, counts: Tensor) -> None:
+        self.ends = counts.cumsum(0).int()
+
+    def padded(self, rows: Tensor) -> Tensor:
+        return rows
+
+    def unpadded(self, rows: Tensor) -> Tensor:
+        return rows
+
+
+class Backend(ABC):
+    def __init__(self, config: Config, groups: Groups, device: torch.device) -> None:
+        self.config, self.groups, self.device = config, groups, device
+        self.on_gpu = devices.is_gpu(device)
+
+    # The five layers.
+
+    @abstractmethod
+    def column_linear(self, weight: Weight, bias: bool) -> nn.Module:
+        """From the residual stream to this rank's outputs for all tokens. An unsplit weight sends nothing."""
+
+    @abstractmethod
+    def row_linear(self, weight: Weight, bias: bool) -> nn.Module:
+        """From this rank's inputs to the residual stream."""
+
+    @abstractmethod
+    def grouped_linear(self, experts: int, inputs: int, outputs: int) -> Callable[[Tensor, Tensor, Any], Tensor]:
+        """A function of the padded rows, weights of [experts, outputs, inputs], and the result of `expert_rows`."""
+
+    @abstractmethod
+    def norm(self, norm: Norm) -> nn.Module:
+        """Over the last axis. Like any part it is given the context too, and it has no use for it."""
+
+    @abstractmethod
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float, scale: float | None
+    ) -> Tensor:
+        """Causal, with grouped queries. Tensors are [samples, tokens, heads, channels]."""
+
+    # What those take.
+
+    @abstractmethod
+    def mask(self, boundaries: Boundaries, window: int | None, queries: range) -> Any:
+        """For those queries of each sample, and all keys up to the last of them."""
+
+    def expert_rows(self, counts: Tensor) -> ExpertRows:
+        return ExpertRows(counts)
+
+    # How they run.
+
+    @abstractmethod
+    def prepare(self, block: nn.Module) -> None:
+        """Applies to a block what it must run under: the compiler, or FP8."""
+
+    @abstractmethod
+    def fused(self, function: Function, dynamic: bool = False) -> Function:
+        """A chain of pointwise steps, as one kernel under --compile. `dynamic` says that the shapes vary."""
+
+    @abstractmethod
+    def recomputing(self, activate: Callable[..., Tensor], project: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`project(activate(*inputs))`, which keeps only the inputs, and repeats the activation in the backward pass."""
+
+    @abstractmethod
+    def accumulate_gradients(self, module: nn.Module) -> None:
+        """From now on, its weight gradients may be added straight to each weight's `main_grad`."""
+
+    @abstractmethod
+    def start_step(self) -> None:
+        """The weights have changed."""

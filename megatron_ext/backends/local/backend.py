@@ -1,0 +1,74 @@
+"""--transformer-impl local."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from megatron_ext.architecture import Norm, Weight, architecture_of
+from megatron_ext.backends.boundaries import Boundaries
+from megatron_ext.backends.interface import Backend, ExpertRows, Function
+from megatron_ext.backends.local.attention import attend, causal_mask
+from megatron_ext.backends.local.grouped_matmul import grouped_matmul
+from megatron_ext.backends.local.linear import Linear
+from megatron_ext.backends.local.norm import NormModule
+from megatron_ext.config.schema import Config
+from megatron_ext.parallel.groups import Groups
+
+
+def _grouped(rows: Tensor, weights: Tensor, experts: ExpertRows) -> Tensor:
+    return grouped_matmul(rows, weights, experts.ends)
+
+
+class Local(Backend):
+    def __init__(self, config: Config, groups: Groups, device: torch.device) -> None:
+        super().__init__(config, groups, device)
+        self.compiles = config.kernels.compiles(self.on_gpu)
+        if self.compiles:
+            # Each kind of block is compiled for training, and for evaluation with and without documents.
+            limits: Any = torch._dynamo.config
+            limits.recompile_limit = max(limits.recompile_limit, 8 * len(architecture_of(config).kinds))
+            if config.parallel.ep > 1:  # the rows that a rank's experts get differ from call to call
+                limits.capture_dynamic_output_shape_ops = True
+
+    def column_linear(self, weight: Weight, bias: bool) -> nn.Module:
+        return Linear(weight, bias, self.config, self.groups.tp)
+
+    def row_linear(self, weight: Weight, bias: bool) -> nn.Module:
+        return Linear(weight, bias, self.config, self.groups.tp)
+
+    def grouped_linear(self, experts: int, inputs: int, outputs: int) -> Callable[[Tensor, Tensor, Any], Tensor]:
+        return _grouped
+
+    def norm(self, norm: Norm) -> nn.Module:
+        return NormModule(norm)
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float, scale: float | None
+    ) -> Tensor:
+        return attend(query, key, value, mask, dropout, scale)
+
+    def mask(self, boundaries: Boundaries, window: int | None, queries: range) -> Any:
+        return causal_mask(queries.stop, boundaries.documents, window, self.device, self.on_gpu, queries.start)
+
+    def prepare(self, block: nn.Module) -> None:
+        if self.compiles:
+            block.forward = torch.compile(block.forward, dynamic=False)
+
+    def fused(self, function: Function, dynamic: bool = False) -> Function:
+        """It is compiled with its block."""
+        return function
+
+    def recomputing(self, activate: Callable[..., Tensor], project: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        # `Linear` saves its input before its matmul, so the recomputation stops there.
+        return checkpoint(lambda *x: project(activate(*x)), *inputs, use_reentrant=False, preserve_rng_state=False)
+
+    def accumulate_gradients(self, module: nn.Module) -> None:
+        for layer in module.modules():
+            if isinstance(layer, Linear):
+                layer.accumulate()
+
+    def start_step(self) -> None:
+        """Nothing is kept from one step to the next."""

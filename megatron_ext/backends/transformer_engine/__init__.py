@@ -1,0 +1,1 @@
+"""megatron-core's wrappers of Transformer Engine's layers. Only a GPU can import this package's modules."""

@@ -1,0 +1,42 @@
+"""What each backend can do, and how it uses memory. All else asks for one of these traits, never for a name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Traits:
+    # Its value of --transformer-impl, and its name in messages.
+    name: str
+    title: str
+    # A library that runs only on GPUs, and the extra that installs it.
+    library: str = ""
+    extra: str = ""
+    # Else --compile fuses only the activation, RoPE and the loss.
+    compiles_blocks: bool = False
+    overlaps_tp: bool = False
+    # Whether a weight gradient's matmul adds into the step's buffer, with no temporary of the weight's size.
+    accumulates_in_place: bool = False
+    fp8_recipes: tuple[str, ...] = ()
+    fp8_experts: bool = False
+    keeps_fp8_weights: bool = False
+    # Whether the host waits for the number of each expert's tokens.
+    reads_expert_counts: bool = False
+    rounds_to_tf32: bool = False
+
+
+LOCAL = Traits(
+    "local", "PyTorch", compiles_blocks=True, overlaps_tp=True, accumulates_in_place=True, fp8_recipes=("tensorwise",)
+)
+MEGATRON = Traits("megatron", "megatron-core")
+TRANSFORMER_ENGINE = Traits(
+    "transformer_engine",
+    "Transformer Engine",
+    library="transformer_engine",
+    extra="te",
+    fp8_recipes=("tensorwise", "blockwise", "mxfp8"),
+    fp8_experts=True,
+    keeps_fp8_weights=True,
+    reads_expert_counts=True,
+    rounds_to_tf32=True,
+)
+BACKENDS = {traits.name: traits for traits in (LOCAL, MEGATRON, TRANSFORMER_ENGINE)}
