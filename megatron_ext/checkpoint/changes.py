@@ -11,6 +11,7 @@ from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.start import Start, Way, takes_optimizer
 from megatron_ext.common import text
+from megatron_ext.common.notes import Note, warning
 from megatron_ext.config import schema
 from megatron_ext.config.flag import Scope, shown, spell
 from megatron_ext.config.parse import to_argv
@@ -112,33 +113,37 @@ def _outputs_left_out(start: Start, manifest: Manifest, config: Config) -> Itera
             yield _short(shlex.join(to_argv({name: manifest.flags[name]})))
 
 
-def notes(start: Start, config: Config, given: Mapping[str, Any]) -> Iterator[str]:
+def notes(start: Start, config: Config, given: Mapping[str, Any]) -> Iterator[Note]:
     """What follows from a change, where the user might not expect it."""
     if not (manifest := start.manifest):
         return
     if not set(differences(config.model, manifest.section(schema.Model), config.plugins)).isdisjoint(STRETCH_FLAGS):
-        yield "RoPE changes, so expect the loss to rise at first"
+        yield Note("RoPE changes, so expect the loss to rise at first")
     if not (start.trains_on and start.progress):
         return
     position, evaluation = start.progress["position"], config.evaluation
     if not takes_optimizer(manifest, config, start.in_place):
-        yield "--no-load-optim: the optimizer starts with a fresh state"
+        yield Note("--no-load-optim: the optimizer starts with a fresh state")
     elif config.checkpoint.no_load_optim:
-        yield f"--no-load-optim has already given this run a fresh state, so it keeps that of {start.path}"
+        yield Note(f"--no-load-optim has already given this run a fresh state, so it keeps that of {start.path}")
     if ignored := [
         spell(n) for n in schema.names_in(schema.Schedule) if n in given and given[n] != getattr(config.schedule, n)
     ]:
-        yield f"--use-checkpoint-opt_param-scheduler keeps the checkpoint's values of {' '.join(ignored)}"
+        yield Note(f"--use-checkpoint-opt_param-scheduler keeps the checkpoint's values of {' '.join(ignored)}")
     if position["seed"] != config.model.seed:
-        yield f"the data keeps the order of --seed {position['seed']}, so that no sample repeats"
+        yield Note(f"the data keeps the order of --seed {position['seed']}, so that no sample repeats")
     if position["seq_length"] != config.model.seq_length:
-        yield "warning: another --seq-length cuts other samples, so text from the current epoch may come again"
+        yield warning("another --seq-length cuts other samples, so text from the current epoch may come again")
     asked = given.get("eval_iters", 0) * config.batch.global_batch_size
     if asked not in (0, evaluation.eval_samples) and not ("eval_samples" in given or evaluation.full_validation):
         yield (
-            f"an evaluation keeps the run's {evaluation.eval_samples:,} samples, whatever --eval-iters and the batch "
-            "are now, so that its losses can be compared; --eval-samples changes that"
+            Note(
+                f"an evaluation keeps the run's {evaluation.eval_samples:,} samples, whatever --eval-iters and the "
+                "batch are now, so that its losses can be compared; --eval-samples changes that"
+            )
         )
     if start.way is Way.RESUME and config.checkpoint.keep_checkpoints and not manifest.flags["keep_checkpoints"]:
         kept = list(retention.reasons(Folder(config.checkpoint.save)).values()).count(retention.Kept.FOR_GOOD)
-        yield f"--keep-checkpoints leaves the {text.plural(kept, 'checkpoint')} saved without it; remove those by hand"
+        yield Note(
+            f"--keep-checkpoints leaves the {text.plural(kept, 'checkpoint')} saved without it; remove those by hand"
+        )

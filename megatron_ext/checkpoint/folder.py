@@ -13,6 +13,7 @@ from megatron_ext.checkpoint import manifest
 from megatron_ext.checkpoint.lock import Lock
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import is_url, sync_file, sync_folder, url_refusal, write_atomically
+from megatron_ext.common.notes import Note, warning
 from megatron_ext.common.versions import is_readable
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -98,7 +99,7 @@ class Folder:
     def set_parent(self, parent: dict[str, Any]) -> None:
         write_atomically(self.path / PARENT_FILE, json.dumps(parent | {"version": 1}).encode() + b"\n")
 
-    def tracker_warning(self) -> str | None:
+    def tracker_warning(self) -> Note | None:
         """Tells of a tracker that `candidates` cannot follow."""
         iterations, tracked = self.iterations(), self._tracked(TRACKER)
         followed = tracked == "release" or (
@@ -106,7 +107,7 @@ class Folder:
         )
         if followed or not iterations or not (self.path / TRACKER).exists():
             return None
-        return f"warning: {self.path / TRACKER} says {tracked!r}, which is no checkpoint here, so the newest is used"
+        return warning(f"{self.path / TRACKER} says {tracked!r}, which is no checkpoint here, so the newest is used")
 
     def candidates(self) -> list[Path]:
         """What a load may use, best first. The one that the tracker names is listed even if it is gone."""

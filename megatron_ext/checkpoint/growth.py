@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from megatron_ext.checkpoint.manifest import Manifest
+from megatron_ext.common.notes import Note
 from megatron_ext.config.schema import Config
 from megatron_ext.tokenizer import Tokenizer
 
@@ -17,9 +18,11 @@ def obstacle(old: Tokenizer, new: Tokenizer) -> str | None:
     return None
 
 
-def notes(manifest: Manifest | None, config: Config) -> Iterator[str]:
+def notes(manifest: Manifest | None, config: Config) -> Iterator[Note]:
     if manifest and config.vocab > manifest.vocab:
         yield (
-            f"the vocabulary grows from {manifest.vocab:,} to {config.vocab:,}; "
-            "each new token starts as the mean of the old ones"
+            Note(
+                f"the vocabulary grows from {manifest.vocab:,} to {config.vocab:,}; "
+                "each new token starts as the mean of the old ones"
+            )
         )

@@ -12,6 +12,7 @@ from megatron_ext.checkpoint import megatron_args
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.start import Start, Way, find_start
 from megatron_ext.common.errors import InputError, collect
+from megatron_ext.common.notes import Note
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config import schema
 from megatron_ext.config.flag import Scope, spell
@@ -60,7 +61,9 @@ def _with_megatrons_arguments(start: Start, path: Path, given: Flags) -> Start:
     if (args := megatron_args.read(path)) is None:
         if given.get("use_checkpoint_args"):
             raise InputError(f"--use-checkpoint-args: {path} holds no arguments; remove it, and give the model's flags")
-        start.notes.append(f"{path} holds no arguments, so your flags are checked only against its tensors' shapes")
+        start.notes.append(
+            Note(f"{path} holds no arguments, so your flags are checked only against its tensors' shapes")
+        )
         return start
     if doubts := [f"{path} {doubt}" for doubt in megatron_args.doubts(args, given)]:
         raise InputError(*doubts)

@@ -13,6 +13,7 @@ from megatron_ext.checkpoint import retention
 from megatron_ext.checkpoint.folder import Folder, is_checkpoint, iteration_of, other_format
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.notes import Note
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
 
@@ -37,7 +38,7 @@ class Start:
     # Of the first candidate that passes the quick check. None for a checkpoint of stock megatron-core.
     manifest: Manifest | None = None
     path: Path | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     # Whether --ckpt-step chose it.
     chosen: bool = False
     # The model's flags that a checkpoint of Megatron-LM names.
@@ -142,7 +143,7 @@ def _load(flags: schema.Checkpoint, command: str) -> Start:
     else:
         start = _own_run("--load", flags.load) if step is None else _rewind(flags.load, step, command)
     if flags.pretrained_checkpoint:
-        start.notes.append(f"--load {flags.load} has a checkpoint, so --pretrained-checkpoint no longer applies")
+        start.notes.append(Note(f"--load {flags.load} has a checkpoint, so --pretrained-checkpoint no longer applies"))
     return start
 
 
@@ -151,7 +152,7 @@ def _new_run(flags: schema.Checkpoint) -> Start:
     if needs := [name for name in names if getattr(flags, name)]:
         lack = f"--load {flags.load} holds none" if flags.load else "--load is not given"
         raise InputError(f"{spell(needs[0])} needs a checkpoint, and {lack}; give a folder that has one")
-    return Start(notes=[f"--load {flags.load} has no checkpoint yet, so this is a new run"] if flags.load else [])
+    return Start(notes=[Note(f"--load {flags.load} has no checkpoint yet, so this is a new run")] if flags.load else [])
 
 
 def _pretrained(flags: schema.Checkpoint) -> Start:
@@ -172,7 +173,9 @@ def _rewind(folder: str, step: int, command: str) -> Start:
     with suppress(InputError):
         latest = _own_run("--load", folder)
         if latest.manifest and latest.manifest.command == command:
-            latest.notes.append(f"this very command has already rewound the run to iteration {step:,}, so it resumes")
+            latest.notes.append(
+                Note(f"this very command has already rewound the run to iteration {step:,}, so it resumes")
+            )
             return latest
     return _own_run("--load", folder, step)
 

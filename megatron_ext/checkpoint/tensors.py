@@ -28,6 +28,7 @@ from megatron_ext.checkpoint import pickles
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import sync_file
+from megatron_ext.common.notes import Note
 from megatron_ext.config.schema import Config
 from megatron_ext.runtime.device import HOST
 
@@ -199,11 +200,11 @@ class Reader:
                 )
             )
 
-    def padding_notes(self, vocab: int) -> list[str]:
-        rows = self.boxes[EMBEDDING][0].global_shape[0]
-        if rows <= vocab:
+    def padding_notes(self, vocab: int) -> list[Note]:
+        extra = self.boxes[EMBEDDING][0].global_shape[0] - vocab
+        if extra <= 0:
             return []
-        return [f"the last {rows - vocab:,} of the embedding's rows are left out as padding; --vocab-size keeps them"]
+        return [Note(f"the last {extra:,} of the embedding's rows are left out as padding; --vocab-size keeps them")]
 
     def fill(self, pieces: Iterable[Piece], heartbeat: Callable[[], None] = lambda: None) -> None:
         """Copy into each piece what the stored boxes hold of it. Each box that is needed is read once."""

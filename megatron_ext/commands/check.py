@@ -13,6 +13,7 @@ from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.checkpoint.start import no_whole_checkpoint
 from megatron_ext.common import text
 from megatron_ext.common.arguments import Parser, positive
+from megatron_ext.common.notes import Note, warning
 from megatron_ext.config.layout import describe_layout
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
@@ -78,7 +79,7 @@ def _device_problems(config: Config, machine: Machine | None) -> Iterator[str]:
             )
 
 
-def _checkpoint_notes(job: Job) -> list[str]:
+def _checkpoint_notes(job: Job) -> list[Note]:
     """Compares the files' sizes. Checksums would take as long as the job's own load."""
     if job.start.path and not job.start.manifest:
         from megatron_ext.checkpoint.tensors import Reader
@@ -94,13 +95,13 @@ def _checkpoint_notes(job: Job) -> list[str]:
         except manifests.Damaged as damage:
             faults.append(f"{path.name}: {damage}")
         else:
-            return [f"warning: {fault}, so the job will start from {path.name}" for fault in faults]
+            return [warning(f"{fault}, so the job will start from {path.name}") for fault in faults]
     if faults:
         raise no_whole_checkpoint(str(job.start.candidates[0].parent), faults)
     return []
 
 
-def _rate_notes(job: Job) -> Iterator[str]:
+def _rate_notes(job: Job) -> Iterator[Note]:
     """The formulas are megatron-core's, whose import is worth its seconds only if the schedule has changed."""
     manifest, config = job.start.manifest, job.config
     if manifest and job.start.trains_on:
@@ -156,13 +157,13 @@ def _report(job: Job, machine: Machine | None) -> Iterator[str]:
                 f"{text.size(checkpoint_bytes(config))} a save, {text.size(total)} in all; {text.size(free)} free",
             )
         )
-        notes += ["warning: the disk will fill before the run ends; give --keep-checkpoints"] * (total > free)
+        notes += [warning("the disk will fill before the run ends; give --keep-checkpoints")] * (total > free)
     if machine and memory.fullest(config).with_room > machine.usable_bytes:
-        notes.append("warning: memory is tight; `megatron-ext plan` lists layouts with more room")
+        notes.append(warning("memory is tight; `megatron-ext plan` lists layouts with more room"))
     yield from (
         text.table(rows + job.origin, ""),
         *data_table(config, job.datasets, progress),
-        *(text.note(note) for note in notes),
+        *map(str, notes),
     )
 
 

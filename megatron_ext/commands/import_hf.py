@@ -17,6 +17,6 @@ def main(argv: Sequence[str]) -> None:
     from megatron_ext.hf.importing import import_model
 
     with unwinding_on_term():
-        config, tokenizer = import_model(options.source, options.save, lambda note: print(printable(f"note: {note}")))
+        config, tokenizer = import_model(options.source, options.save, lambda note: print(printable(str(note))))
     print(f"imported {architecture_of(config).size_in_words()}, and {tokenizer.describe()}")
     print(printable(f"train from it with: --load {shlex.quote(options.save)} --finetune"))

@@ -90,5 +90,5 @@ def main(argv: Sequence[str]) -> int:
         print(text.printable(text.table(_describe(shown), "")))
     print(text.printable(text.table(rows)))
     if warning := Folder(options.folder).tracker_warning():
-        print(text.printable(warning))
+        print(text.printable(str(warning)))
     return status

@@ -9,6 +9,7 @@ from megatron_ext.commands import train
 from megatron_ext.common import text
 from megatron_ext.common.arguments import Parser, positive
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.notes import Level
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
 from megatron_ext.job.layouts import model_flags, no_layout, nothing_fits
@@ -49,7 +50,8 @@ def main(argv: Sequence[str]) -> None:
     notes = [*caveats.choices(given, plans[0], machine), *caveats.backing(plans[0], machine)]
     if options.json:
         shown = (plan for plan in plans if plan.fits or options.all)
-        print(json.dumps([report.as_json(plan) | {"notes": notes if plan is plans[0] else []} for plan in shown]))
+        texts = [note.text if note.level is Level.NOTE else str(note) for note in notes]
+        print(json.dumps([report.as_json(plan) | {"notes": texts if plan is plans[0] else []} for plan in shown]))
     elif options.all:
         print(report.all_of(plans))
     elif plans[0].fits:
@@ -63,4 +65,4 @@ def main(argv: Sequence[str]) -> None:
         if config.data.reset_attention_mask and "mean_document_length" not in given:
             print(f"Documents are taken to have {config.data.mean_document_length:,} tokens (--mean-document-length).")
     for note in () if options.json else notes:
-        print(text.printable(text.note(note)))
+        print(text.printable(str(note)))

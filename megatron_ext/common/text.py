@@ -11,10 +11,6 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
-def note(words: str) -> str:
-    return words if words.startswith("warning: ") else f"note: {words}"
-
-
 def _scaled(value: float, base: int, units: Sequence[str]) -> str:
     power = 0
     while abs(value) >= base and power < len(units) - 1:

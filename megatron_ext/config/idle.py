@@ -25,6 +25,14 @@ class Idle:
         return [name for name in self.names if name in given and given[name] != FLAGS[name].default]
 
 
+@dataclass(frozen=True)
+class StalledMoment:
+    """One of Adam's moments that could not decay."""
+
+    flags: tuple[str, ...]
+    problem: str
+
+
 def idle_flags(config: Config) -> list[Idle]:
     model, memory, precision, schedule = config.model, config.memory, config.precision, config.schedule
     checkpoint = config.checkpoint
@@ -159,11 +167,10 @@ def idle_flags(config: Config) -> list[Idle]:
     return [rule for rule in rules if rule.applies]
 
 
-def stalled_moments(config: Config) -> Iterator[tuple[tuple[str, str], str]]:
-    """The flags of each of Adam's moments that could not decay, and what to say of it."""
+def stalled_moments(config: Config) -> Iterator[StalledMoment]:
     optimizer = config.optimizer
     for dtype, beta in (("exp_avg_dtype", "adam_beta1"), ("exp_avg_sq_dtype", "adam_beta2")):
         if getattr(optimizer, dtype) == "bf16" and getattr(optimizer, beta) > _BF16_SAFE_BETA:
             cause = f"{spell(beta)} {getattr(optimizer, beta):g} is too close to 1 for {spell(dtype)} bf16"
             fix = f"give {spell(beta)} {_BF16_SAFE_BETA} or less, or {spell(dtype)} fp32"
-            yield (dtype, beta), f"{cause}, where so slow a decay is rounded away; {fix}"
+            yield StalledMoment((dtype, beta), f"{cause}, where so slow a decay is rounded away; {fix}")

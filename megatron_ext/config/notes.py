@@ -3,41 +3,46 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from megatron_ext.common.notes import Note, warning
 from megatron_ext.config.flag import spell
 from megatron_ext.config.idle import idle_flags, stalled_moments
 from megatron_ext.config.schema import Config
 
 
-def notes(config: Config, given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Iterator[str]:
+def notes(config: Config, given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Iterator[Note]:
     model, memory, precision, checkpoint = config.model, config.memory, config.precision, config.checkpoint
     for idle in idle_flags(config):
         if changed := idle.changed_in(given):
-            yield f"no effect {idle.reason}: {' '.join(map(spell, changed))}"
+            yield Note(f"no effect {idle.reason}: {' '.join(map(spell, changed))}")
     if config.parallel.cp > 1 and config.parallel.cp_comm_type and not config.parallel.cp_form:
         asked = " ".join(dict.fromkeys(config.parallel.cp_comm_type))
-        yield f"--cp-comm-type {asked}: here all layers use a2a, or else allgather, which give the same result"
+        yield Note(f"--cp-comm-type {asked}: here all layers use a2a, or else allgather, which give the same result")
     if model.num_experts:
         balance, weights = config.loss.moe_router_load_balancing_type, config.loss.moe_aux_loss_coeff
         kinds = {kind for kind, weight in zip(balance, weights, strict=False) if weight and kind != "none"}
         if "aux_loss" in kinds:
-            yield "aux_loss is taken over each sample, as seq_aux_loss is, so that the layout cannot change it"
+            yield Note("aux_loss is taken over each sample, as seq_aux_loss is, so that the layout cannot change it")
         if config.loss.moe_router_force_load_balancing:
-            yield "warning: with --moe-router-force-load-balancing the routes are random, so the model is of no use"
+            yield warning("with --moe-router-force-load-balancing the routes are random, so the model is of no use")
         elif not (kinds or model.moe_router_enable_expert_bias):
-            yield "nothing evens the experts' load; --moe-aux-loss-coeff or --moe-router-enable-expert-bias would"
+            yield Note("nothing evens the experts' load; --moe-aux-loss-coeff or --moe-router-enable-expert-bias would")
         elif kinds and "moe_aux_loss_coeff" not in (*given, *inherited):
-            yield f"the experts are balanced with --moe-aux-loss-coeff {weights[0]:g}, where Megatron-LM's default is 0"
+            yield Note(
+                f"the experts are balanced with --moe-aux-loss-coeff {weights[0]:g}, where Megatron-LM's default is 0"
+            )
     if checkpoint.ckpt_format != "torch_dist":
-        yield f"--ckpt-format {checkpoint.ckpt_format}: checkpoints here are torch_dist, which loads on any layout"
+        yield Note(
+            f"--ckpt-format {checkpoint.ckpt_format}: checkpoints here are torch_dist, which loads on any layout"
+        )
     if memory.cpu_offload and given.get("zero_stage") != memory.zero_stage:
-        yield f"--cpu-offload runs at ZeRO stage {memory.zero_stage}"
+        yield Note(f"--cpu-offload runs at ZeRO stage {memory.zero_stage}")
     optimizer = config.optimizer
     if optimizer.muon and optimizer.muon_tp_mode == "blockwise":
-        yield "--muon-tp-mode blockwise would make the run depend on TP, so matrices are orthogonalized whole"
+        yield Note("--muon-tp-mode blockwise would make the run depend on TP, so matrices are orthogonalized whole")
     if precision.fp8_format:
-        yield "under FP8, layouts and microbatch sizes agree only statistically: each rank scales its own tensors"
+        yield Note("under FP8, layouts and microbatch sizes agree only statistically: each rank scales its own tensors")
         if precision.fp8_recipe == "delayed":
-            yield "--fp8-recipe delayed runs as tensorwise, which keeps no history and so resumes exactly"
+            yield Note("--fp8-recipe delayed runs as tensorwise, which keeps no history and so resumes exactly")
         if model.num_experts:
-            yield f"--fp8-format leaves the routed experts in {precision.name}"
-    yield from (f"warning: {problem}" for _, problem in stalled_moments(config))
+            yield Note(f"--fp8-format leaves the routed experts in {precision.name}")
+    yield from (warning(moment.problem) for moment in stalled_moments(config))

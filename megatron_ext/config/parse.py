@@ -6,10 +6,11 @@ argparse stops at the first error, and cannot step over the values of a flag tha
 import difflib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.notes import Note
 from megatron_ext.config import fates, plugins
 from megatron_ext.config.flag import Flag, parse_switch, spell
 from megatron_ext.config.idle import idle_flags
@@ -21,6 +22,16 @@ from megatron_ext.config.yaml_file import read_settings
 # How alike two names must be, from 0 to 1, for one to be taken for a slip of the other.
 _NEAR_SPELLING = 0.8
 _MOST_SUGGESTIONS = 20
+
+
+@dataclass(frozen=True)
+class _BadValue:
+    setting: Setting
+    problem: str
+
+    @property
+    def is_placeholder(self) -> bool:
+        return self.setting.words in (("0",), ("0.0",), ("-1",))
 
 
 def parse(argv: Sequence[str]) -> Parsed:
@@ -36,7 +47,7 @@ def parse(argv: Sequence[str]) -> Parsed:
                 parsed.failed.update(FLAGS)
     ignored = []
     refused: dict[str, list[str]] = {}
-    bad: dict[str, tuple[Setting, str]] = {}
+    bad: list[_BadValue] = []
     settings = [setting for setting in stored + typed if setting.name not in ("config", "plugin")]
     flags = FLAGS | _plugin_flags([setting for setting in stored + typed if setting.name == "plugin"], parsed)
     for name, setting in _last_of_each(settings, flags, parsed.problems).items():
@@ -46,9 +57,9 @@ def parse(argv: Sequence[str]) -> Parsed:
             try:
                 parsed.values[name] = flags[name].parse(setting.words)
             except InputError as error:
-                bad[name] = setting, setting.origin + str(error)
+                bad.append(_BadValue(setting, setting.origin + str(error)))
         elif effect := fates.effect_there(name, setting.words):
-            parsed.notes.append(f"{spell(name)} is ignored. In Megatron-LM it {effect}")
+            parsed.notes.append(Note(f"{spell(name)} is ignored. In Megatron-LM it {effect}"))
         elif fates.is_ignored(name, setting.words):
             ignored.append(spell(name))
         elif feature := fates.missing_feature(name):
@@ -61,19 +72,19 @@ def parse(argv: Sequence[str]) -> Parsed:
         features = "".join(f"\n      {' '.join(names)}: {feature}" for feature, names in refused.items())
         parsed.problems.append(f"these flags ask for what is not built here; remove them to train without:{features}")
     if ignored:
-        parsed.notes.append(f"ignored, as they cannot change the result: {' '.join(ignored)}")
+        parsed.notes.append(Note(f"ignored, as they cannot change the result: {' '.join(ignored)}"))
     return parsed
 
 
-def _judge_bad_values(bad: dict[str, tuple[Setting, str]], parsed: Parsed) -> None:
+def _judge_bad_values(bad: list[_BadValue], parsed: Parsed) -> None:
     """Scripts give 0 or -1 to the flags of a feature that they turn off, and Megatron-LM then never reads them."""
-    is_placeholder = {name: setting.words in (("0",), ("0.0",), ("-1",)) for name, (setting, _) in bad.items()}
-    idle = idle_flags(resolve(parsed.values)) if any(is_placeholder.values()) else []
-    for name, (setting, problem) in bad.items():
-        if is_placeholder[name] and (reason := next((rule.reason for rule in idle if name in rule.names), None)):
-            parsed.notes.append(f"no effect {reason}: {spell(name)} {setting.words[0]}")
+    idle = idle_flags(resolve(parsed.values)) if any(value.is_placeholder for value in bad) else []
+    for value in bad:
+        name = value.setting.name
+        if value.is_placeholder and (reason := next((rule.reason for rule in idle if name in rule.names), None)):
+            parsed.notes.append(Note(f"no effect {reason}: {spell(name)} {value.setting.words[0]}"))
         else:
-            parsed.problems.append(problem)
+            parsed.problems.append(value.problem)
             parsed.failed.add(name)
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_ext.common.notes import Note
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -21,7 +23,7 @@ class Setting:
 class Parsed:
     values: dict[str, Any] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     # Flags that were given with a bad value. They are not reported a second time, as missing.
     failed: set[str] = field(default_factory=set)
     # Those of the values that come from a checkpoint.

@@ -11,6 +11,7 @@ import yaml
 from megatron_ext.common import paths
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import read_small
+from megatron_ext.common.notes import Note
 from megatron_ext.common.versions import is_readable
 from megatron_ext.config import fates
 from megatron_ext.config.flag import Flag, truth
@@ -44,7 +45,7 @@ def read_settings(words: Sequence[str], parsed: Parsed) -> list[Setting]:
     return settings
 
 
-def _setting(key: yaml.Node, value: yaml.Node, origin: str, notes: list[str]) -> list[Setting]:
+def _setting(key: yaml.Node, value: yaml.Node, origin: str, notes: list[Note]) -> list[Setting]:
     items = value.value if isinstance(value, yaml.SequenceNode) else [value]
     if not all(isinstance(node, yaml.ScalarNode) for node in [key, *items]):
         raise InputError(f"{origin}keys cannot be nested; write each flag at the start of its own line")
@@ -82,10 +83,10 @@ def _says_not_given(value: yaml.Node, flag: Flag | None) -> bool:
     return value.tag.endswith(":bool") and not truth([value.value]) and flag is not None and flag.kind is not bool
 
 
-def _expanded(word: str, flag: Flag | None, origin: str, notes: list[str]) -> str:
+def _expanded(word: str, flag: Flag | None, origin: str, notes: list[Note]) -> str:
     """`word` with its environment variables filled in, unless it names a path as it stands."""
     if flag and flag.path and (literal := paths.literal_part(word)):
-        notes.append(f"{origin}{literal} exists under that very name, so its variable is not expanded")
+        notes.append(Note(f"{origin}{literal} exists under that very name, so its variable is not expanded"))
         return word
     try:
         return paths.with_variables(word, keeps_unset=bool(flag and flag.is_free_text))

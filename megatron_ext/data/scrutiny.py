@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator, Sequence
 
+from megatron_ext.common.notes import Note
 from megatron_ext.data.source import Source
 from megatron_ext.data.token_file import TokenFile
 from megatron_ext.tokenizer import Tokenizer
@@ -24,7 +25,7 @@ def repeats(sources: Sequence[Source], known: Container[str]) -> list[str]:
     return problems[:_MOST_NAMED]
 
 
-def unseparated(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[str]:
+def unseparated(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[Note]:
     """A note on files whose documents have no token between them."""
     files = [source.file for source in sources if source.file and source.file.documents > 1]
     names = [file.prefix for file in files if file.info and not file.info.append_eod and file.info.bos is None]
@@ -34,8 +35,10 @@ def unseparated(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[str
     if names:
         more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
         yield (
-            f"no end token separates the documents of {', '.join(names[:_MOST_NAMED])}{more}; "
-            "preprocess their text again to add one"
+            Note(
+                f"no end token separates the documents of {', '.join(names[:_MOST_NAMED])}{more}; "
+                "preprocess their text again to add one"
+            )
         )
 
 

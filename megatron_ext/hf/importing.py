@@ -14,6 +14,7 @@ from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.writing import tokenizer_fields, write_weights
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.notes import Note
 from megatron_ext.config.parse import parse, to_argv
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
@@ -29,7 +30,7 @@ from megatron_ext.tokenizer.hub import model_folder
 
 _DEFAULT_SEQ_LENGTH = 8192
 _HEAD = "lm_head.weight"
-Say = Callable[[str], None]
+Say = Callable[[Note], None]
 
 
 def _config(source: str, folder: Path) -> Config:
@@ -52,14 +53,16 @@ def _config(source: str, folder: Path) -> Config:
 
 def _tokenizer(source: str, folder: Path, vocab: int, say: Say) -> Tokenizer:
     if not (tokenizer := open_pretrained(str(folder))):
-        say(f"{source} has no tokenizer that can be read, so the checkpoint takes token ids as they are")
+        say(Note(f"{source} has no tokenizer that can be read, so the checkpoint takes token ids as they are"))
         return NullTokenizer(vocab - 1)
     if not tokenizer.added_tokens().issuperset(range(vocab, tokenizer.size)):
         raise InputError(f"{source} has a tokenizer of {tokenizer.size} tokens, and embeddings for only {vocab}")
     if tokenizer.size > vocab:
         say(
-            f"the model has no embedding for {text.plural(tokenizer.size - vocab, 'added token')} of its tokenizer, "
-            f"from {tokenizer.spelling(vocab)!r} on; each starts as the mean of the others"
+            Note(
+                f"the model has no embedding for {text.plural(tokenizer.size - vocab, 'added token')} of its "
+                f"tokenizer, from {tokenizer.spelling(vocab)!r} on; each starts as the mean of the others"
+            )
         )
     return tokenizer
 
@@ -70,7 +73,7 @@ def _settle_the_head(config: Config, family: Family, weights: Weights, say: Say)
         return config
     embedding = next(short_name(one.name) for one in links(config.model, config.vocab, family) if one.key == EMBEDDING)
     if embedding in weights.places and not torch.equal(weights.read(embedding), weights.read(_HEAD)):
-        say(f"config.json ties {_HEAD} to the embedding, but the two differ, so the model is imported untied")
+        say(Note(f"config.json ties {_HEAD} to the embedding, but the two differ, so the model is imported untied"))
         return replace(config, model=replace(config.model, untie_embeddings_and_output_weights=True))
     weights.places.setdefault(embedding, weights.places.pop(_HEAD))
     return config
@@ -111,7 +114,7 @@ def import_model(source: str, save: str, say: Say) -> tuple[Config, Tokenizer]:
     weights.unstack_experts(family)
     config = _settle_the_head(config, family, weights, say)
     for reason, names in weights.left_out.items():
-        say(f"left out {text.plural(len(names), 'tensor')} {reason}: {names[0]}{', ...' if names[1:] else ''}")
+        say(Note(f"left out {text.plural(len(names), 'tensor')} {reason}: {names[0]}{', ...' if names[1:] else ''}"))
     vocab = max(config.vocab, tokenizer.size)
     pieces = _pieces(source, weights, list(links(config.model, config.vocab, family)), vocab - config.vocab)
     config = replace(config, vocab=vocab, tokenizer=replace(config.tokenizer, vocab_size=vocab))

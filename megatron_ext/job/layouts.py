@@ -36,7 +36,7 @@ def model_flags(argv: Sequence[str], required: Sequence[str], needs_vocab: bool 
     """The checked flags and the vocabulary, for a command that needs no data."""
     parsed, vocab = checked_model(argv, required, needs_vocab)
     for note in parsed.notes:
-        print(text.printable(text.note(note)), file=sys.stderr)
+        print(text.printable(str(note)), file=sys.stderr)
     return parsed.values, vocab
 
 
@@ -98,6 +98,6 @@ def choose(given: Mapping[str, Any], vocab: int, ranks: int, machine: Machine) -
     if not (plans := search.ranked(given, vocab, ranks, machine)):
         raise no_layout(given, ranks)
     if not plans[0].fits:
-        ways = "".join(f"\n    {note}" for note in caveats.choices(given, plans[0], machine))
+        ways = "".join(f"\n    {note.text}" for note in caveats.choices(given, plans[0], machine))
         raise InputError(f"--auto-parallel: {nothing_fits(given, vocab, plans, machine)}{ways}")
     return plans[0]

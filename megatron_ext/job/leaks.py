@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.notes import Note, warning
 from megatron_ext.config.schema import Config
 from megatron_ext.data import ranges
 from megatron_ext.data.datasets import Datasets
@@ -25,7 +26,7 @@ class Leaks:
     held_out: list[Range]
     trained: dict[str, str]
     problems: list[str]
-    notes: list[str]
+    notes: list[Note]
 
 
 def _held_out_before(start: Start) -> dict[str, Range]:
@@ -91,11 +92,9 @@ def find(config: Config, start: Start, datasets: Datasets, held_out: dict[str, H
                     f"this run has trained on tokens that would now be held out of {now[held][1]}; keep the run's "
                     "--split, or give other data as --valid-data-path and --test-data-path"
                 )
-    notes = [
-        f"warning: the model has trained on tokens of {now[held][1]}, so its loss there is too low" for held in too_low
-    ]
+    warnings = [f"the model has trained on tokens of {now[held][1]}, so its loss there is too low" for held in too_low]
     paths = {identity: os.path.abspath(source.file.prefix) for identity, source in training.items() if source.file}
-    return Leaks(list(everything.values()), trained | paths, _first(problems), _first(notes))
+    return Leaks(list(everything.values()), trained | paths, _first(problems), list(map(warning, _first(warnings))))
 
 
 def _of_a_new_source(source: str, held_out: str, was_held_out: bool) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.common.errors import InputError, describe_os_error
+from megatron_ext.common.notes import Note, warning
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
 from megatron_ext.config.schema import Config
@@ -38,7 +39,7 @@ def name_problems(config: Config, datasets: Datasets) -> Iterator[str]:
 
 def held_out(
     config: Config, tokenizer: Tokenizer, datasets: Datasets, start: Start
-) -> tuple[dict[str, HeldOut], dict[str, Mixture], list[str]]:
+) -> tuple[dict[str, HeldOut], dict[str, Mixture], list[Note]]:
     """What to evaluate on, what to keep in checkpoints, and what the user should know. The first two are by split."""
     splits, notes = {}, []
     goes_on = start.way is not Way.FINETUNE
@@ -56,17 +57,17 @@ def held_out(
             continue
         try:
             splits[split] = _kept(given, mixtures[split], split, config, (given.sources or datasets["train"])[0])
-            notes.append(f"the blend has changed; {split}_loss stays on the mixture that the run began with")
+            notes.append(Note(f"the blend has changed; {split}_loss stays on the mixture that the run began with"))
         except _Lost as reason:
             if isinstance(reason, _Missing) and start.trains_on:
                 raise InputError(
                     f"the run's {word} data cannot be read ({reason}); put it back, or give --reset-validation-mixture "
                     f"for a {split}_loss that is no match for earlier ones"
                 ) from None
-            fate = (
+            outcome = (
                 f"is now of other {word} data, and no match for earlier ones" if given.sources else "is no longer taken"
             )
-            notes.append(f"warning: {split}_loss {fate}: {reason}")
+            notes.append(warning(f"{split}_loss {outcome}: {reason}"))
             if config.evaluation.reset_validation_mixture:
                 mixtures = {other: mixture for other, mixture in mixtures.items() if other != split}
     if "valid" in splits:
@@ -135,19 +136,21 @@ def _reopen(entry: dict[str, Any], like: Source) -> Source:
     return source
 
 
-def _other_samples(stored: dict[str, Any], config: Config) -> Iterator[str]:
+def _other_samples(stored: dict[str, Any], config: Config) -> Iterator[Note]:
     now = config.flags()
     changed = [spell(name) for name in _WAY_OF_READING if stored[name] != now[name]]
     if stored["eval_samples"] not in (0, now["eval_samples"]) and not now["full_validation"]:
         changed.append(f"--eval-samples (from {stored['eval_samples']:,} to {now['eval_samples']:,})")
     if changed:
-        yield f"warning: valid_loss is no match for earlier ones, after the change of {', '.join(changed)}"
+        yield warning(f"valid_loss is no match for earlier ones, after the change of {', '.join(changed)}")
 
 
-def _cost(selection: Selection, config: Config) -> Iterator[str]:
+def _cost(selection: Selection, config: Config) -> Iterator[Note]:
     flags, asked = config.evaluation, config.evaluation.eval_samples
     if not (flags.full_validation or flags.multiple_validation_sets) and (own := selection.own.sum()) > 2 * asked:
         yield (
-            f"an evaluation reads {own:,} samples for its sources' own losses, and only {asked:,} for valid_loss; "
-            "lower --eval-samples-per-source to spend less"
+            Note(
+                f"an evaluation reads {own:,} samples for its sources' own losses, and only {asked:,} for valid_loss; "
+                "lower --eval-samples-per-source to spend less"
+            )
         )

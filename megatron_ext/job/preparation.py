@@ -10,6 +10,7 @@ from megatron_ext.checkpoint.comparison import contradictions
 from megatron_ext.checkpoint.start import Start, Way, save_problems
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.files import unwritable
+from megatron_ext.common.notes import Note
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config.flag import spell
 from megatron_ext.config.notes import notes
@@ -35,7 +36,7 @@ class Job:
     datasets: Datasets
     start: Start
     # What the user should know before the run starts.
-    notes: list[str]
+    notes: list[Note]
     # By split: what evaluations read, and the mixtures as checkpoints keep them.
     held_out: dict[str, HeldOut]
     mixtures: dict[str, list[dict]]
@@ -106,7 +107,7 @@ def prepare(
     problems += _task_problems(config, tokenizer)
     if problems or tokenizer is None:
         if start.way is Way.NEW and "num_layers" not in typed:  # the flags were to come from a checkpoint
-            problems[:0] = start.notes
+            problems[:0] = [note.text for note in start.notes]
         raise InputError(*inheritance.with_origins(problems, parsed.inherited, start.path))
     if ended := list(changes.problems(start, config, parsed.inherited)):
         raise InputError(*ended)
@@ -145,7 +146,7 @@ def _rehearse_without_te(parsed: Parsed) -> None:
     is_installed = importlib.util.find_spec("transformer_engine")
     if config.parallel.distributed_backend == "gloo" or not (is_installed or hardware.detect()):
         parsed.values = parsed.values | {"transformer_impl": "local", "fp8_recipe": "tensorwise"}
-        parsed.notes.append("Transformer Engine needs a GPU, so on CPUs this job uses --transformer-impl local")
+        parsed.notes.append(Note("Transformer Engine needs a GPU, so on CPUs this job uses --transformer-impl local"))
 
 
 def _is_sized(config: Config, *more: str) -> bool:
@@ -161,8 +162,10 @@ def _auto_parallel(config: Config, parsed: Parsed, machine: hardware.Machine) ->
     if not _is_sized(config):
         return config
     plan = choose(parsed.values, config.vocab, config.world_size, machine)
-    parsed.notes.append(f"--auto-parallel chose {report.flags_of(plan)}")
-    parsed.notes += [f"--auto-parallel: {note}" for note in caveats.choices(parsed.values, plan, machine)]
+    parsed.notes.append(Note(f"--auto-parallel chose {report.flags_of(plan)}"))
+    parsed.notes += [
+        replace(note, text=f"--auto-parallel: {note.text}") for note in caveats.choices(parsed.values, plan, machine)
+    ]
     parsed.values = parsed.values | plan.flags
     return plan.config
 

@@ -6,6 +6,7 @@ from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.notes import Note
 from megatron_ext.config.flag import spell
 from megatron_ext.config.schema import DATA_FLAGS, Config
 from megatron_ext.config.setting import Parsed
@@ -47,13 +48,15 @@ def inherited_problems(start: Start, parsed: Parsed, datasets: Datasets) -> Iter
             yield f"{others[0]} is not what the run has measured itself on; give {spell(naming[0])} yourself"
 
 
-def changes(start: Start, datasets: Datasets) -> Iterator[str]:
+def changes(start: Start, datasets: Datasets) -> Iterator[Note]:
     if start.progress:
         position = start.progress["position"]
         known = position["taken"] | position["weights"]
         if new := [source.name for source in datasets.get("train", ()) if source.identity not in known]:
             more = f" and {len(new) - 3} more" if len(new) > 3 else ""
-            yield f"new to this run, or cut by another --split, and so read from the start: {', '.join(new[:3])}{more}"
+            yield Note(
+                f"new to this run, or cut by another --split, and so read from the start: {', '.join(new[:3])}{more}"
+            )
 
 
 def data_table(config: Config, datasets: Datasets, progress: Progress) -> list[str]:

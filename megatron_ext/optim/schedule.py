@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_ext.checkpoint.start import Start
+from megatron_ext.common.notes import Note
 from megatron_ext.config.schema import Batch, Config, Schedule
 
 # A smaller change than this is no jump.
@@ -45,7 +46,7 @@ class LearningRate:
         return self._formulas.get_lr({}), self._formulas.get_lr(self._vocabulary)
 
 
-def rate_jump(start: Start, config: Config) -> Iterator[str]:
+def rate_jump(start: Start, config: Config) -> Iterator[Note]:
     """A note, if the next update's rate is not what the checkpoint's own schedule would give."""
     if not (start.trains_on and start.manifest and start.progress):
         return
@@ -54,5 +55,5 @@ def rate_jump(start: Start, config: Config) -> Iterator[str]:
     now = LearningRate(config.schedule, config.batch).after(*point)
     for name, old, new in zip(("the learning rate", "the embedding's learning rate"), before, now, strict=True):
         if not math.isclose(old, new, rel_tol=_JUMP):
-            yield f"{name} jumps from {old:.3g} to {new:.3g}, after iteration {point[0]:,}"
+            yield Note(f"{name} jumps from {old:.3g} to {new:.3g}, after iteration {point[0]:,}")
             return

@@ -7,6 +7,7 @@ from megatron_ext.architecture import architecture_of
 from megatron_ext.architecture.context import gathers_keys
 from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.common import text
+from megatron_ext.common.notes import Note, warning
 from megatron_ext.config.layout import describe_layout, stage_layers
 from megatron_ext.config.schema import Config
 from megatron_ext.hf.choice import export_line
@@ -52,22 +53,24 @@ def summary(job: Job, trainer: Trainer, progress: Progress, origin: Path | None)
     if devices.is_gpu(device):
         if (cores := rank_cores(trainer.world.ranks)) < _LEAST_CORES:
             notes.append(
-                f"warning: each rank has {text.plural(cores, 'CPU core')}, so its GPU may wait for launches and data; "
-                f"give it {_LEAST_CORES} or more (with sbatch, --cpus-per-task 8)"
+                warning(
+                    f"each rank has {text.plural(cores, 'CPU core')}, so its GPU may wait for launches and data; "
+                    f"give it {_LEAST_CORES} or more (with sbatch, --cpus-per-task 8)"
+                )
             )
         if config.kernels.te and config.precision.name == "fp32":
-            notes.append("Transformer Engine rounds the inputs of its fp32 matmuls to TF32")
+            notes.append(Note("Transformer Engine rounds the inputs of its fp32 matmuls to TF32"))
     else:
         if config.parallel.distributed_backend == "nccl":
-            notes.append("--distributed-backend nccl: there is no GPU here, so this run uses CPUs and gloo")
+            notes.append(Note("--distributed-backend nccl: there is no GPU here, so this run uses CPUs and gloo"))
         if config.memory.cpu_offload:
-            notes.append("--cpu-offload saves nothing without a GPU: the same code runs, in the same memory")
+            notes.append(Note("--cpu-offload saves nothing without a GPU: the same code runs, in the same memory"))
     return "\n".join(
         [
             text.table([*lines.items(), *start], ""),
             holdings,
             *data_table(config, job.datasets, progress),
-            *(text.note(note) for note in notes),
+            *map(str, notes),
         ]
     )
 

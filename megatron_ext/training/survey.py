@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import asdict, replace
 from typing import Any
 
+from megatron_ext.common.notes import Note, warning
 from megatron_ext.config.schema import Config
 from megatron_ext.planner import hardware
 from megatron_ext.planner.hardware import GPU, Machine
@@ -12,7 +13,7 @@ from megatron_ext.runtime import link
 from megatron_ext.runtime.ranks import Ranks
 
 
-def survey(config: Config, ranks: Ranks, store: Any) -> tuple[Machine, list[str]]:
+def survey(config: Config, ranks: Ranks, store: Any) -> tuple[Machine, list[Note]]:
     """The node with the fewest ranks, the card with the least memory, and the measured link. And notes on them."""
     store.append("local ranks", f"{ranks.local_rank} ")
     if ranks.local_rank == 0:
@@ -32,7 +33,7 @@ def survey(config: Config, ranks: Ranks, store: Any) -> tuple[Machine, list[str]
     if nodes == 1:
         return machine, []
     if not (speed := link.measure(config, ranks, store, most)):
-        return machine, ["warning: --auto-parallel could not measure the link between nodes, and takes it to be fast"]
+        return machine, [warning("--auto-parallel could not measure the link between nodes, and takes it to be fast")]
     measured = replace(machine.gpu, network_bandwidth=speed / 1e9, link_domain=0)
-    note = f"--auto-parallel measured {8 * speed / 1e9:.3g} Gbit/s between nodes, for each rank"
+    note = Note(f"--auto-parallel measured {8 * speed / 1e9:.3g} Gbit/s between nodes, for each rank")
     return replace(machine, gpu=measured), [note]

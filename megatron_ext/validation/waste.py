@@ -21,4 +21,4 @@ def waste_problems(config: Config, asked: Mapping[str, Any], mentioned: Collecti
                 f"{' '.join(map(spell, names))} would have no effect {idle.reason}; give that too, or give {off} "
                 "if you mean to train without"
             )
-    yield from (problem for names, problem in stalled_moments(config) if not asked.keys().isdisjoint(names))
+    yield from (moment.problem for moment in stalled_moments(config) if not asked.keys().isdisjoint(moment.flags))

@@ -140,7 +140,7 @@ def test_a_source_that_is_gone_or_rewritten_is_refused(run, tmp_path):
     assert f"{gone}.bin: no such file" in refusal(flags)
     anew = prepare(argv_of(flags | {"reset_validation_mixture": True}))
     assert [entry["name"] for entry in anew.mixtures["valid"]] == [run.a]
-    assert any(note.startswith("warning: valid_loss is now of other validation data") for note in anew.notes)
+    assert any(str(note).startswith("warning: valid_loss is now of other validation data") for note in anew.notes)
 
 
 def test_eval_only_on_other_data_measures_that_and_shadows_nothing(run, tmp_path):

@@ -38,7 +38,7 @@ def test_the_trainer_names_the_files_whose_documents_run_together(corpus, tmp_pa
     foreign = {name: write_tokens(tmp_path / name, [[7] * 20 + [end]] * 9) for name, end in (("ends", 2), ("none", 8))}
     files = [corpus.prefix, f"{tmp_path}/bare_text_document", *foreign.values()]
     notes = prepare(argv_of(GPT | corpus.flags | {"data_path": files, "split": "1,0,0"})).notes
-    assert [note.partition(";")[0] for note in notes if "end token" in note] == [
+    assert [note.text.partition(";")[0] for note in notes if "end token" in note.text] == [
         f"no end token separates the documents of {files[1]}, {foreign['none']}"
     ]
 

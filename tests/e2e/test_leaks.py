@@ -67,7 +67,7 @@ def test_another_split_or_a_corpus_that_has_grown_moves_no_document_across():
     assert TRAINED in refusal(further | {"split": "25,75,0"})
     assert TRAINED in refusal({"load": "c", "eval_only": True, "split": "25,75,0"})
     named = prepare(argv_of({"load": "c", "eval_only": True, "valid_data_path": "a"}))
-    assert "warning: the model has trained on tokens of a, so its loss there is too low" in named.notes
+    assert "warning: the model has trained on tokens of a, so its loss there is too low" in map(str, named.notes)
     assert prepare(argv_of(further | {"data_path": ["a", "b"]}))
 
 
@@ -89,6 +89,8 @@ def test_what_was_trained_on_is_remembered_after_it_has_left_the_blend_and_by_an
     assert TRAINED in refusal({"load": "c", "train_iters": 4} | seen)
     anew = FLAGS | {"load": "c", "finetune": True, "train_data_path": "b"}
     for flags in ({"load": "c", "eval_only": True}, {"load": "mean", "eval_only": True}, anew):
-        assert "warning: the model has trained on tokens of part" in "".join(prepare(argv_of(flags | seen)).notes)
+        assert "warning: the model has trained on tokens of part" in "".join(
+            map(str, prepare(argv_of(flags | seen)).notes)
+        )
     shutil.copy("b.bin", "v.bin"), shutil.copy("b.idx", "v.idx")
     assert "v is not what the run has measured itself on" in refusal({"load": "c", "eval_only": True})

@@ -210,7 +210,7 @@ def test_a_tracker_with_a_name_and_a_checkpoint_without_its_zeros(stopped):
     tracker.write_text("iter_0000002\r\n")
     assert prepare(argv_of(stopped)).start.path.name == "iter_0000002"
     tracker.write_text("latest")
-    assert any("says 'latest', which is no checkpoint here" in note for note in prepare(argv_of(stopped)).notes)
+    assert any("says 'latest', which is no checkpoint here" in note.text for note in prepare(argv_of(stopped)).notes)
     (folder / "iter_0000006").rename(folder / "iter_7")
     assert "iter_7 holds iteration 6; rename it to iter_0000006" in refusal(stopped)
     (folder / "iter_7").rename(folder / "iter_6")

@@ -12,6 +12,7 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from megatron_ext import validation
 from megatron_ext.architecture import architecture_of
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.notes import Note
 from megatron_ext.config import fates, reference
 from megatron_ext.config.flag import spell
 from megatron_ext.config.layout import stage_layers
@@ -111,7 +112,9 @@ def test_ignored_and_refused_flags_are_named():
             "x",
         ]
     )
-    assert parsed.notes == ["ignored, as they cannot change the result: --use-flash-attn --expert-tensor-parallel-size"]
+    assert parsed.notes == [
+        Note("ignored, as they cannot change the result: --use-flash-attn --expert-tensor-parallel-size")
+    ]
     (problem,) = parsed.problems
     assert "--moe-expert-capacity-factor --moe-pad-expert-input-to-capacity: dropping" in problem
     assert "--fp4-format: FP4" in problem

@@ -43,7 +43,9 @@ def test_selective_recomputation_under_te_is_noted_counted_and_not_advised():
     flags = LARGE | TE | {"recompute_granularity": "selective"}
     plain, selective = (resolve(one, vocab=1000) for one in (LARGE | TE, flags))
     assert memory.fullest(selective) == memory.fullest(plain)
-    assert "only full recomputation saves memory: --recompute-granularity" in "".join(notes(selective, flags, {}))
+    assert "only full recomputation saves memory: --recompute-granularity" in "".join(
+        map(str, notes(selective, flags, {}))
+    )
     assert "selective" in advice(resolve(LARGE, vocab=1000), on_gpu=True)
     assert "selective" not in advice(plain, on_gpu=True)
 

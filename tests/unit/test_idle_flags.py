@@ -2,6 +2,7 @@
 
 import pytest
 
+from megatron_ext.common.notes import Note
 from megatron_ext.config.flag import spell
 from megatron_ext.config.parse import parse
 from megatron_ext.config.schema import FLAGS
@@ -84,14 +85,15 @@ def test_a_forgotten_switch_is_refused_until_it_is_given_either_way(flags, switc
     assert f"would have no effect without {switch}; give that too, or give " in problem
     off = problem.partition("or give ")[2].partition(" if you mean")[0]
     assert any(
-        note.startswith(f"no effect without {switch}") for note in prepare([*argv_of(GPT | flags), *off.split()]).notes
+        note.text.startswith(f"no effect without {switch}")
+        for note in prepare([*argv_of(GPT | flags), *off.split()]).notes
     )
 
 
 def test_a_harmless_flag_without_effect_is_noted():
     assert prepare(argv_of(GPT | {"sequence_parallel": True, "num_query_groups": 12})).notes == [
-        "no effect without tensor parallelism: --sequence-parallel",
-        "no effect without --group-query-attention: --num-query-groups",
+        Note("no effect without tensor parallelism: --sequence-parallel"),
+        Note("no effect without --group-query-attention: --num-query-groups"),
     ]
 
 

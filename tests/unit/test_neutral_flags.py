@@ -49,4 +49,4 @@ def test_a_deepseek_script_with_multi_token_prediction_turned_off():
 def test_a_flag_that_changes_the_loss_there_is_not_said_to_change_nothing():
     assert "--allow-ambiguous-pad-tokens: no loss on a pad token" in refusal(GPT, "--allow-ambiguous-pad-tokens")
     (note,) = parse(["--result-rejected-tracker-filename", "rejected.txt"]).notes
-    assert "In Megatron-LM it skips the iterations" in note
+    assert "In Megatron-LM it skips the iterations" in note.text

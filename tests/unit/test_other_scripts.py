@@ -58,13 +58,13 @@ def test_flags_of_forks_and_later_releases():
     assert (job.config.evaluation.eval_iters, job.config.logging.wandb_exp_name) == (0, "run")
     assert job.config.data.reset_attention_mask
     assert job.config.data.reset_position_ids
-    assert any(note.startswith("--ckpt-format torch: checkpoints here are torch_dist") for note in job.notes)
+    assert any(note.text.startswith("--ckpt-format torch: checkpoints here are torch_dist") for note in job.notes)
 
 
 def test_a_flag_that_changes_the_model_only_there_names_ours():
     gelu, vocabulary = parse(["--no-bias-gelu-fusion", "--pad-vocab-size-to", "50304"]).notes
-    assert "--gelu-form exact" in gelu
-    assert "give --vocab-size" in vocabulary
+    assert "--gelu-form exact" in gelu.text
+    assert "give --vocab-size" in vocabulary.text
 
 
 def test_a_feature_that_is_turned_off_is_not_refused(from_yaml):
@@ -101,7 +101,7 @@ def test_variables_expand(from_yaml, monkeypatch, tmp_path):
     (tmp_path / "$SCRATCH").mkdir()
     parsed = from_yaml("save: $SCRATCH/ck")
     assert parsed.values == {"save": "$SCRATCH/ck"}
-    assert "exists under that very name" in parsed.notes[0]
+    assert "exists under that very name" in parsed.notes[0].text
     assert parse(["--save", "$DEPTH"]).values == {"save": "$DEPTH"}
 
 

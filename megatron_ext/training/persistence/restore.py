@@ -40,7 +40,7 @@ def restore(trainer: Trainer, start: Start, say: Callable[[str], None]) -> Resto
         reader = Reader(path)
         _load(trainer, reader, with_optimizer, manifest.vocab if manifest else config.vocab)
         for note in reader.padding_notes(config.vocab):
-            say(f"note: {note}")
+            say(str(note))
     else:
         trainer.initialize()
     trainer.weights.publish()
