@@ -21,7 +21,7 @@ from megatron_ext.metrics.records import Record
 
 Figures = dict[str, float]
 
-# With first weights this large, attention is far from even, and a fault in it shows.
+# With initial weights this large, attention is far from even, and a fault in it shows.
 GPT = shapes.shape(2, 256, 4, 128, 1000, 2, 4) | {"train_iters": 3, "lr": 1e-3, "init_method_std": 1 / 16}
 LLAMA = GPT | shapes.LLAMA | {"num_query_groups": 2}
 BF16, TE = {"bf16": True}, {"transformer_impl": "transformer_engine"}

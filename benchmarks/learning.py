@@ -20,7 +20,7 @@ ITERATIONS, WARMUP, EVERY, EVAL_BATCHES = 400, 40, 100, 16
 
 
 def plain_curve(job: Job) -> list[float]:
-    """With first weights, a sampler and a schedule of its own. Only the validation samples are the same."""
+    """With initial weights, a sampler and a schedule of its own. Only the validation samples are the same."""
     config = job.config
     (train,), (valid,) = job.datasets["train"], job.datasets["valid"]
     assert train.file and config.schedule.lr

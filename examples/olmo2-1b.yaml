@@ -1,6 +1,6 @@
 # OLMo 2 1B's first stage, 4 trillion tokens, on 8 or more GPUs of 80 GB. From allenai/OLMo,
-# configs/official-0425/OLMo2-1B-stage1.yaml. There the first weights are cut at three deviations, and norms decay too.
-# Add --data-path, and --tokenizer-model with the dolma2 tokenizer or another of at most 100,352 tokens.
+# configs/official-0425/OLMo2-1B-stage1.yaml. There the initial weights are cut at three deviations, and norms decay
+# too. Add --data-path, and --tokenizer-model with the dolma2 tokenizer or another of at most 100,352 tokens.
 num-layers: 16
 hidden-size: 2048
 ffn-hidden-size: 8192

@@ -1,5 +1,5 @@
 # OLMoE-1B-7B, 5 trillion tokens, on 8 or more GPUs of 80 GB. From allenai/OLMoE, configs/OLMoE-1B-7B-0924.yml.
-# There the first weights are cut at three deviations, and norms decay too. There the two router losses are means over
+# There the initial weights are cut at three deviations, and norms decay too. There the two router losses are means over
 # the 16 layers, with weights 0.01 and 0.001, and its fork of MegaBlocks also divides the z-loss by the top-k of 8.
 # Here each layer adds its own terms, so the weights are 0.01 / 16 and 0.001 / (16 × 8).
 # Add --data-path, and --tokenizer-model with GPT-NeoX's tokenizer or another of at most 50,304 tokens.

@@ -39,4 +39,4 @@ def average(found: dict[Path, Manifest], target: Folder) -> None:
     trained = {identity: path for one in found.values() for identity, path in one.trained.items()}
     manifest = replace(manifest, kept="", command="", ancestors=ancestors, trained=trained)
     tokenizer = load_tokenizer(last.tokenizer_flags(paths[-1]))
-    write_weights(target, _means(readers), manifest, tokenizer, last.carried_files(paths[-1]))
+    write_weights(target, _means(readers), manifest, tokenizer, last.hf_assets(paths[-1]))

@@ -19,7 +19,7 @@ VERSION = 3
 FILE = "megatron_ext.json"
 TOKENIZER_FOLDER = "tokenizer"
 # The small files of the Hugging Face model that a run began from, which its export gives back.
-CARRIED_FOLDER = "hugging_face"
+HF_ASSETS_FOLDER = "hugging_face"
 
 
 class Damaged(Exception):
@@ -89,9 +89,9 @@ class Manifest:
         kind, size = self.tokenizer["kind"], self.tokenizer["size"]
         return stored_flags(kind, size, folder / TOKENIZER_FOLDER, self.flags["eod_token"])
 
-    def carried_files(self, folder: Path) -> dict[str, bytes]:
+    def hf_assets(self, folder: Path) -> dict[str, bytes]:
         """By their names in the Hugging Face model."""
-        prefix = f"{CARRIED_FOLDER}/"
+        prefix = f"{HF_ASSETS_FOLDER}/"
         return {name[len(prefix) :]: (folder / name).read_bytes() for name in self.files if name.startswith(prefix)}
 
     def dumps(self) -> bytes:

@@ -25,12 +25,12 @@ def commit(
     stored: list[Stored],
     manifest: Manifest,
     tokenizer: Tokenizer,
-    carried: dict[str, bytes],
+    hf_assets: dict[str, bytes],
 ) -> None:
     """`manifest` lists the files of tensors, which are in the partial folder and synced."""
     partial, small = folder.partial(iteration), index_files(stored, iteration)
     small |= {f"{manifests.TOKENIZER_FOLDER}/{name}": content for name, content in tokenizer.files().items()}
-    small |= {f"{manifests.CARRIED_FOLDER}/{name}": content for name, content in carried.items()}
+    small |= {f"{manifests.HF_ASSETS_FOLDER}/{name}": content for name, content in hf_assets.items()}
     manifest = replace(
         manifest, files=manifest.files | {name: manifests.checksum(data) for name, data in small.items()}
     )
@@ -47,7 +47,7 @@ def commit(
 
 
 def write_weights(
-    folder: Folder, pieces: Iterable[Piece], manifest: Manifest, tokenizer: Tokenizer, carried: dict[str, bytes]
+    folder: Folder, pieces: Iterable[Piece], manifest: Manifest, tokenizer: Tokenizer, hf_assets: dict[str, bytes]
 ) -> None:
     """A checkpoint that belongs to no run, as iteration 0 of an empty folder."""
     name, partial = "__0_0.distcp", folder.partial(0)
@@ -56,7 +56,7 @@ def write_weights(
         with naming(folder.path):
             partial.mkdir()
             stored, checksum = write_pieces(partial / name, pieces)
-            commit(folder, 0, stored, replace(manifest, files={name: checksum}), tokenizer, carried)
+            commit(folder, 0, stored, replace(manifest, files={name: checksum}), tokenizer, hf_assets)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         folder.unlock()

@@ -11,7 +11,7 @@ from typing import Any
 
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.notes import Note
-from megatron_ext.config import fates, plugins
+from megatron_ext.config import megatron_flags, plugins
 from megatron_ext.config.flag import Flag, parse_switch, spell
 from megatron_ext.config.idle import idle_flags
 from megatron_ext.config.resolve import resolve
@@ -58,11 +58,11 @@ def parse(argv: Sequence[str]) -> Parsed:
                 parsed.values[name] = flags[name].parse(setting.words)
             except InputError as error:
                 bad.append(_BadValue(setting, setting.origin + str(error)))
-        elif effect := fates.effect_there(name, setting.words):
+        elif effect := megatron_flags.effect_there(name, setting.words):
             parsed.notes.append(Note(f"{spell(name)} is ignored. In Megatron-LM it {effect}"))
-        elif fates.is_ignored(name, setting.words):
+        elif megatron_flags.is_ignored(name, setting.words):
             ignored.append(spell(name))
-        elif feature := fates.missing_feature(name):
+        elif feature := megatron_flags.missing_feature(name):
             refused.setdefault(feature, []).append(spell(name))
         elif "plugin" not in parsed.failed:  # else it may be that plugin's
             known = flags if len(parsed.problems) < _MOST_SUGGESTIONS else ()
@@ -143,7 +143,7 @@ def _same_source(first: str, second: str) -> bool:
 
 
 def _has_a_meaning(name: str) -> bool:
-    return name in (*FLAGS, "config") or fates.translate(name, ()) != [(name, ())]
+    return name in (*FLAGS, "config") or megatron_flags.translate(name, ()) != [(name, ())]
 
 
 def _last_of_each(settings: Iterable[Setting], flags: dict[str, Flag], problems: list[str]) -> dict[str, Setting]:
@@ -159,9 +159,9 @@ def _last_of_each(settings: Iterable[Setting], flags: dict[str, Flag], problems:
         as_spelled[setting.name] = setting
     last = {}
     for setting in as_spelled.values():
-        for name, words in fates.translate(setting.name, setting.words):
+        for name, words in megatron_flags.translate(setting.name, setting.words):
             last[name] = replace(setting, name=name, words=words)
-    if (old := last.pop("no_position_embedding", None)) and fates.is_on(old.words):
+    if (old := last.pop("no_position_embedding", None)) and megatron_flags.is_on(old.words):
         # Old scripts give it beside RoPE, to drop the learned table.
         last.setdefault("position_embedding_type", Setting("position_embedding_type", ("none",)))
     return {name: setting for name, setting in last.items() if not setting.unset}
@@ -172,9 +172,9 @@ def _without_no(setting: Setting, flags: dict[str, Flag]) -> Setting:
     name, plain = setting.name, setting.name.removeprefix("no_")
     if name in flags or setting.unset or setting.off:
         return setting
-    if fates.is_switch_alias(name) or name == "no_position_embedding":
+    if megatron_flags.is_switch_alias(name) or name == "no_position_embedding":
         parse_switch(name, setting.words)
-    elif fates.is_switch_alias(plain) or (plain in flags and flags[plain].kind is bool):
+    elif megatron_flags.is_switch_alias(plain) or (plain in flags and flags[plain].kind is bool):
         return replace(setting, name=plain, words=(str(not parse_switch(name, setting.words)),))
     elif plain in flags and not flags[plain].default:
         is_off = parse_switch(name, setting.words)

@@ -13,7 +13,7 @@ from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import read_small
 from megatron_ext.common.notes import Note
 from megatron_ext.common.versions import is_readable
-from megatron_ext.config import fates
+from megatron_ext.config import megatron_flags
 from megatron_ext.config.flag import Flag, truth
 from megatron_ext.config.schema import FLAGS
 from megatron_ext.config.setting import Parsed, Setting, field_name
@@ -58,7 +58,7 @@ def _setting(key: yaml.Node, value: yaml.Node, origin: str, notes: list[Note]) -
         return []
     if not words or (value.tag.endswith(":null") and not value.value):
         raise InputError(f"{origin}{key.value} has no value; give one, or remove the line")
-    flag = FLAGS.get(field_name(fates.RENAMED.get(name.replace("_", "-"), name)))
+    flag = FLAGS.get(field_name(megatron_flags.RENAMED.get(name.replace("_", "-"), name)))
     if _says_not_given(value, flag):
         if flag and "none" in flag.choices:
             return [Setting(name, ("none",), origin)]
@@ -69,7 +69,7 @@ def _setting(key: yaml.Node, value: yaml.Node, origin: str, notes: list[Note]) -
         return [Setting(name, ("none",), origin, unset=not is_off, off=is_off)]
     if flag and flag.path and value.tag.endswith(":bool"):
         raise InputError(f"{origin}{key.value} needs a path, not {value.value}; quote it if that is the name")
-    if not fates.is_ignored(name, words):
+    if not megatron_flags.is_ignored(name, words):
         words = tuple(_expanded(word, flag, origin, notes) for word in words)
     return [Setting(name, (",".join(words),) if name == "split" else words, origin)]
 

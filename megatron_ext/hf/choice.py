@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_ext.checkpoint.manifest import CARRIED_FOLDER
+from megatron_ext.checkpoint.manifest import HF_ASSETS_FOLDER
 from megatron_ext.checkpoint.plugin_records import records_of
 from megatron_ext.checkpoint.start import Start
 from megatron_ext.common.errors import InputError
 from megatron_ext.config.schema import Config, Model
-from megatron_ext.hf import carried
+from megatron_ext.hf import assets
 from megatron_ext.hf.config import choose, text_config
 from megatron_ext.hf.family import Family
 from megatron_ext.hf.servers import SERVERS, Limit, limits
@@ -58,14 +58,14 @@ def export_form(model: Model, tokenizer: Tokenizer, imported: Path | None, neede
         raise InputError(f"the model is made by the plugin {names}, which transformers does not have")
     own = tokenizer.files()
     is_qwen = not own or b"Qwen2Tokenizer" in own.get(HUGGING_FACE_CONFIG, b"")
-    family, form = choose(model, is_qwen, text_config(carried.settings(imported, carried.CONFIG)).get("model_type", ""))
+    family, form = choose(model, is_qwen, text_config(assets.settings(imported, assets.CONFIG)).get("model_type", ""))
     return Form(family, form, limits(family, model, tokenizer, sentencepiece_model(tokenizer, imported)))
 
 
 def export_line(config: Config, tokenizer: Tokenizer, start: Start) -> str:
-    imported = start.path / CARRIED_FOLDER if start.path else None
+    imported = start.path / HF_ASSETS_FOLDER if start.path else None
     needed = [name for name, plugin in records_of(config).items() if plugin["needed"]]
     try:
-        return export_form(config.model, carried.text_tokenizer(tokenizer, imported), imported, needed).describe()
+        return export_form(config.model, assets.text_tokenizer(tokenizer, imported), imported, needed).describe()
     except InputError as error:
         return f"`export-hf` will refuse it: {error}"

@@ -13,11 +13,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from megatron_ext.architecture import EMBEDDING, OUTPUT, Role
-from megatron_ext.checkpoint.manifest import CARRIED_FOLDER, Manifest
+from megatron_ext.checkpoint.manifest import HF_ASSETS_FOLDER, Manifest
 from megatron_ext.checkpoint.tensors import Reader
 from megatron_ext.common.errors import InputError, RunError
 from megatron_ext.config import schema
-from megatron_ext.hf import carried, rescaling
+from megatron_ext.hf import assets, rescaling
 from megatron_ext.hf.choice import Form, export_form
 from megatron_ext.hf.config import to_hugging_face
 from megatron_ext.hf.generation import generation_settings
@@ -72,7 +72,7 @@ def _write_weights(tensors: _Tensors, folder: Path) -> None:
         name = WEIGHTS if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         save_file({link.name: tensors.read(link) for link in part}, folder / name, {"format": "pt"})
         # safetensors makes its files for their owner alone, whatever the umask.
-        shutil.copymode(folder / carried.CONFIG, folder / name)
+        shutil.copymode(folder / assets.CONFIG, folder / name)
         where |= {link.name: name for link in part}
     if len(files) > 1:
         (folder / WEIGHTS_INDEX).write_bytes(_json({"metadata": {"total_size": total}, "weight_map": where}))
@@ -93,22 +93,22 @@ def export_model(
     checkpoint: Path, manifest: Manifest, output: Path, dtype: torch.dtype | None, servers: Collection[str] = ()
 ) -> Form:
     """`output` appears only when it is whole."""
-    model, imported, reader = manifest.section(schema.Model), checkpoint / CARRIED_FOLDER, Reader(checkpoint)
+    model, imported, reader = manifest.section(schema.Model), checkpoint / HF_ASSETS_FOLDER, Reader(checkpoint)
     runs_own = load_tokenizer(manifest.tokenizer_flags(checkpoint))
-    tokenizer = carried.text_tokenizer(runs_own, imported)
+    tokenizer = assets.text_tokenizer(runs_own, imported)
     form = export_form(model, tokenizer, imported, manifest.needed_plugins)
     form.require_right_in(servers)
     tensors = _Tensors(reader, model, manifest.vocab, form, dtype or _dtype_of(manifest, reader))
 
     length, has_chosen_end = model.max_position_embeddings, bool(manifest.flags["eod_token"])
-    files = carried.read(imported, carried.UNCHANGED) | model_files(tokenizer, imported, length, has_chosen_end)
+    files = assets.read(imported, assets.UNCHANGED) | model_files(tokenizer, imported, length, has_chosen_end)
     # The last id, which stands in where there is no tokenizer, says nothing of an imported model's documents.
     end = runs_own.eod if has_chosen_end or runs_own.files() else None
     settings = json.loads(files.get(HUGGING_FACE_CONFIG, "{}"))
     ids, generation = generation_settings(tokenizer, settings, end, imported, length)
     config = ids | to_hugging_face(form.model, manifest.vocab, form.family)
     config |= dict.fromkeys(("dtype", "torch_dtype"), str(tensors.dtype).removeprefix("torch."))
-    files |= {carried.CONFIG: _json(config), carried.GENERATION_CONFIG: _json(generation)}
+    files |= {assets.CONFIG: _json(config), assets.GENERATION_CONFIG: _json(generation)}
     if form.limits:  # for whoever gets the folder
         files["README.md"] = (
             f"# {form.family.class_name}\n\nWhen you serve this model, know that {form.where_it_runs()}.\n".encode()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.hf import carried
+from megatron_ext.hf import assets
 from megatron_ext.hf.config import text_config
 from megatron_ext.hf.tokenizer import imported_settings
 from megatron_ext.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ def generation_settings(
 
     `settings` are those of the exported tokenizer. `end` is what the run's documents ended with, if that is known.
     """
-    config, first = text_config(carried.settings(imported, carried.CONFIG)), imported_settings(imported)
+    config, first = text_config(assets.settings(imported, assets.CONFIG)), imported_settings(imported)
     changed = {
         f"{role}_id": id
         for role in ("bos_token", "pad_token")
@@ -31,7 +31,7 @@ def generation_settings(
     ids = {"bos_token_id": tokenizer.eod, "eos_token_id": tokenizer.eod if end is None else end, "pad_token_id": None}
     ids = _also_ending_at(ids | {key: config[key] for key in _IDS if key in config} | changed, end)
     generation = {key: id for key, id in ids.items() if id is not None}
-    generation = _also_ending_at(generation | carried.settings(imported, carried.GENERATION_CONFIG) | changed, end)
+    generation = _also_ending_at(generation | assets.settings(imported, assets.GENERATION_CONFIG) | changed, end)
     first_length = config.get("max_position_embeddings", config.get("n_positions"))
     if first_length and generation.get("max_length") == first_length:
         generation["max_length"] = length

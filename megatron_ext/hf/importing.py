@@ -18,7 +18,7 @@ from megatron_ext.common.notes import Note
 from megatron_ext.config.parse import parse, to_argv
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
-from megatron_ext.hf import carried
+from megatron_ext.hf import assets
 from megatron_ext.hf.config import from_hugging_face, text_config
 from megatron_ext.hf.families import FAMILIES
 from megatron_ext.hf.family import Family
@@ -34,7 +34,7 @@ Say = Callable[[Note], None]
 
 
 def _config(source: str, folder: Path) -> Config:
-    if not (path := folder / carried.CONFIG).is_file():
+    if not (path := folder / assets.CONFIG).is_file():
         raise InputError(f"{source} has no config.json; give a Hugging Face model's name or folder")
     try:
         flags, vocab = from_hugging_face(read_json_object(path))
@@ -103,11 +103,11 @@ def import_model(source: str, save: str, say: Say) -> tuple[Config, Tokenizer]:
     if target.is_used():
         raise InputError(f"--save {save} already holds checkpoints; give another folder")
     # The small files first: a model that is refused costs no download.
-    folder = model_folder(source, [*carried.PATTERNS, WEIGHTS_INDEX])
+    folder = model_folder(source, [*assets.PATTERNS, WEIGHTS_INDEX])
     config = _config(source, folder)
-    tokenizer, files = _tokenizer(source, folder, config.vocab, say), carried.read(folder)
+    tokenizer, files = _tokenizer(source, folder, config.vocab, say), assets.read(folder)
     weights = Weights(source, model_folder(source, {WEIGHTS, *file_names(folder)}))
-    settings = text_config(carried.settings(folder, carried.CONFIG))
+    settings = text_config(assets.settings(folder, assets.CONFIG))
     family = FAMILIES[settings["model_type"]]
     if settings.get("num_nextn_predict_layers"):
         weights.leave_out(f"layers.{config.model.num_layers}.", "for multi-token prediction")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.hf import carried
+from megatron_ext.hf import assets
 from megatron_ext.tokenizer import (
     HUGGING_FACE_CONFIG,
     HUGGING_FACE_FILE,
@@ -38,8 +38,8 @@ def imported_settings(imported: Path) -> dict[str, Any]:
             return list(map(spelled, token))
         return token.get("content") if isinstance(token, dict) else token
 
-    special = {role: spelled(token) for role, token in carried.settings(imported, SPECIAL_TOKENS).items()}
-    return special | carried.settings(imported, HUGGING_FACE_CONFIG)
+    special = {role: spelled(token) for role, token in assets.settings(imported, SPECIAL_TOKENS).items()}
+    return special | assets.settings(imported, HUGGING_FACE_CONFIG)
 
 
 def model_files(tokenizer: Tokenizer, imported: Path, length: int, has_chosen_end: bool) -> dict[str, bytes]:
@@ -71,7 +71,7 @@ def sentencepiece_model(tokenizer: Tokenizer, imported: Path | None) -> bytes | 
     own = tokenizer.files().get(SENTENCEPIECE_FILE)
     if isinstance(tokenizer, SentencePiece) or not tokenizer.files():
         return own
-    first = carried.read(imported, [SENTENCEPIECE_FILE]).get(SENTENCEPIECE_FILE) if imported else None
+    first = assets.read(imported, [SENTENCEPIECE_FILE]).get(SENTENCEPIECE_FILE) if imported else None
     return next((content for content in (own, first) if content and _is_base_of(content, tokenizer)), None)
 
 

@@ -166,7 +166,7 @@ def _changes(config: Config, small: Config) -> list[str]:
     others = {
         "mock data, with a vocabulary of 251": True,
         "no dropout, which repeats only on one layout": config.model.attention_dropout or config.model.hidden_dropout,
-        "larger first weights, under which a fault in attention shows": True,
+        "larger initial weights, under which a fault in attention shows": True,
         "fixed routes, which rounding cannot change": config.loss != small.loss,
         "fp32, to compare closely": config.precision.name != small.precision.name,
         "no FP8, under which layouts agree only statistically": config.precision.fp8_format,

@@ -173,7 +173,7 @@ class _AbsentPeers(dist.Store):
 
 
 def rehearse_alone(flags, number, size, steps=2, before=None, look=None):
-    """Some steps of one rank of a job that is too large to start whole here. Its first weights are not drawn."""
+    """Some steps of one rank of a job that is too large to start whole here. Its initial weights are not drawn."""
     with tempfile.TemporaryDirectory() as folder:
         stem = Path(folder, "rank")
 

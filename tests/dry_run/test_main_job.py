@@ -82,7 +82,7 @@ def test_a_user_may_turn_one_of_transformer_engines_kernels_off(variable, kind):
     assert ("cudnn" in rank.trace.kernels) == (not kind or variable != "NVTE_FUSED_ATTN")
 
 
-def test_first_weights_reach_the_gpu_in_one_copy_for_each_matrix():
+def test_initial_weights_reach_the_gpu_in_one_copy_for_each_matrix():
     (rank,) = rehearse(LLAMA | BF16 | {"num_layers": 1, "ffn_hidden_size": 2048, "hidden_size": 1024})
     copies = [size for *_, size in rank.trace.before("step").calls("copy") if int(size) > 2**16]
     # The embedding, the head, attention's two, and the MLP's three.

@@ -13,7 +13,7 @@ from megatron_ext import validation
 from megatron_ext.architecture import architecture_of
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.notes import Note
-from megatron_ext.config import fates, reference
+from megatron_ext.config import megatron_flags, reference
 from megatron_ext.config.flag import spell
 from megatron_ext.config.layout import stage_layers
 from megatron_ext.config.parse import parse
@@ -121,9 +121,14 @@ def test_ignored_and_refused_flags_are_named():
     assert "experts split over TP" in parse(["--expert-tensor-parallel-size", "2"]).problems[0]
 
 
-def test_each_alias_leads_to_a_flag_with_a_fate():
-    targets = {*fates.RENAMED.values(), *(name for meant in fates.SWITCH_ALIASES.values() for name in meant)}
-    assert [name for name in targets if name.replace("-", "_") not in FLAGS and not fates.is_ignored(name, ())] == []
+def test_each_alias_leads_to_a_known_flag():
+    targets = {
+        *megatron_flags.RENAMED.values(),
+        *(name for meant in megatron_flags.SWITCH_ALIASES.values() for name in meant),
+    }
+    assert [
+        name for name in targets if name.replace("-", "_") not in FLAGS and not megatron_flags.is_ignored(name, ())
+    ] == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

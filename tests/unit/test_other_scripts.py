@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from megatron_ext.config import fates
+from megatron_ext.config import megatron_flags
 from megatron_ext.config.parse import parse
 from megatron_ext.job import prepare
 from tests.harness import GPT, ROOT, argv_of, refusal
@@ -23,18 +23,18 @@ def from_yaml(tmp_path, monkeypatch):
     return read
 
 
-def test_every_flag_of_megatron_lm_has_a_fate():
+def test_every_flag_of_megatron_lm_is_known():
     names = (ROOT / "tests/fixtures/megatron_flags.txt").read_text().split("\n", 1)[1].split()
     assert len(names) > 800
     assert [name for name in names if any("unknown flag" in problem for problem in parse([f"--{name}"]).problems)] == []
 
 
 def test_no_wildcard_ignores_a_flag():
-    assert not any(sign in names for names in fates.IGNORED.values() for sign in "*?[")
+    assert not any(sign in names for names in megatron_flags.IGNORED.values() for sign in "*?[")
     assert "unknown flag" in parse(["--dataloader-shuffle-documents"]).problems[0]
 
 
-@pytest.mark.parametrize("alias", fates.SWITCH_ALIASES)
+@pytest.mark.parametrize("alias", megatron_flags.SWITCH_ALIASES)
 def test_an_alias_takes_the_values_of_any_switch(alias, from_yaml):
     on = parse([f"--{alias}"]).values
     assert on

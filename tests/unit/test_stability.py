@@ -24,7 +24,7 @@ def test_the_order_of_samples(tmp_path):
     assert Blend([5, 3, 2]).take(10) == [0, 1, 0, 2, 0, 1, 0, 1, 0, 2]
 
 
-def test_the_first_weights_at_the_corner_of_four_tiles():
+def test_the_initial_weights_at_the_corner_of_four_tiles():
     piece = Piece("output_layer.weight", (1000, 1000), (127, 511), torch.empty(2, 2))
     architecture = describe(Model(num_layers=1, untie_embeddings_and_output_weights=True), 0)
     with ThreadPoolExecutor(1) as threads:

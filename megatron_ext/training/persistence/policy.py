@@ -13,7 +13,7 @@ from megatron_ext.checkpoint.start import Start, Way, open_start
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import write_atomically
 from megatron_ext.faults import requeue
-from megatron_ext.hf.carried import without_vocabulary
+from megatron_ext.hf.assets import without_vocabulary
 from megatron_ext.job import Job
 from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.training.persistence.restore import Restored, restore
@@ -43,12 +43,12 @@ class Checkpoints:
             # Only now, since a branch stays with its first checkpoint, which might have proved damaged.
             if start.way is Way.BRANCH and start.parent and self._world.leads:
                 folder.set_parent(start.parent)
-            carried: dict[str, bytes] = {}
+            hf_assets: dict[str, bytes] = {}
             if self._world.leads and restored.manifest and restored.path:
-                carried = restored.manifest.carried_files(restored.path)
+                hf_assets = restored.manifest.hf_assets(restored.path)
                 if restored.manifest.tokenizer["size"] != self._job.tokenizer.size:
-                    carried = without_vocabulary(carried)
-            self._saver = Saver(self._job, self._trainer, self._reporter, folder, self.run_id, carried)
+                    hf_assets = without_vocabulary(hf_assets)
+            self._saver = Saver(self._job, self._trainer, self._reporter, folder, self.run_id, hf_assets)
             if start.in_place:
                 self._rewind(folder, restored)
             elif start.trains_on:

@@ -45,12 +45,12 @@ class Saver:
         reporter: Reporter,
         folder: Folder,
         run_id: str,
-        carried: dict[str, bytes],
+        hf_assets: dict[str, bytes],
     ) -> None:
         config, world = job.config, trainer.world
         self._job, self._world, self._reporter, self._folder = job, world, reporter, folder
         self._flags, self._heartbeat = config.checkpoint, trainer.heartbeat
-        self._carried = carried
+        self._hf_assets = hf_assets
         self._manifest = Manifest(
             config.flags(),
             config.vocab,
@@ -163,7 +163,7 @@ class Saver:
                 files = {name: checksum for name, _, checksum in results}
                 stored = [box for _, boxes, _ in results for box in boxes]
                 manifest = replace(manifest, files=files)
-                commit(self._folder, iteration, stored, manifest, self._job.tokenizer, self._carried)
+                commit(self._folder, iteration, stored, manifest, self._job.tokenizer, self._hf_assets)
         except OSError as failure:
             error = describe_os_error(failure)
         if error:

@@ -1,4 +1,4 @@
-"""The small files that come in with a model. Its export takes from them only what the run has nothing newer for."""
+"""Hugging Face assets: a model's files other than its weights. An export uses those that the run has not replaced."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -28,9 +28,9 @@ def read(folder: Path, patterns: Iterable[str] = PATTERNS) -> dict[str, bytes]:
     return {str(path.relative_to(folder)): read_small("", path, MOST_MEBIBYTES) for path in paths}
 
 
-def without_vocabulary(carried: dict[str, bytes]) -> dict[str, bytes]:
+def without_vocabulary(assets: dict[str, bytes]) -> dict[str, bytes]:
     """For a model whose tokenizer has grown, and is no longer the one that these files describe."""
-    return {name: content for name, content in carried.items() if name not in (VOCAB_FILE, MERGE_FILE)}
+    return {name: content for name, content in assets.items() if name not in (VOCAB_FILE, MERGE_FILE)}
 
 
 def settings(folder: Path | None, name: str) -> dict[str, Any]:
