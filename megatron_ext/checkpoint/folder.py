@@ -19,6 +19,8 @@ from megatron_ext.common.versions import is_readable
 TRACKER = "latest_checkpointed_iteration.txt"
 # The tracker's next content. It is written before a checkpoint gets its name, so a crash between the two loses nothing.
 _NEXT_TRACKER = f".{TRACKER}.next"
+# Where each tensor of a checkpoint lies.
+INDEX = ".metadata"
 RUN_ID_FILE = "run_id.txt"
 # In a branch's folder from its first start: the checkpoint that it begins from.
 PARENT_FILE = "parent.json"
@@ -32,7 +34,16 @@ def iteration_of(path: Path) -> int | None:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return any((path / name).exists() for name in (manifest.FILE, ".metadata"))
+    return any((path / name).exists() for name in (manifest.FILE, INDEX))
+
+
+def is_ours(path: Path) -> bool:
+    """Whether megatron-ext wrote this checkpoint, even if its manifest is lost.
+
+    From 0.20 on Megatron-LM also keeps a tokenizer in each checkpoint, but beside a `run_config.yaml`.
+    """
+    has_our_tokenizer = (path / manifest.TOKENIZER_FOLDER).exists() and not (path / "run_config.yaml").exists()
+    return has_our_tokenizer or (path / manifest.FILE).exists()
 
 
 def other_format(path: Path) -> str | None:

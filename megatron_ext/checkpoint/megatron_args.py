@@ -1,5 +1,6 @@
-"""The model's flags in a checkpoint of Megatron-LM, which keeps its arguments in `common.pt`. No torch import."""
+"""The model's flags in a checkpoint of Megatron-LM, from the arguments that it stores. No torch import."""
 
+import io
 import math
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -8,13 +9,19 @@ from typing import Any
 
 from megatron_ext.architecture.rope import yarn_gain
 from megatron_ext.checkpoint import pickles
+from megatron_ext.checkpoint.folder import INDEX
 from megatron_ext.config import schema
-from megatron_ext.config.flag import spell
+from megatron_ext.config.neutral import asks_for_nothing
 from megatron_ext.config.parse import parse, to_argv
 from megatron_ext.config.schema import FLAGS, YARN_FLAGS
 
 _MOST_BYTES = 2**26
-_RENAMED = {"layernorm_epsilon": "norm_epsilon", "layernorm_zero_centered_gamma": "apply_layernorm_1p"}
+# Arguments that are stored under another name than their flag's.
+_RENAMED = {
+    "layernorm_epsilon": "norm_epsilon",
+    "layernorm_zero_centered_gamma": "apply_layernorm_1p",
+    "wide_residual_num_streams": "wide_residual",
+}
 _ALSO_TAKEN = ("group_query_attention", "seq_length", "attention_dropout", "hidden_dropout")
 # Arguments that make another model of the same tensors, or that add tensors, and that we have no flag for.
 _NOT_BUILT = """
@@ -23,35 +30,66 @@ _NOT_BUILT = """
     moe_latent_size moe_apply_probs_on_input moe_expert_capacity_factor moe_expert_rank_capacity_factor
     moe_router_topk_limited_devices moe_router_force_biased moe_mlp_glu_interleave_size
     moe_shared_expert_glu_interleave_size mtp_num_layers use_mup spec retro_add_retriever
-    hybrid_override_pattern hybrid_layer_pattern hybrid_attention_ratio hybrid_mlp_ratio is_hybrid_model
+    attn_logit_softcapping activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear wide_residual
+    moe_shortcut_connection moe_num_hash_layers
     heterogeneous_layers_config_path heterogeneous_layers_config_encoded_json
 """
-# Beside None, False and 0, the values at which they ask for nothing.
-_NEUTRAL = {"softmax_type": "vanilla", "spec": ["local"], "moe_expert_capacity_factor": -1}
+_OF_HYBRID_MODELS = """
+    hybrid_layer_pattern hybrid_override_pattern hybrid_attention_ratio hybrid_mlp_ratio is_hybrid_model
+"""
+HYBRID_MODEL = (
+    "holds megatron-core's HybridModel or MambaModel, in which attention and the MLP are separate layers; "
+    "give a checkpoint of its GPTModel, or convert this one to Hugging Face's format and run `megatron-ext import-hf`"
+)
 _OTHER_ROUTERS = ("sinkhorn", "quantile_balancing")
 # What its latent attention never reads, since it makes a RoPE of its own.
 _NOT_FOR_LATENTS = ("use_rope_scaling", "rotary_seq_len_interpolation_factor", "no_rope_freq")
-_TRAINED_ROPE_FACTOR = 8
+# Up to 0.19 it trains with this factor whatever it is given. The argument below came with 0.20.
+_OLD_ROPE_FACTOR = 8
+_SINCE_0_20 = "save_tokenizer_assets"
 
 
 def read(checkpoint: Path) -> dict[str, Any] | None:
     """The arguments by name, or None if the checkpoint has none that can be read."""
     try:
-        with zipfile.ZipFile(checkpoint / "common.pt") as archive:
-            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            with archive.open(name) as file:
-                common = pickles.loads(file.read(_MOST_BYTES), {"collections": "OrderedDict"})
+        if (checkpoint / "common.pt").exists():
+            common = _unpickled(checkpoint / "common.pt")
+        else:
+            (common,) = _unpickled(_common_state(checkpoint))
         return dict(vars(common["args"]))
     except Exception:  # a damaged pickle can raise anything
         return None
 
 
+def _common_state(checkpoint: Path) -> io.BytesIO:
+    """From 0.19 on, what `common.pt` held lies among the tensors, in a list of one."""
+    places = pickles.loads((checkpoint / INDEX).read_bytes(), {}).storage_data
+    (place,) = (place for key, place in places.items() if key.fqn == "common_state/shard_0_1")
+    with open(checkpoint / Path(place.relative_path).name, "rb") as file:
+        file.seek(place.offset)
+        return io.BytesIO(file.read(min(place.length, _MOST_BYTES)))
+
+
+def _unpickled(saved: Path | io.BytesIO) -> Any:
+    """What `torch.save` wrote, without its tensors."""
+    with zipfile.ZipFile(saved) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+        with archive.open(name) as file:
+            return pickles.loads(file.read(_MOST_BYTES), {"collections": "OrderedDict"})
+
+
+def _by_flag(args: Mapping[str, Any]) -> dict[str, Any]:
+    return {_RENAMED.get(name, name): value for name, value in args.items() if value is not None}
+
+
 def model_flags(args: Mapping[str, Any]) -> dict[str, Any]:
     """Those of our flags that the arguments settle."""
     has_rope_type = "rope_type" in args
-    args = {_RENAMED.get(name, name): value for name, value in args.items() if value is not None}
+    args = _by_flag(args)
     names = [name for name in schema.names_in(schema.Model) if FLAGS[name].defines_weights or name in _ALSO_TAKEN]
-    flags = {name: args[name] for name in names if name in args and name != "rope_scaling_factor"}
+    flags = {name: args[name] for name in names if name in args}
+    if _SINCE_0_20 not in args:
+        flags.pop("rope_scaling_factor", None)
     if "add_bias_linear" in args:
         flags["disable_bias_linear"] = not args["add_bias_linear"]
         fused = args["add_bias_linear"] and args.get("bias_gelu_fusion", True)
@@ -77,6 +115,8 @@ def _with_its_rope(flags: dict[str, Any], args: Mapping[str, Any], has_rope_type
         return {name: value for name, value in flags.items() if name not in unread}
     flags = {name: value for name, value in flags.items() if name not in _NOT_FOR_LATENTS and "yarn" not in name}
     flags["rotary_scaling_factor"] = factor = max(1, flags.get("rotary_scaling_factor", 1))
+    if "original_max_position_embeddings" in args:
+        flags["yarn_original_max_position_embeddings"] = args["original_max_position_embeddings"]
     # Up to 0.13, which has no --rope-type, YaRN stretches the longest length, and --mscale scales the logits.
     if factor > 1 and not has_rope_type:
         width = flags.get("qk_head_dim", 128) + flags.get("qk_pos_emb_head_dim", 64)
@@ -90,9 +130,19 @@ def parsed_flags(args: Mapping[str, Any]) -> dict[str, Any]:
     return parsed.values | {name: FLAGS[name].default for name in parsed.turned_off}
 
 
+def _asked_for(args: Mapping[str, Any], names: str) -> list[str]:
+    """Those of the names, spelled as flags, whose stored values turn a feature on."""
+    stored = _by_flag(args)
+    commands = (to_argv({name: stored[name]}) for name in names.split() if stored.get(name))
+    return [flag for flag, *words in commands if not asks_for_nothing(flag.removeprefix("--"), words)]
+
+
 def doubts(args: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
     """What the arguments ask for that `model_flags` cannot give."""
-    lacking = [spell(name) for name in _NOT_BUILT.split() if args.get(name) and args[name] != _NEUTRAL.get(name)]
+    if _asked_for(args, _OF_HYBRID_MODELS):
+        yield HYBRID_MODEL
+        return
+    lacking = _asked_for(args, _NOT_BUILT)
     balancing = str(args.get("moe_router_load_balancing_type")) if args.get("num_experts") else ""
     lacking += [f"--moe-router-load-balancing-type {kind}" for kind in _OTHER_ROUTERS if kind in balancing]
     if args.get("multi_latent_attention") and args.get("rope_type") == "rope" and args.get("rotary_percent", 1) < 1:
@@ -100,9 +150,10 @@ def doubts(args: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
     if lacking:
         yield f"was trained with {' '.join(lacking)}, which is not built here, so it would be another model"
     yield from (f"has arguments that do not apply: {problem}" for problem in parse(to_argv(model_flags(args))).problems)
-    factor = args.get("rope_scaling_factor", _TRAINED_ROPE_FACTOR)
-    if args.get("use_rope_scaling") and factor != _TRAINED_ROPE_FACTOR and "rope_scaling_factor" not in given:
+    factor = args.get("rope_scaling_factor", _OLD_ROPE_FACTOR)
+    is_unsure = args.get("use_rope_scaling") and factor != _OLD_ROPE_FACTOR and _SINCE_0_20 not in args
+    if is_unsure and "rope_scaling_factor" not in given:
         yield (
-            f"names a RoPE scaling factor of {factor}, but Megatron-LM trains with {_TRAINED_ROPE_FACTOR} "
+            f"names a RoPE scaling factor of {factor}, but Megatron-LM up to 0.19 trains with {_OLD_ROPE_FACTOR} "
             "whatever it is given; give --rope-scaling-factor with the one that it had"
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint import retention
-from megatron_ext.checkpoint.folder import Folder, is_checkpoint, iteration_of, other_format
+from megatron_ext.checkpoint.folder import Folder, is_checkpoint, is_ours, iteration_of, other_format
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.notes import Note
@@ -263,8 +263,7 @@ def open_start(
         lack = "holds no checkpoint" if os.path.isdir(folder) else "is not a folder"
         hint = "; a new run needs no --load, or the same folder as --save" if flag == "--load" else ""
         raise InputError(f"{named} {lack}; check the path{hint}")
-    ours = any((path / name).exists() for path in candidates for name in (manifests.FILE, manifests.TOKENIZER_FOLDER))
-    if not ours and (candidates[0] / ".metadata").exists():
+    if is_checkpoint(candidates[0]) and not any(map(is_ours, candidates)):
         if not (weights_only or foreign_ok):
             raise InputError(
                 f"{named} was not written by megatron-ext; --finetune with the model's flags takes its weights"

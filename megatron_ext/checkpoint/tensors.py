@@ -25,6 +25,8 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from megatron_ext.architecture import EMBEDDING, OUTPUT, architecture_of
 from megatron_ext.checkpoint import pickles
+from megatron_ext.checkpoint.folder import INDEX
+from megatron_ext.checkpoint.megatron_args import HYBRID_MODEL
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import sync_file
@@ -32,7 +34,6 @@ from megatron_ext.common.notes import Note
 from megatron_ext.config.schema import Config
 from megatron_ext.runtime.device import HOST
 
-INDEX = ".metadata"
 # A reader takes a stored box whole, however little of it it needs.
 _BOX_BYTES = 2**24
 
@@ -188,6 +189,8 @@ class Reader:
     def check_shapes(self, config: Config) -> None:
         """A checkpoint of stock megatron-core has no flags of ours to compare, only shapes."""
         wanted, found = architecture_of(config).shapes, self.weight_shapes()
+        if "decoder.final_norm.weight" in found:  # which GPTModel calls final_layernorm
+            raise InputError(f"{self.folder} {HYBRID_MODEL}")
         for key in (EMBEDDING, OUTPUT):
             if key in found and found[key][0] > config.vocab:  # padding
                 found[key] = (config.vocab, *found[key][1:])

@@ -7,7 +7,7 @@ from pathlib import Path
 from megatron_ext.architecture import describe
 from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint import retention
-from megatron_ext.checkpoint.folder import Folder, other_format
+from megatron_ext.checkpoint.folder import Folder, is_checkpoint, is_ours, other_format
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.common import text
 from megatron_ext.common.arguments import Parser, local_path
@@ -69,8 +69,7 @@ def main(argv: Sequence[str]) -> int:
             manifest = manifests.read(path)
             (manifests.verify if verified else manifests.check_sizes)(path, manifest, manifest.files)
         except Damaged as damage:
-            foreign = (path / ".metadata").exists() and not (path / manifests.TOKENIZER_FOLDER).exists()
-            foreign &= not (path / manifests.FILE).exists()
+            foreign = is_checkpoint(path) and not is_ours(path)
             rows.append(
                 [path.name, "", "not ours; --finetune takes its weights" if foreign else f"damaged: {damage}", ""]
             )

@@ -1,4 +1,4 @@
-"""What becomes of the flags of Megatron-LM and its forks that are not ours: an alias, ignored, or refused.
+"""The flags of Megatron-LM and its forks that are not ours. Each is an alias, is ignored, or is refused.
 
 Names are written as users type them. Only refusals may hold shell-style wildcards: a flag is ignored by its own
 name, once someone has read what it does.
@@ -43,6 +43,7 @@ RENAMED = {
     "wandb-name": "wandb-exp-name",
     "null-tokenizer-eod-id": "eod-token",
     "muon-nesterov": "muon-use-nesterov",
+    "original-max-position-embeddings": "yarn-original-max-position-embeddings",
 }
 RENAMED_VALUES = {
     ("lr-wsd-decay-style", "1-sqrt"): "minus_sqrt",
@@ -50,14 +51,16 @@ RENAMED_VALUES = {
     ("tokenizer-type", "PretrainedFromHF"): "HuggingFaceTokenizer",
 }
 
-# Ignored here, though in Megatron-LM they change the model. Each gets a note of its own.
-CHANGE_THE_MODEL_THERE = {
+# Ignored here, though a user may count on what they do in Megatron-LM. Each gets a note of its own.
+EFFECTS_THERE = {
     "no-bias-gelu-fusion": "gives GELU its exact form; for that, give --gelu-form exact",
     "use-te-activation-func": "gives GELU its tanh form; for that, give --gelu-form tanh",
     "fp8-amax-history-len": "sets delayed scaling's history; here each tensor is scaled by its own maximum",
     "fp8-amax-compute-algo": "reads delayed scaling's history; here each tensor is scaled by its own maximum",
     "padded-vocab-size": "adds tokens to the softmax; for a vocabulary of that size, give --vocab-size",
     "result-rejected-tracker-filename": "skips the iterations that the file lists; here, see --spike-factor",
+    "wandb-run-id": "names the W&B run to resume; here a resume goes on with the run in --save's run_id.txt",
+    "attention-latent-norm-epsilon": "acts only on DeepSeek-V4's attention; for MLA, give --latent-norm-epsilon",
 }
 
 IGNORED = {
@@ -66,13 +69,17 @@ IGNORED = {
         no-bias-swiglu-fusion no-gradient-accumulation-fusion no-gradient-reduce-div-fusion no-masked-softmax-fusion
         no-rope-fusion no-scaled-masked-softmax-fusion cross-entropy-loss-fusion cross-entropy-fusion-impl
         no-persist-layer-norm disable-jit-fuser onnx-safe apply-query-key-layer-scaling no-query-key-layer-scaling
-        fp16-lm-cross-entropy use-mcore-models use-legacy-models disable-bf16-reduced-precision-matmul
-        enable-cuda-graph external-cuda-graph optimizer-cuda-graph delay-offload-until-cuda-graph cuda-graph-impl
-        cuda-graph-modules cuda-graph-scope cuda-graph-warmup-steps te-rng-tracker enable-experimental qknorm-impl
+        fp16-lm-cross-entropy use-mcore-models use-legacy-models disable-bf16-reduced-precision-matmul enable-cuda-graph
+        external-cuda-graph optimizer-cuda-graph delay-offload-until-cuda-graph cuda-graph-impl cuda-graph-modules
+        cuda-graph-scope cuda-graph-warmup-steps te-rng-tracker enable-experimental qknorm-impl
         no-clone-scatter-output-in-embedding disable-clone-scatter-output-in-embedding fused-residual-rmsnorm
         abort-on-unmet-fused-kernel-constraints use-transformer-engine-op-fuser use-grouped-gemm-for-dense-mlp
-        use-grouped-gemm-for-shared-expert mla-down-proj-fusion use-fused-weighted-squared-relu
-        output-logit-dtype fp8-interval
+        use-grouped-gemm-for-shared-expert mla-down-proj-fusion use-fused-weighted-squared-relu output-logit-dtype
+        fp8-interval rmsnorm-impl cuda-graph-pair-hybrid-layers muon-use-syrk muon-ns-batch-size
+        muon-no-concurrent-groups triton-autotune-mode triton-autotune-modules triton-autotune-config-invariant
+        triton-autotune-table-path triton-autotune-record-path triton-autotune-on-miss triton-autotune-verify-every
+        triton-autotune-verify-strict triton-autotune-enumerate-autotuners triton-autotune-chaos
+        triton-autotune-block-sizes
         """,
     "how tokens reach their experts": """
         moe-grouped-gemm moe-use-legacy-grouped-gemm moe-token-dispatcher-type moe-flex-dispatcher-backend
@@ -82,7 +89,9 @@ IGNORED = {
         ep-overlap-early-attn-memory-release moe-router-padding-for-fp8 moe-router-padding-for-quantization
         moe-permute-fusion-into-hybridep moe-hybridep-num-blocks-permute moe-hybridep-num-blocks-unpermute
         moe-hybridep-num-sms-preprocessing moe-hybridep-pad-uneven-dispatch-inputs moe-ncclep-zero-copy
-        moe-use-grouped-tensor
+        moe-use-grouped-tensor no-moe-grouped-gemm disable-moe-grouped-gemm no-moe-router-aux-loss-fusion
+        disable-moe-router-aux-loss-fusion moe-hybridep-routing-map-mode moe-ncclep-static-shape moe-megakernel-backend
+        moe-megakernel-backend-config moe-virtual-expert-load-balance
         """,
     "memory and start-up": """
         manual-gc manual-gc-interval no-manual-gc-eval disable-manual-gc-eval empty-unused-memory-level
@@ -91,7 +100,8 @@ IGNORED = {
         no-pin-cpu-params overlap-cpu-optimizer-d2h-h2d deepspeed-activation-checkpointing partition-activations
         no-pad-vocab-size disable-pad-vocab-size mlp-chunks-for-training eval-micro-batch-size
         use-contiguous-buffers-in-local-ddp no-contiguous-buffers-in-local-ddp use-contiguous-parameters-in-local-ddp
-        no-initialization
+        no-initialization eval-empty-cuda-cache external-gpu-device-mapping max-seq-length-per-sample
+        residual-stream-recompute-num-layers
         """,
     "how communication is scheduled": """
         DDP-impl ddp-num-buckets ddp-pad-buckets-for-high-nccl-busbw ddp-reduce-scatter-with-fp32-accumulation
@@ -105,18 +115,21 @@ IGNORED = {
         disable-tp-comm-bulk-wgrad disable-tp-comm-overlap-ag disable-tp-comm-overlap-rs disable-tp-comm-split-ag
         disable-tp-comm-split-rs use-nccl-ub disable-symmetric-registration use-sharp sharp-enabled-group
         hierarchical-context-parallel-sizes tp-comm-bootstrap-backend tp-comm-overlap-cfg tp-comm-overlap-rs-dgrad
-        fp8-param-gather reuse-grad-buf-for-mxfp8-param-ag
-        create-all-gather-group nccl-communicator-config-path use-tp-pp-dp-mapping high-priority-stream-groups
-        high-priority-a2a-comm-stream disable-gloo-process-groups symmetric-ar-type train-sync-interval
-        distributed-timeout-seconds-after-init pp-partition-method fsdp-double-buffer fsdp-manual-registration
-        fsdp-db-use-persist-buf-on-alloc-fail suggested-communication-unit-size torch-fsdp2-no-reshard-after-forward
-        no-use-layer-wise-param-layout overlap-dispatch-backward-with-experts-wgrad
+        fp8-param-gather reuse-grad-buf-for-mxfp8-param-ag create-all-gather-group nccl-communicator-config-path
+        use-tp-pp-dp-mapping high-priority-stream-groups high-priority-a2a-comm-stream disable-gloo-process-groups
+        symmetric-ar-type train-sync-interval distributed-timeout-seconds-after-init pp-partition-method
+        fsdp-double-buffer fsdp-manual-registration fsdp-db-use-persist-buf-on-alloc-fail
+        suggested-communication-unit-size torch-fsdp2-no-reshard-after-forward no-use-layer-wise-param-layout
+        overlap-dispatch-backward-with-experts-wgrad layer-wise-param-layout create-separate-param-all-gather-groups
+        attention-cp-layout no-check-optimizer-step-success disable-check-optimizer-step-success
+        skip-sync-grad-norm-across-mp
         """,
     "how data is indexed": """
         data-impl data-cache-path dataloader-type dataloader-defer-npy-index-mmap dataloader-fast-cache-load
         no-mmap-bin-files no-create-attention-mask-in-dataloader disable-msc enable-msc num-dataset-builder-threads
-        mid-level-dataset-surplus per-dataset-sequences-path object-storage-cache-path s3-cache-path
-        valid-num-workers no-data-sharding
+        mid-level-dataset-surplus per-dataset-sequences-path object-storage-cache-path s3-cache-path valid-num-workers
+        no-data-sharding disable-data-sharding no-pin-memory disable-pin-memory no-persistent-workers
+        disable-persistent-workers
         """,
     "how text is tokenized, which the trainer never does": """
         legacy-tokenizer tokenizer-hf-include-special-tokens tokenizer-hf-no-include-special-tokens
@@ -136,8 +149,9 @@ IGNORED = {
         disable-ckpt-load-validate-sharding-integrity no-use-tokenizer-model-from-checkpoint-args
         disable-use-tokenizer-model-from-checkpoint-args no-save-tokenizer-assets disable-save-tokenizer-assets
         ckpt-drop-redundant-extra-state ckpt-fully-parallel-load-per-rank-objects ckpt-pg-tensors-cache-create
-        ckpt-pg-tensors-cache-path
+        ckpt-pg-tensors-cache-path async-write-results-mp-mode stream-ckpt-dequant
         """,
+    "what is always so here": "moe-router-skip-muon",
     "logging and self-checks": """
         log-memory-to-tensorboard log-timers-to-tensorboard log-validation-ppl-to-tensorboard
         log-world-size-to-tensorboard log-batch-size-to-tensorboard no-log-loss-scale-to-tensorboard
@@ -150,25 +164,36 @@ IGNORED = {
         config-logger-dir use-pytorch-profiler pytorch-profiler-collect-callstack pytorch-profiler-collect-chakra
         pytorch-profiler-collect-shapes record-shapes nvtx-ranges record-memory-history memory-snapshot-path
         run-workload-inspector-server dump-param-to-param-group-map no-check-for-nan-in-loss-and-grad
-        check-for-large-grads check-weight-hash-across-dp-replicas-interval rerun-mode
-        otel-enabled otel-service-name otel-span-groups
-        test-mode gpu-sniff-test-interval start-eval-at-iter flight-recorder-dump-path flight-recorder-trace-buffer-size
-        flight-recorder-include-stack-trace no-flight-recorder-dump-on-timeout disable-flight-recorder-dump-on-timeout
-        no-flight-recorder-extra-dump-on-exec disable-flight-recorder-extra-dump-on-exec
-        no-flight-recorder-include-only-active disable-flight-recorder-include-only-active
+        check-for-large-grads check-weight-hash-across-dp-replicas-interval rerun-mode otel-enabled otel-service-name
+        otel-span-groups test-mode gpu-sniff-test-interval start-eval-at-iter flight-recorder-dump-path
+        flight-recorder-trace-buffer-size flight-recorder-include-stack-trace no-flight-recorder-dump-on-timeout
+        disable-flight-recorder-dump-on-timeout no-flight-recorder-extra-dump-on-exec
+        disable-flight-recorder-extra-dump-on-exec no-flight-recorder-include-only-active
+        disable-flight-recorder-include-only-active tensor-metrics moe-routing-trace-path
+        moe-routing-trace-max-training-iters moe-routing-trace-capture-logits moe-routing-trace-capture-hidden-states
+        moe-routing-trace-dump-weights
         """,
 }
-_IGNORED_NAMES = {name for names in IGNORED.values() for name in names.split()} | CHANGE_THE_MODEL_THERE.keys()
+_IGNORED_NAMES = {name for names in IGNORED.values() for name in names.split()} | EFFECTS_THERE.keys()
 
 # The first feature that matches names the flag.
 REFUSED = {
     "reinforcement learning and SFT": """
-        perform-rl-step rl-* no-rl-* grpo-* *langrl-* refit-method sft sft-* chat-template
+        perform-rl-step rl-* no-rl-* grpo-* *langrl-* refit-* sft sft-* chat-template
+        """,
+    "inference": """
+        *inference-* *-inference flash-decode batch-invariant-mode *-prefill max-tokens-to-oom use-legacy-static-engine
+        decode-only-cuda-graphs num-speculative-tokens use-same-sampling-seed-across-dp-ranks mamba-replay-* host
+        coordinator-host disagg-*
         """,
     "distillation": "logits-load-* logits-save-*",
     "dropping or padding an expert's tokens, which depends on the layout": "moe-*capacity*",
     "experts split over TP; --expert-model-parallel-size shares them out whole": "expert-tensor-* moe-extended-tp",
     "other routers and experts": "*moe-* save-tokens-per-expert-interval",
+    "samples of varying length": """
+        use-varlen-dataset varlen-* sequence-packing-scheduler pad-packed-seq-alignment
+        cuda-graph-thd-max-packed-sequences
+        """,
     "context parallelism that varies by sample": "*context-parallel* max-seqlen-per-dp-cp-rank",
     "FP4, and FP8 beyond --fp8-format and --fp8-recipe": """
         *fp8* fp4-* first-last-layers-bf16 num-layers-at-*-in-bf16 *kitchen-* te-precision-config-file
@@ -177,6 +202,7 @@ REFUSED = {
     "Megatron-FSDP; use --zero-stage and --zero-shard-size": """
         use-megatron-fsdp *-sharding-strategy enable-full-sharding-in-hsdp num-distributed-optimizer-instances
         megatron-fsdp-* use-custom-fsdp tensor-parallel-num-weight-shards gtp-*
+        expert-num-distributed-optimizer-instances
         """,
     "DeepSpeed; use --zero-stage": "deepspeed deepspeed-config",
     "activation offload; use --recompute-granularity": """
@@ -188,10 +214,12 @@ REFUSED = {
         fake-process-group encoder-*-parallel-size pipeline-model-parallel-split-rank
         """,
     "other batch schedules; use --rampup-batch-size": "step-batch-size-schedule",
+    "another way to give the length of the decay; use --lr-decay-iters": "max-steps",
+    "steps in the learning rate": "step-lr-rescale-schedule",
     "another batch size in evaluation; change --eval-iters": "eval-global-batch-size",
     "other attention": """
         cache-mla-latents experimental-attention-variant *dsa-* linear-* softmax-type qk-l2-norm qk-clip*
-        attention-output-gate
+        attention-output-gate attn-logit-softcapping
         """,
     "other position encodings": """
         rotary-interleaved mrope-section relative-attention-*
@@ -199,23 +227,24 @@ REFUSED = {
     "other layers": """
         mtp-* *mamba-* is-hybrid-model hybrid-* heterogeneous-layers-* spec fp32-residual-connection embed-layernorm
         apply-residual-connection-post-layernorm glu-linear-offset activation-func-clamp-value xielu
-        enable-mhc-connections
+        enable-mhc-connections activation-func-tanh-clamp-scale* wide-residual freeze-base-model-for-mtp
         """,
     "other initialisation": """
         embedding-init-method-std init-method-xavier-uniform data-parallel-random-init use-mup mup-*
         """,
     "other optimizers and losses": """
-        sgd-momentum muon-* ademamix-* goldfish-* apply-wd-to-qk-layernorm no-weight-decay-cond-type
-        start-weight-decay end-weight-decay weight-decay-incr-style main-*-dtype head-lr-mult lion-* freeze-all-layers
+        sgd-momentum muon-* ademamix-* goldfish-* apply-wd-to-qk-layernorm no-weight-decay-cond-type start-weight-decay
+        end-weight-decay weight-decay-incr-style main-*-dtype head-lr-mult lion-* freeze-all-layers
+        rmsnorm-weight-decay-mult embedding-min-norm
         """,
     "a fork's own z-loss; use --z-loss-coeff": "use-z-loss",
     "no loss on a pad token that is also another special token, such as each document's end token": """
         allow-ambiguous-pad-tokens
         """,
     "other data and tokenizer options": """
-        fim-* phase-transition-iterations per-split-data-args-path iterations-to-skip
-        *-weighted-split-paths* vocab-extra-ids tokenizer-metadata tokenizer-special-tokens
-        tokenizer-sentencepiece-legacy trust-remote-code null-tokenizer-pad-id
+        fim-* phase-transition-iterations per-split-data-args-path iterations-to-skip *-weighted-split-paths*
+        vocab-extra-ids tokenizer-metadata tokenizer-special-tokens tokenizer-sentencepiece-legacy trust-remote-code
+        null-tokenizer-pad-id train-full-dataset
         """,
     "other kinds of checkpoint": """
         save-dgrads-interval non-persistent-* ckpt-convert-* replication*
@@ -227,10 +256,6 @@ REFUSED = {
         """,
     "spike detection; use --spike-factor": "check-for-spiky-loss",
     "Megatron-LM's nested YAML; use --config": "yaml-cfg",
-    "inference": """
-        *inference-* flash-decode batch-invariant-mode *-prefill max-tokens-to-oom use-legacy-static-engine
-        decode-only-cuda-graphs num-speculative-tokens use-same-sampling-seed-across-dp-ranks
-        """,
     "models other than GPT": """
         *bert-* decoder-num-layers decoder-seq-length sample-rate mask-* short-seq-prob ict-* biencoder-* retriever-*
         titles-data-path query-in-block-prob use-one-sent-docs evidence-data-path block-data-path embedding-path
@@ -273,7 +298,7 @@ def is_ignored(name: str, words: Sequence[str]) -> bool:
 
 
 def effect_there(name: str, words: Sequence[str]) -> str | None:
-    return None if truth(words) is False else CHANGE_THE_MODEL_THERE.get(_dashed(name))
+    return None if truth(words) is False else EFFECTS_THERE.get(_dashed(name))
 
 
 def missing_feature(name: str) -> str | None:

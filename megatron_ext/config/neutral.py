@@ -10,14 +10,17 @@ NEUTRAL_VALUES: dict[str, str | float] = {
     "encoder-pipeline-model-parallel-size": 0,
     "encoder-tensor-model-parallel-size": 0,
     "num-distributed-optimizer-instances": 1,
+    "expert-num-distributed-optimizer-instances": 1,
     "cpu-offloading-num-layers": 0,
     "moe-router-dtype": "fp32",
     "moe-dispatch-fwd-dtype": "bf16",
     "moe-combine-bwd-dtype": "bf16",
     "moe-input-jitter-eps": 0,
+    "moe-num-hash-layers": 0,
     "main-grads-dtype": "fp32",
     "main-params-dtype": "fp32",
     "weight-decay-incr-style": "constant",
+    "rmsnorm-weight-decay-mult": 0,
     "muon-scalar-optimizer": "adam",
     "head-lr-mult": 1,
     "spec": "local",
@@ -40,11 +43,17 @@ SETTINGS = {
     "--use-megatron-fsdp": """
         data-parallel-sharding-strategy outer-dp-sharding-strategy megatron-fsdp-grad-comm-dtype
         megatron-fsdp-main-grads-dtype megatron-fsdp-main-params-dtype megatron-fsdp-version
+        no-megatron-fsdp-padded-shards expert-data-parallel-sharding-strategy expert-outer-dp-sharding-strategy
+        hfsdp-param-gather-overlap overlap-outer-communication
         """,
-    "--hybrid-context-parallel": "max-seqlen-per-dp-cp-rank",
+    "--tensor-parallel-num-weight-shards 2": """
+        tensor-parallel-num-sequence-shards gtp-remat-nccl-ub gtp-expert-remat-nccl-ub gtp-remat-opt-in-modules
+        gtp-remat-reduce-scatter-with-fp32-accumulation
+        """,
+    "--dynamic-context-parallel": "max-seqlen-per-dp-cp-rank min-dynamic-context-parallel-size",
     "--fine-grained-activation-offloading": """
         offload-modules min-offloaded-tensor-size activation-offload-fraction delta-offload-bytes-across-pp-ranks
-        fine-grained-offloading-max-inflight-offloads
+        fine-grained-offloading-max-inflight-offloads fine-grained-offloading-buffer-size-gib
         """,
     "--first-last-layers-bf16": "num-layers-at-start-in-bf16 num-layers-at-end-in-bf16",
     "--fp4-format e2m1": "fp4-recipe",
@@ -53,19 +62,39 @@ SETTINGS = {
     "--moe-paged-stash": """
         moe-paged-stash-page-size moe-paged-stash-buffer-size-factor-cpu moe-paged-stash-buffer-size-factor-cuda
         """,
-    "--moe-router-load-balancing-type quantile_balancing": "moe-router-quantile-balancing-ema",
-    "--mtp-num-layers 1": "mtp-loss-scaling-factor",
+    "--moe-router-load-balancing-type quantile_balancing": """
+        moe-router-quantile-balancing-ema moe-router-quantile-balancing-estimation-scope moe-router-qb-num-bins
+        """,
+    "--mtp-num-layers 1": """
+        mtp-loss-scaling-factor mtp-ce-loss-weight mtp-kl-loss-weight mtp-kd-logit-temperature mtp-kd-loss-scale
+        mtp-loss-early-backward keep-mtp-in-bf16
+        """,
     "--qk-clip": "qk-clip-alpha qk-clip-threshold",
     "--experimental-attention-variant gated_delta_net": """
         linear-conv-kernel-dim linear-key-head-dim linear-value-head-dim linear-num-key-heads linear-num-value-heads
+        linear-cp-mode linear-cp-layout gdn-kernel-backend gdn-pre-gated-delta-rule-fusion gdn-gated-output-norm-fusion
+        gdn-conv-pad-alignment
         """,
-    "--experimental-attention-variant dsa": "dsa-indexer-skip-topk-offset dsa-indexer-topk-freq dsa-kernel-backend",
+    "--experimental-attention-variant dsa": """
+        dsa-indexer-skip-topk-offset dsa-indexer-topk-freq dsa-kernel-backend dsa-indexer-mode
+        dsa-indexer-weights-proj-output-dtype dsa-indexer-kpool
+        """,
+    "--experimental-attention-variant dsv4_hybrid": """
+        csa-window-size csa-compress-rotary-base csa-compress-ratios csa-dense-mode output-projection-groups
+        output-projection-lora-rank
+        """,
     "--hybrid-layer-pattern M": """
         mamba-head-dim mamba-num-groups mamba-num-heads mamba-state-dim gdp-num-householder gdp-cutedsl-kernel
-        gdp-num-chunk-states-to-recompute
+        gdp-num-chunk-states-to-recompute gdp-g-clamp-value mamba-kernel-backend
         """,
     "--enable-mhc-connections": """
         mhc-num-residual-streams mhc-sinkhorn-iterations mhc-init-gating-factor mhc-recompute-layer-num
+        mhc-norm-eps-inside-sqrt mhc-keep-mappings-in-fp32 no-mhc-learned-output-contract
+        disable-mhc-learned-output-contract use-fused-mhc mhc-fused-backend mhc-recompute-attn-cuda-graph-split
+        """,
+    "--wide-residual 2": """
+        wide-residual-streamwise-sigmoid-init-scale wide-residual-learned-retention wide-residual-retention-init
+        wide-residual-retention-max-forget
         """,
     "--position-embedding-type relative": "relative-attention-max-distance relative-attention-num-buckets",
     "--use-mup": """
@@ -73,25 +102,29 @@ SETTINGS = {
         """,
     "--optimizer sgd": "sgd-momentum",
     "--optimizer lion": "lion-beta1 lion-beta2",
+    "--step-lr-rescale-schedule 0:1": "step-lr-rescale-warmup-samples",
     "--fim-data": """
         fim-rate fim-spm-rate fim-prefix-token fim-middle-token fim-suffix-token fim-pad-token fim-eod-token
         """,
     "--logits-load-dir D": """
         logits-load-decode-threads logits-load-kd-loss-alpha logits-load-msc-prefetch-depth logits-load-prefetch-factor
         """,
-    "--logits-save-dir D": "logits-save-dtype logits-save-top-p-min-k",
+    "--logits-save-dir D": "logits-save-dtype logits-save-top-p-min-k logits-save-top-k",
     "--non-persistent-ckpt-type local": "non-persistent-local-ckpt-algo",
     "--replication": "replication-factor replication-jump",
     "--adlr-autoresume": "adlr-autoresume-interval",
     "--enable-ft-package": "ft-num-warmup-iters",
     "--error-injection-rate 1": "error-injection-type",
+    "--check-for-spiky-loss": "spiky-loss-factor",
     "--inprocess-restart": """
         inprocess-active-world-size inprocess-barrier-timeout inprocess-completion-timeout inprocess-granularity
         inprocess-hard-timeout inprocess-heartbeat-interval inprocess-heartbeat-timeout inprocess-last-call-wait
         inprocess-max-iterations inprocess-monitor-process-interval inprocess-monitor-thread-interval
         inprocess-progress-watchdog-interval inprocess-soft-timeout inprocess-termination-grace-time
         """,
-    "--batch-invariant-mode": "batch-invariant-backend",
+    "--batch-invariant-mode": """
+        batch-invariant-backend batch-invariant-collective batch-invariant-peer-tp-size moe-ep-invariant-combine
+        """,
 }
 _SETTING_NAMES = {name for names in SETTINGS.values() for name in names.split()}
 

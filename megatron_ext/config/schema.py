@@ -217,7 +217,7 @@ class Optimizer:
     muon_tp_mode: str = of_run(
         "duplicated",
         "Accepted for Megatron-LM's scripts. Matrices are always orthogonalized whole.",
-        choices=("blockwise", "duplicated", "distributed"),
+        choices=("blockwise", "duplicated", "distributed", "auto", "layer_sharded"),
     )
 
     @property
