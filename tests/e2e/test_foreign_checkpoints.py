@@ -11,14 +11,17 @@ import pytest
 import torch
 from megatron.core.dist_checkpointing.strategies import torch as strategies
 from torch.distributed.checkpoint import Metadata, SavePlan
+from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from megatron_ext.architecture import describe
 from megatron_ext.architecture.rope import Rope
 from megatron_ext.checkpoint import megatron_args
+from megatron_ext.checkpoint.tensors import Reader
+from megatron_ext.common.errors import InputError
 from megatron_ext.config.resolve import resolve
 from megatron_ext.job import prepare
 from tests.distributed.test_checkpoints import Payload
-from tests.harness import LATENT, LLAMA, argv_of, command, refusal, train
+from tests.harness import LATENT, LLAMA, ROOT, argv_of, command, refusal, train
 
 MODEL = LLAMA | {"rotary_base": 500_000, "norm_epsilon": 1e-3, "train_iters": 1, "lr": 0}
 RUN = {name: MODEL[name] for name in ("vocab_size", "mock_data", "micro_batch_size", "global_batch_size", "eval_iters")}
@@ -75,6 +78,7 @@ def test_latent_attention_has_the_scale_and_the_rope_of_its_version():
     old, new, plain = attention(), attention(rope_type=None), attention(rope_type="rope")
     assert (old.softmax_scale, old.rope.yarn.original_length) == (scale(0.7), 12)
     assert (new.softmax_scale, new.rope.yarn.original_length) == (scale(0.9), 4096)
+    assert attention(rope_type=None, original_max_position_embeddings=6).rope.yarn.original_length == 6
     assert (plain.softmax_scale, plain.rope) == (scale(0.9), Rope(4, 500_000))
 
 
@@ -82,6 +86,8 @@ def test_latent_attention_has_the_scale_and_the_rope_of_its_version():
     ("more", "expected"),
     [
         ({"rotary_interleaved": True}, "was trained with --rotary-interleaved, which is not built here"),
+        ({"use_mup": True, "attn_logit_softcapping": 30.0}, "was trained with --use-mup --attn-logit-softcapping,"),
+        ({"wide_residual_num_streams": 4}, "was trained with --wide-residual,"),
         ({"softmax_type": "off-by-one"}, "was trained with --softmax-type"),
         (
             {"num_experts": 4, "moe_router_load_balancing_type": ["sinkhorn"]},
@@ -94,6 +100,35 @@ def test_latent_attention_has_the_scale_and_the_rope_of_its_version():
 def test_arguments_that_cannot_be_followed_are_named(foreign, more, expected):
     store_args(foreign, **more)
     assert expected in refusal(MODEL | RUN | {"load": foreign})
+
+
+def test_a_checkpoint_of_0_21(tmp_path):
+    """That release's parser, GPTModel and dist_checkpointing wrote it. The loss is that of its own forward pass."""
+    folder = shutil.copytree(ROOT / "tests/fixtures/megatron-0.21", tmp_path / "c")
+    # Its training loop adds these.
+    (folder / "iter_0000001/tokenizer").mkdir()
+    (folder / "iter_0000001/run_config.yaml").touch()
+    flags = RUN | {"load": folder, "vocab_size": 127, "micro_batch_size": 2, "global_batch_size": 2}
+    assert prepare(argv_of(flags)).config.model.rope_scaling_factor == 32
+    assert train(flags).values("loss") == pytest.approx([5.8620968], rel=1e-5)
+    assert "not ours; --finetune takes its weights" in command("inspect", folder)
+
+
+def test_a_hybrid_model_gets_one_error_with_or_without_arguments(foreign):
+    flags = MODEL | RUN | {"load": foreign}
+    config = prepare(argv_of(flags)).config
+    store_args(foreign, hybrid_layer_pattern="*-*-", spec=["hybrid_layer_specs", "stack"], mtp_num_layers=1)
+    message = refusal(flags)
+    assert "holds megatron-core's HybridModel" in message
+    assert "problems" not in message
+    index = pickle.loads((foreign / ".metadata").read_bytes())
+    tensors, old, new = index.state_dict_metadata, "decoder.final_layernorm.weight", "decoder.final_norm.weight"
+    tensors[new] = tensors.pop(old)
+    places = index.storage_data
+    places |= {MetadataIndex(new, key.offset): at for key, at in places.items() if key.fqn == old}
+    (foreign / ".metadata").write_bytes(pickle.dumps(index))
+    with pytest.raises(InputError, match="holds megatron-core's HybridModel"):
+        Reader(foreign).check_shapes(config)
 
 
 def test_an_index_of_megatron_core_0_11_to_0_15(foreign, _trained, monkeypatch):

@@ -122,13 +122,9 @@ def test_ignored_and_refused_flags_are_named():
 
 
 def test_each_alias_leads_to_a_known_flag():
-    targets = {
-        *megatron_flags.RENAMED.values(),
-        *(name for meant in megatron_flags.SWITCH_ALIASES.values() for name in meant),
-    }
-    assert [
-        name for name in targets if name.replace("-", "_") not in FLAGS and not megatron_flags.is_ignored(name, ())
-    ] == []
+    targets = set(megatron_flags.RENAMED.values()).union(*megatron_flags.SWITCH_ALIASES.values())
+    not_ours = [name for name in targets if name.replace("-", "_") not in FLAGS]
+    assert [name for name in not_ours if not megatron_flags.is_ignored(name, ())] == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

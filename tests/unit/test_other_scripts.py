@@ -25,7 +25,7 @@ def from_yaml(tmp_path, monkeypatch):
 
 def test_every_flag_of_megatron_lm_is_known():
     names = (ROOT / "tests/fixtures/megatron_flags.txt").read_text().split("\n", 1)[1].split()
-    assert len(names) > 800
+    assert len(names) > 1000
     assert [name for name in names if any("unknown flag" in problem for problem in parse([f"--{name}"]).problems)] == []
 
 
@@ -59,6 +59,27 @@ def test_flags_of_forks_and_later_releases():
     assert job.config.data.reset_attention_mask
     assert job.config.data.reset_position_ids
     assert any(note.text.startswith("--ckpt-format torch: checkpoints here are torch_dist") for note in job.notes)
+
+
+def test_new_names_and_choices_of_our_flags():
+    parsed = parse(["--original-max-position-embeddings", "8192", "--muon-tp-mode", "layer_sharded"])
+    assert parsed.values == {"yarn_original_max_position_embeddings": 8192, "muon_tp_mode": "layer_sharded"}
+
+
+@pytest.mark.parametrize(
+    ("harmless", "refused"),
+    [
+        ("--muon-use-syrk --moe-router-skip-muon", "--muon-split-qkv-per-head"),
+        ("--no-moe-grouped-gemm --moe-num-hash-layers 0", "--moe-shortcut-connection"),
+        ("--attention-cp-layout zigzag", "--attn-logit-softcapping 30"),
+        ("--rmsnorm-impl liger --rmsnorm-weight-decay-mult 0", "--rmsnorm-weight-decay-mult 0.5"),
+        ("--cuda-graph-pair-hybrid-layers", "--cuda-graph-thd-max-packed-sequences 8"),
+    ],
+)
+def test_of_flags_with_like_names_only_those_that_change_the_run_are_refused(harmless, refused):
+    parsed = parse(harmless.split())
+    assert (parsed.values, parsed.problems, len(parsed.notes)) == ({}, [], 1)
+    assert f"{refused.split()[0]}: " in refusal(GPT, *refused.split())
 
 
 def test_a_flag_that_changes_the_model_only_there_names_ours():
