@@ -13,11 +13,14 @@ from megatron_ext.checkpoint import manifest
 from megatron_ext.checkpoint.lock import Lock
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import is_url, sync_file, sync_folder, url_refusal, write_atomically
+from megatron_ext.common.notes import Note, warning
 from megatron_ext.common.versions import is_readable
 
 TRACKER = "latest_checkpointed_iteration.txt"
 # The tracker's next content. It is written before a checkpoint gets its name, so a crash between the two loses nothing.
 _NEXT_TRACKER = f".{TRACKER}.next"
+# Where each tensor of a checkpoint lies.
+INDEX = ".metadata"
 RUN_ID_FILE = "run_id.txt"
 # In a branch's folder from its first start: the checkpoint that it begins from.
 PARENT_FILE = "parent.json"
@@ -31,7 +34,16 @@ def iteration_of(path: Path) -> int | None:
 
 
 def is_checkpoint(path: Path) -> bool:
-    return any((path / name).exists() for name in (manifest.FILE, ".metadata"))
+    return any((path / name).exists() for name in (manifest.FILE, INDEX))
+
+
+def is_ours(path: Path) -> bool:
+    """Whether megatron-ext wrote this checkpoint, even if its manifest is lost.
+
+    From 0.20 on Megatron-LM also keeps a tokenizer in each checkpoint, but beside a `run_config.yaml`.
+    """
+    has_our_tokenizer = (path / manifest.TOKENIZER_FOLDER).exists() and not (path / "run_config.yaml").exists()
+    return has_our_tokenizer or (path / manifest.FILE).exists()
 
 
 def other_format(path: Path) -> str | None:
@@ -98,7 +110,7 @@ class Folder:
     def set_parent(self, parent: dict[str, Any]) -> None:
         write_atomically(self.path / PARENT_FILE, json.dumps(parent | {"version": 1}).encode() + b"\n")
 
-    def tracker_warning(self) -> str | None:
+    def tracker_warning(self) -> Note | None:
         """Tells of a tracker that `candidates` cannot follow."""
         iterations, tracked = self.iterations(), self._tracked(TRACKER)
         followed = tracked == "release" or (
@@ -106,7 +118,7 @@ class Folder:
         )
         if followed or not iterations or not (self.path / TRACKER).exists():
             return None
-        return f"warning: {self.path / TRACKER} says {tracked!r}, which is no checkpoint here, so the newest is used"
+        return warning(f"{self.path / TRACKER} says {tracked!r}, which is no checkpoint here, so the newest is used")
 
     def candidates(self) -> list[Path]:
         """What a load may use, best first. The one that the tracker names is listed even if it is gone."""

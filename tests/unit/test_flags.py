@@ -12,7 +12,8 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from megatron_ext import validation
 from megatron_ext.architecture import architecture_of
 from megatron_ext.common.errors import InputError
-from megatron_ext.config import fates, reference
+from megatron_ext.common.notes import Note
+from megatron_ext.config import megatron_flags, reference
 from megatron_ext.config.flag import spell
 from megatron_ext.config.layout import stage_layers
 from megatron_ext.config.parse import parse
@@ -111,16 +112,19 @@ def test_ignored_and_refused_flags_are_named():
             "x",
         ]
     )
-    assert parsed.notes == ["ignored, as they cannot change the result: --use-flash-attn --expert-tensor-parallel-size"]
+    assert parsed.notes == [
+        Note("ignored, as they cannot change the result: --use-flash-attn --expert-tensor-parallel-size")
+    ]
     (problem,) = parsed.problems
     assert "--moe-expert-capacity-factor --moe-pad-expert-input-to-capacity: dropping" in problem
     assert "--fp4-format: FP4" in problem
     assert "experts split over TP" in parse(["--expert-tensor-parallel-size", "2"]).problems[0]
 
 
-def test_each_alias_leads_to_a_flag_with_a_fate():
-    targets = {*fates.RENAMED.values(), *(name for meant in fates.SWITCH_ALIASES.values() for name in meant)}
-    assert [name for name in targets if name.replace("-", "_") not in FLAGS and not fates.is_ignored(name, ())] == []
+def test_each_alias_leads_to_a_known_flag():
+    targets = set(megatron_flags.RENAMED.values()).union(*megatron_flags.SWITCH_ALIASES.values())
+    not_ours = [name for name in targets if name.replace("-", "_") not in FLAGS]
+    assert [name for name in not_ours if not megatron_flags.is_ignored(name, ())] == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from megatron_ext.config import fates
+from megatron_ext.config import megatron_flags
 from megatron_ext.config.parse import parse
 from megatron_ext.job import prepare
 from tests.harness import GPT, ROOT, argv_of, refusal
@@ -23,18 +23,18 @@ def from_yaml(tmp_path, monkeypatch):
     return read
 
 
-def test_every_flag_of_megatron_lm_has_a_fate():
+def test_every_flag_of_megatron_lm_is_known():
     names = (ROOT / "tests/fixtures/megatron_flags.txt").read_text().split("\n", 1)[1].split()
-    assert len(names) > 800
+    assert len(names) > 1000
     assert [name for name in names if any("unknown flag" in problem for problem in parse([f"--{name}"]).problems)] == []
 
 
 def test_no_wildcard_ignores_a_flag():
-    assert not any(sign in names for names in fates.IGNORED.values() for sign in "*?[")
+    assert not any(sign in names for names in megatron_flags.IGNORED.values() for sign in "*?[")
     assert "unknown flag" in parse(["--dataloader-shuffle-documents"]).problems[0]
 
 
-@pytest.mark.parametrize("alias", fates.SWITCH_ALIASES)
+@pytest.mark.parametrize("alias", megatron_flags.SWITCH_ALIASES)
 def test_an_alias_takes_the_values_of_any_switch(alias, from_yaml):
     on = parse([f"--{alias}"]).values
     assert on
@@ -58,13 +58,34 @@ def test_flags_of_forks_and_later_releases():
     assert (job.config.evaluation.eval_iters, job.config.logging.wandb_exp_name) == (0, "run")
     assert job.config.data.reset_attention_mask
     assert job.config.data.reset_position_ids
-    assert any(note.startswith("--ckpt-format torch: checkpoints here are torch_dist") for note in job.notes)
+    assert any(note.text.startswith("--ckpt-format torch: checkpoints here are torch_dist") for note in job.notes)
+
+
+def test_new_names_and_choices_of_our_flags():
+    parsed = parse(["--original-max-position-embeddings", "8192", "--muon-tp-mode", "layer_sharded"])
+    assert parsed.values == {"yarn_original_max_position_embeddings": 8192, "muon_tp_mode": "layer_sharded"}
+
+
+@pytest.mark.parametrize(
+    ("harmless", "refused"),
+    [
+        ("--muon-use-syrk --moe-router-skip-muon", "--muon-split-qkv-per-head"),
+        ("--no-moe-grouped-gemm --moe-num-hash-layers 0", "--moe-shortcut-connection"),
+        ("--attention-cp-layout zigzag", "--attn-logit-softcapping 30"),
+        ("--rmsnorm-impl liger --rmsnorm-weight-decay-mult 0", "--rmsnorm-weight-decay-mult 0.5"),
+        ("--cuda-graph-pair-hybrid-layers", "--cuda-graph-thd-max-packed-sequences 8"),
+    ],
+)
+def test_of_flags_with_like_names_only_those_that_change_the_run_are_refused(harmless, refused):
+    parsed = parse(harmless.split())
+    assert (parsed.values, parsed.problems, len(parsed.notes)) == ({}, [], 1)
+    assert f"{refused.split()[0]}: " in refusal(GPT, *refused.split())
 
 
 def test_a_flag_that_changes_the_model_only_there_names_ours():
     gelu, vocabulary = parse(["--no-bias-gelu-fusion", "--pad-vocab-size-to", "50304"]).notes
-    assert "--gelu-form exact" in gelu
-    assert "give --vocab-size" in vocabulary
+    assert "--gelu-form exact" in gelu.text
+    assert "give --vocab-size" in vocabulary.text
 
 
 def test_a_feature_that_is_turned_off_is_not_refused(from_yaml):
@@ -101,7 +122,7 @@ def test_variables_expand(from_yaml, monkeypatch, tmp_path):
     (tmp_path / "$SCRATCH").mkdir()
     parsed = from_yaml("save: $SCRATCH/ck")
     assert parsed.values == {"save": "$SCRATCH/ck"}
-    assert "exists under that very name" in parsed.notes[0]
+    assert "exists under that very name" in parsed.notes[0].text
     assert parse(["--save", "$DEPTH"]).values == {"save": "$DEPTH"}
 
 
