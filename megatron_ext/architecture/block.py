@@ -44,7 +44,8 @@ class Block:
             for before, name, _ in (ATTENTION, FEED_FORWARD)
             if self.parts[name].norm_key
         }
-        return [w.under(name, fused.get(name, "")) for name, part in self.parts.items() for w in part.weights()]
+        weights = (w.under(name, fused.get(name, "")) for name, part in self.parts.items() for w in part.weights())
+        return [weight.as_matrix() for weight in weights]
 
     @cached_property
     def state(self) -> list[Weight]:

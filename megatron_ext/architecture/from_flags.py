@@ -14,6 +14,7 @@ from megatron_ext.architecture.mlp import MLP
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.rope import rope_of, yarn_gain
 from megatron_ext.architecture.weight import Init
+from megatron_ext.architecture.weight_checks import check_weights
 from megatron_ext.architecture.whole import Architecture
 from megatron_ext.config.patterns import marked_layers
 from megatron_ext.config.plugins import NO_PLUGINS, Plugins, users_code
@@ -138,20 +139,7 @@ def _changed_by_plugins(blocks: list[Block], model: Model, plugins: Plugins) -> 
                     if not isinstance(changed := change(block, layer, flags), Block):
                         raise TypeError(f"{change.__name__} must return a Block, not {type(changed).__name__}")
                     if changed not in kinds:
-                        _check_weights(changed)
+                        check_weights([w.under(name) for name, part in changed.parts.items() for w in part.weights()])
                         kinds.append(changed)
                     blocks[layer] = kinds[kinds.index(changed)]
     return tuple(blocks)
-
-
-def _check_weights(block: Block) -> None:
-    names = [weight.name for weight in block.weights]
-    for weight in block.weights:
-        if names.count(weight.name) > 1:
-            raise ValueError(f"two weights are named {weight.name}")
-        if len(weight.shape) - weight.of_experts not in (1, 2) or not all(
-            type(size) is int and size > 0 for size in weight.shape
-        ):
-            raise ValueError(
-                f"{weight.name} has the shape {weight.shape}, where one or two whole sizes above 0 are due"
-            )

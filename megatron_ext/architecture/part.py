@@ -39,12 +39,12 @@ class Part(ABC):
         return type(self).forward is not Part.forward
 
     def _matrices(self) -> list[Weight]:
-        return [weight for weight in self.weights() if weight.role is Role.MATRIX]
+        return [weight for weight in self.weights() if weight.is_plain_matrix]
 
     @property
     def matmul_parameters(self) -> int:
         """Those that one token is multiplied by."""
-        return sum(weight.size for weight in self._matrices())
+        return sum(weight.size for weight in self.weights() if weight.role is Role.MATRIX)
 
     @property
     def inner_width(self) -> int:
@@ -88,9 +88,9 @@ class Part(ABC):
 
     def not_split_by(self, tp: int) -> dict[str, int]:
         """The sizes that `tp` would have to divide and does not, each by the name of its flag or its weight."""
-        sizes = {w.name: w.shape[0] // w.sections for w in self.weights() if w.split is Split.OUTPUTS}
-        sizes |= {w.name: w.shape[-1] for w in self.weights() if w.split is Split.INPUTS}
-        return {name: size for name, size in sizes.items() if size % tp}
+        sizes = [(w.name, width) for w in self.weights() if w.split is Split.OUTPUTS for width in w.section_widths]
+        sizes += [(w.name, w.shape[-1]) for w in self.weights() if w.split is Split.INPUTS]
+        return {name: size for name, size in sizes if size % tp}
 
     def shrunk(self, tp: int, small_tp: int) -> dict[str, Any]:
         """Flags for a tiny part of the same kind, on `small_tp` ranks in the place of `tp`, for `verify`."""

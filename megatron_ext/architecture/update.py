@@ -17,6 +17,7 @@ class Rule:
     weight_decay: float
     # Whether --decoupled-lr is its rate.
     is_vocabulary: bool
+    lr_factor: float
 
     @property
     def state_bytes(self) -> int:
@@ -25,8 +26,9 @@ class Rule:
 
 
 def rule_of(weight: Weight, optimizer: Optimizer) -> Rule:
-    if optimizer.muon and weight.role is Role.MATRIX:
-        return Rule("muon", (("momentum_buffer", "fp32"),), optimizer.weight_decay, is_vocabulary=False)
+    if optimizer.muon and weight.role is Role.MATRIX and len(weight.own_shape) > 1:
+        state = (("momentum_buffer", "fp32"),)
+        return Rule("muon", state, optimizer.weight_decay, is_vocabulary=False, lr_factor=weight.lr_factor)
     undecayed = [Role.BIAS, Role.GAIN]
     if optimizer.no_embedding_weight_decay:
         undecayed += [Role.EMBEDDING, Role.POSITIONS]
@@ -35,4 +37,5 @@ def rule_of(weight: Weight, optimizer: Optimizer) -> Rule:
         (("exp_avg", optimizer.exp_avg_dtype), ("exp_avg_sq", optimizer.exp_avg_sq_dtype)),
         weight_decay=0.0 if weight.role in undecayed else optimizer.weight_decay,
         is_vocabulary=weight.role in (Role.EMBEDDING, Role.OUTPUT),
+        lr_factor=weight.lr_factor,
     )

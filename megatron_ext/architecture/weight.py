@@ -1,8 +1,14 @@
 """One weight: its name, its shape, what it is for, how ranks share it, and how it starts."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class Role(Enum):
@@ -39,6 +45,10 @@ class Init(Enum):
     ONES = auto()
 
 
+# Draws an array of the given shape. It is called for each tile of a weight, so it is not told the whole shape.
+Distribution = Callable[["np.random.RandomState", tuple[int, ...]], "np.ndarray"]
+
+
 @dataclass(frozen=True)
 class Weight:
     # The parameter's path in its part, such as "up.weight".
@@ -46,15 +56,19 @@ class Weight:
     shape: tuple[int, ...]
     role: Role
     split: Split = Split.NONE
-    init: Init = Init.NORMAL
-    # Equal runs of outputs that are each split over TP, such as a gate's and its values'.
-    sections: int = 1
+    init: Init | Distribution = Init.NORMAL
+    # Runs of outputs that are each split over TP, such as a gate's and its values': so many equal ones, or each width.
+    sections: int | tuple[int, ...] = 1
     # It is whole on every rank, but meets only that rank's heads or channels, so its gradient is summed over TP.
     meets_split_values: bool = False
     # Its name in a checkpoint, where that is another.
     renamed: str = ""
     # A matrix that fuses several has their rows in turn, over and over: this many of each. Else they are `sections`.
     fused_rows: tuple[int, ...] = ()
+    # Multiplies its learning rate, and with that its decay.
+    lr_factor: float = 1.0
+    # Set by `as_matrix`: the parameter's axes that were merged into the last of `shape`.
+    merged_axes: tuple[int, ...] = ()
 
     @property
     def key(self) -> str:
@@ -69,8 +83,30 @@ class Weight:
         return self.split is Split.EXPERTS
 
     @property
+    def own_shape(self) -> tuple[int, ...]:
+        """Without the axis that counts experts."""
+        return self.shape[1:] if self.of_experts else self.shape
+
+    @property
+    def is_plain_matrix(self) -> bool:
+        """A `MATRIX` whose parameter has two axes, unlike a convolution's."""
+        return self.role is Role.MATRIX and len(self.own_shape) == 2 and not self.merged_axes
+
+    @property
+    def section_widths(self) -> tuple[int, ...]:
+        if isinstance(self.sections, tuple):
+            return self.sections
+        return (self.own_shape[0] // self.sections,) * self.sections
+
+    @property
     def row_runs(self) -> tuple[int, ...]:
-        return self.fused_rows or (self.shape[-2] // self.sections,) * self.sections
+        return self.fused_rows or self.section_widths
+
+    def as_matrix(self) -> "Weight":
+        """With all axes after the outputs merged into one. Only a part's own module sees them apart."""
+        if len(inputs := self.own_shape[1:]) < 2:
+            return self
+        return replace(self, shape=(*self.shape[: -len(inputs)], math.prod(inputs)), merged_axes=inputs)
 
     def local_shape(self, tp: int, ep: int = 1) -> tuple[int, ...]:
         if self.of_experts:  # the rows of one expert after another's, which ZeRO can cut evenly
@@ -95,13 +131,15 @@ def linear(
     outputs: int,
     split: Split = Split.NONE,
     bias: bool = False,
-    sections: int = 1,
+    sections: int | tuple[int, ...] = 1,
     fused_rows: tuple[int, ...] = (),
+    lr_factor: float = 1.0,
 ) -> list[Weight]:
     """A linear layer's weights. One whose inputs are split is taken to write to the residual stream."""
     init = Init.RESIDUAL if split is Split.INPUTS else Init.NORMAL
-    weights = [Weight(f"{name}.weight", (outputs, inputs), Role.MATRIX, split, init, sections, fused_rows=fused_rows)]
+    declare = partial(Weight, sections=sections, lr_factor=lr_factor)
+    weights = [declare(f"{name}.weight", (outputs, inputs), Role.MATRIX, split, init, fused_rows=fused_rows)]
     if bias:
         bias_split = Split.OUTPUTS if split is Split.OUTPUTS else Split.NONE
-        weights.append(Weight(f"{name}.bias", (outputs,), Role.BIAS, bias_split, Init.ZEROS, sections))
+        weights.append(declare(f"{name}.bias", (outputs,), Role.BIAS, bias_split, Init.ZEROS))
     return weights

@@ -1,4 +1,4 @@
-"""The first weights: a function of the seed, the checkpoint name and the place in the whole tensor."""
+"""The initial weights: a function of the seed, the checkpoint name and the place in the whole tensor."""
 
 from concurrent.futures import Executor
 from itertools import product
@@ -18,10 +18,11 @@ _TILE_ROWS, _TILE_COLUMNS = 128, 512
 
 def draw(piece: Piece, stored: Stored, architecture: Architecture, seed: int, threads: Executor) -> None:
     """NumPy lets go of the interpreter's lock while it draws, so `threads` draw tiles side by side."""
-    if (std := architecture.spreads.get(stored.weight.init)) is None:
-        piece.data.fill_(1 if stored.weight.init is Init.ONES else 0)
+    init, axes = stored.weight.init, min(2, len(stored.weight.shape))
+    if init in (Init.ZEROS, Init.ONES):
+        piece.data.fill_(1 if init is Init.ONES else 0)
         return
-    if len(stored.weight.shape) == 1:  # drawn as a matrix of one column
+    if axes == 1:  # drawn as a matrix of one column
         piece = Piece(piece.key, (*piece.global_shape, 1), (*piece.offset, 0), piece.data[..., None])
     *leading, top, left = piece.offset
     # By the layer's number, whether or not layers are stacked.
@@ -34,14 +35,17 @@ def draw(piece: Piece, stored: Stored, architecture: Architecture, seed: int, th
 
     def draw_tile(corner: tuple[int, int]) -> None:
         row, column = corner
-        shape = (1,) * len(leading) + (
-            min(_TILE_ROWS, bottom - row),
-            min(_TILE_COLUMNS, piece.global_shape[-1] - column),
-        )
+        tile = min(_TILE_ROWS, piece.global_shape[-2] - row), min(_TILE_COLUMNS, piece.global_shape[-1] - column)
         # NumPy's legacy generator is the one whose numbers are frozen across releases and processors.
         stream = np.random.RandomState(np.random.PCG64(derive_seed(*stream_name, row, column)))
-        own, other = piece.overlap((*leading, row, column), shape) or ()
-        values[own] = (stream.standard_normal(shape) * std)[other]
+        if isinstance(init, Init):
+            # It takes one row after another from the stream, so the rows below the piece need not be drawn.
+            drawn = stream.standard_normal((min(tile[0], bottom - row), tile[1])) * architecture.spreads[init]
+        else:
+            drawn = np.asarray(init(stream, tile[:axes]))
+        drawn = drawn.reshape(*(1,) * len(leading), -1, tile[1])
+        own, other = piece.overlap((*leading, row, column), drawn.shape) or ()
+        values[own] = drawn[other]
 
     rows = range(top - top % _TILE_ROWS, bottom, _TILE_ROWS)
     columns = range(left - left % _TILE_COLUMNS, right, _TILE_COLUMNS)

@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from megatron_ext.architecture import MLP, Attention, Part, Role
+from megatron_ext.architecture import MLP, Attention, Part
 from megatron_ext.config.schema import Config
 from megatron_ext.model.collectives import gather_channels
 from megatron_ext.model.linear import Linear
@@ -28,9 +28,9 @@ class PartModule(nn.Module):
             path, _, last = name.rpartition(".")
             if (owner := name.partition(".")[0]) in submodules:
                 self.add_module(owner, submodules[owner])
-            elif weight.role is Role.MATRIX and path and last == "weight":
+            elif weight.is_plain_matrix and path and last == "weight":
                 self._attach(path, Linear(weight, weights.get(f"{path}.bias"), config))
-            elif not (last == "bias" and f"{path}.weight" in weights and weights[f"{path}.weight"].role is Role.MATRIX):
+            elif not (last == "bias" and f"{path}.weight" in weights and weights[f"{path}.weight"].is_plain_matrix):
                 self._attach(name, nn.Parameter(torch.empty(weight.local_shape(config.parallel.tp))))
 
     def _attach(self, path: str, value: nn.Module | nn.Parameter) -> None:

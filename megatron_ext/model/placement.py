@@ -1,12 +1,13 @@
 """Where each of this rank's weights lies in the whole model, by its checkpoint name."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megatron_ext.architecture import OUTPUT, Role, Split, Stored
+from megatron_ext.architecture import OUTPUT, Role, Split, Stored, Weight
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.model.gpt import GPT
 
@@ -29,7 +30,7 @@ class Placement:
     stored: Stored
     local_shape: tuple[int, ...]
     first_column: int
-    # Two for a gated MLP's first matrix, whose halves are split over TP apart, and one for each expert.
+    # One for each section, such as each half of a gated MLP's first matrix, or for each expert.
     blocks: tuple[Block, ...]
     split_by_tp: bool
     # Each TP rank sees only a part of this weight's gradient.
@@ -101,14 +102,22 @@ def _place_experts(stored: Stored, local_shape: tuple[int, ...]) -> Placement:
     return whole(stored, tuple(Block(i * rows, 0, rows, (first + i,)) for i in range(count)), local_shape)
 
 
+def _place_sections(weight: Weight, local_rows: int, rank: int) -> Iterator[Block]:
+    local_start = start = 0
+    for width in weight.section_widths:
+        rows = width * local_rows // weight.shape[0]
+        first_row = rank * rows if weight.split is Split.OUTPUTS else 0
+        # Rows beyond the whole weight's are the vocabulary's padding.
+        yield Block(local_start, start + first_row, max(0, min(rows, width - first_row)))
+        local_start, start = local_start + rows, start + width
+
+
 def _place(stored: Stored, local_shape: tuple[int, ...], chunk: GPT) -> Placement:
+    if stored.weight.merged_axes:
+        local_shape = (local_shape[0], math.prod(local_shape[1:]))
     if stored.weight.of_experts:
         return _place_experts(stored, local_shape)
     weight, parallel, rank = stored.weight, chunk.run.parallel, parallel_state.get_tensor_model_parallel_rank()
-    rows, whole_rows = local_shape[0] // weight.sections, weight.shape[0] // weight.sections
-    first_row = rank * rows if weight.split is Split.OUTPUTS else 0
-    # Rows beyond the whole weight's are the vocabulary's padding.
-    real_rows = max(0, min(rows, whole_rows - first_row))
     is_split = weight.split is not Split.NONE and parallel.tp > 1
     # Positions are added before the sequence is split.
     sees_a_part = weight.meets_split_values or (parallel.sequence_parallel and weight.role is not Role.POSITIONS)
@@ -117,7 +126,7 @@ def _place(stored: Stored, local_shape: tuple[int, ...], chunk: GPT) -> Placemen
         stored=stored,
         local_shape=local_shape,
         first_column=rank * local_shape[1] if weight.split is Split.INPUTS else 0,
-        blocks=tuple(Block(i * rows, i * whole_rows + first_row, real_rows) for i in range(weight.sections)),
+        blocks=tuple(_place_sections(weight, local_shape[0], rank)),
         split_by_tp=is_split,
         summed_over_tp=sees_a_part and not is_split and parallel.tp > 1,
         tied_across_stages=tied,

@@ -57,9 +57,8 @@ class AdamW:
             device = group.masters[0].device
             step = torch.full((), float(number), device=device)
             divisor = torch.full((), 1 / max(factor, _SMALLEST_FACTOR), device=device)
-            kernel = partial(
-                self._kernel, step, divisor, vocabulary_lr if rule.is_vocabulary else lr, rule.weight_decay
-            )
+            rate = (vocabulary_lr if rule.is_vocabulary else lr) * rule.lr_factor
+            kernel = partial(self._kernel, step, divisor, rate, rule.weight_decay)
             lists = [group.masters, [gradients[index] for index in group.indices], group.first, group.second]
             if not observe:
                 kernel(lists)
