@@ -98,7 +98,7 @@ def _parser() -> Parser:
 def _run(argv: Sequence[str]) -> None:
     options = _parser().parse_args(argv)
     if options.verb == "train-tokenizer":
-        found = inputs.survey(options.input)
+        found = inputs.find_files(options.input)
         print(found.report(), flush=True)
         train_tokenizer.train(found.files, _reading(options), options.vocab_size, options.output)
     elif options.verb == "preprocess":

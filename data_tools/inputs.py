@@ -54,7 +54,7 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(sorted(shown)) + more
 
 
-def survey(words: Sequence[str]) -> Inputs:
+def find_files(words: Sequence[str]) -> Inputs:
     inputs, problems = Inputs(), []
     first_names: dict[str, str] = {}
     for word in words:

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from data_tools import corpus
 from data_tools.copies import distinct_shards
-from data_tools.inputs import survey
+from data_tools.inputs import find_files
 from data_tools.journal import Journal, Mark
 from data_tools.workers import pool_of
 from data_tools.writer import TokenWriter
@@ -204,7 +204,7 @@ def _holds(prefix: str, documents: int, token_bytes: int) -> bool:
 def run(task: Task, inputs: Sequence[str], prefix: str, workers: int, part: tuple[int, int] | None) -> None:
     problems: list[str] = []
     with collect(problems):
-        found = survey(inputs)
+        found = find_files(inputs)
     with collect(problems):
         _frame(task)
     if task.bos_token and not task.prepend_bos:

@@ -51,10 +51,10 @@ def main(argv: Sequence[str]) -> int:
 def _plan_together(argv: Sequence[str], checked: Job, ranks: Ranks) -> tuple[Job, "Store"]:
     _quiet_torch()
     from megatron_ext.runtime.meeting import connect
-    from megatron_ext.training.survey import survey
+    from megatron_ext.training.machine import detect_machine
 
     store = connect(checked.config, ranks)
-    machine, notes = survey(checked.config, ranks, store)
+    machine, notes = detect_machine(checked.config, ranks, store)
     job = prepare(argv, ranks.size, machine=machine)
     return replace(job, notes=[*notes, *job.notes]), store
 

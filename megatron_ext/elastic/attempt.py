@@ -5,9 +5,9 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 
 from megatron_ext.common.errors import InputError, flush_or_drop_output
 from megatron_ext.elastic.cluster import Cluster, on_node
@@ -27,13 +27,13 @@ class Attempt:
         # The first thing that went wrong.
         self.failure = ""
         self._exits: dict[int, int] = {}
-        self._polls: dict[Any, str] = {}
+        self._polls: dict[ray.ObjectRef, str] = {}
         self._deadline = math.inf
-        self._actors: dict[str, Any] = {}
+        self._actors: dict[str, ActorHandle] = {}
         on_gpu = cluster.resource == "GPU"
         for node, count in placed.items():
             resources = {"num_gpus": count, "num_cpus": 0} if on_gpu else {"num_cpus": count}
-            actor: Any = ray.remote(Node).options(scheduling_strategy=on_node(node), **resources)
+            actor = ray.remote(Node).options(scheduling_strategy=on_node(node), **resources)
             self._actors[node] = actor.remote(on_gpu)
 
     def start(self) -> bool:

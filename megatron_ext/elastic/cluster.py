@@ -4,7 +4,6 @@ import logging
 import socket
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node
@@ -12,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from megatron_ext.common.errors import InputError, complain
 from megatron_ext.common.text import printable
-from megatron_ext.elastic.order import Order, Survey, survey
+from megatron_ext.elastic.order import NodeCheck, Order, check_node
 from megatron_ext.planner.hardware import GPU
 
 _CONNECT_SECONDS = 10
@@ -41,19 +40,19 @@ def on_node(node: str) -> NodeAffinitySchedulingStrategy:
 class Cluster:
     def __init__(self, order: Order, expected: dict[str, object], may_use_gpus: bool) -> None:
         self._order, self._expected, self._may_use_gpus = order, expected, may_use_gpus
-        self._task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(survey)
+        self._task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(check_node)
         # What a rank takes. The first nodes decide it, for good.
         self.resource = ""
         self.addresses: dict[str, str] = {}
-        self.surveys: dict[str, Survey] = {}
-        self.pending: dict[str, Any] = {}
+        self.checks: dict[str, NodeCheck] = {}
+        self.pending: dict[str, ray.ObjectRef] = {}
         self._shunned_until: dict[str, float] = {}
         # Until the first start, a node that sees other files stops the job. Later it is only left out.
         self.is_strict = True
 
     def name(self, node: str) -> str:
         address = self.addresses[node]
-        return f"{self.surveys[node].host} ({address})" if node in self.surveys else address
+        return f"{self.checks[node].host} ({address})" if node in self.checks else address
 
     def slots(self, held: Mapping[str, int]) -> dict[str, int]:
         """The ranks that each sound node has room for, with those that this job holds. It waits for no node."""
@@ -62,13 +61,13 @@ class Cluster:
         for resource in ("GPU", "CPU") if self._may_use_gpus else ("CPU",):
             if not self.resource and any(node["Resources"].get(resource) for node in alive.values()):
                 self.resource = resource
-        self._collect_surveys()
+        self._collect_checks()
         free, slots = available_resources_per_node(), {}
         for key, node in alive.items():
             count = int(free.get(key, {}).get(self.resource, 0)) + held.get(key, 0)
             if not count or key in self.pending or time.monotonic() < self._shunned_until.get(key, 0):
                 continue
-            if key in self.surveys and not self.surveys[key].problem:
+            if key in self.checks and not self.checks[key].problem:
                 slots[key] = min(count, int(node["Resources"][self.resource]))
             else:
                 self.pending[key] = self._task.options(scheduling_strategy=on_node(key)).remote(
@@ -77,14 +76,14 @@ class Cluster:
         return slots
 
     def smallest_gpu(self, nodes: Mapping[str, int]) -> GPU | None:
-        cards = [gpu for node in nodes if (gpu := self.surveys[node].gpu) and self.resource == "GPU"]
+        cards = [gpu for node in nodes if (gpu := self.checks[node].gpu) and self.resource == "GPU"]
         return min(cards, key=lambda gpu: gpu.memory_gib, default=None)
 
     def shun(self, node: str) -> None:
         """Ray lists a dead node for some seconds more."""
         self._shunned_until[node] = time.monotonic() + _SHUNNED_SECONDS
 
-    def _collect_surveys(self) -> None:
+    def _collect_checks(self) -> None:
         for node, task in list(self.pending.items()):
             if not ray.wait([task], timeout=0)[0]:
                 continue
@@ -93,11 +92,11 @@ class Cluster:
                 found = ray.get(task)
             except ray.exceptions.RayTaskError as error:
                 reason = str(error).strip().splitlines()[-1]
-                found = Survey("a node", None, f"cannot run megatron-ext ({reason})")
+                found = NodeCheck("a node", None, f"cannot run megatron-ext ({reason})")
             except ray.exceptions.RayError:
                 self.shun(node)
                 continue
-            is_news, self.surveys[node] = found != self.surveys.get(node), found
+            is_news, self.checks[node] = found != self.checks.get(node), found
             if found.problem:
                 problem = f"{self.name(node)} {found.problem}"
                 if self.is_strict:

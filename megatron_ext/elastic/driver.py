@@ -16,7 +16,7 @@ from megatron_ext.job import Job
 # Nodes come in groups, and Ray is late to count what was freed. So a count must stand this long before it is used.
 _SETTLE_SECONDS, _COUNT_SECONDS = 3, 0.5
 # How long a start waits for a node's check, when it could do without the node.
-_SURVEY_SECONDS = 60
+_CHECK_SECONDS = 60
 
 
 def say(message: str) -> None:
@@ -84,7 +84,7 @@ class Driver:
         if slots != self._counted[0]:
             self._counted = slots, time.monotonic()
         stood = time.monotonic() - self._counted[1]
-        if stood < (_SURVEY_SECONDS if self._cluster.pending and not held else _SETTLE_SECONDS):
+        if stood < (_CHECK_SECONDS if self._cluster.pending and not held else _SETTLE_SECONDS):
             return None
         return self._sizes.place(slots, self._cluster.smallest_gpu(slots))
 

@@ -46,14 +46,14 @@ def view_of(order: Order, job: Job) -> dict[str, object]:
 
 
 @dataclass(frozen=True)
-class Survey:
+class NodeCheck:
     host: str
     gpu: hardware.GPU | None
     # Why the node cannot take part.
     problem: str
 
 
-def survey(order: Order, expected: dict[str, object]) -> Survey:
+def check_node(order: Order, expected: dict[str, object]) -> NodeCheck:
     """Runs on a node, in a process that ends with it."""
     os.environ.update(order.env)
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray hides the GPUs from a task that reserves none
@@ -63,7 +63,7 @@ def survey(order: Order, expected: dict[str, object]) -> Survey:
         problem = f"does not see what the driver sees: {'; '.join(error.problems)}"
     except OSError as error:
         problem = f"does not see what the driver sees: {describe_os_error(error)}"
-    return Survey(socket.gethostname(), hardware.detect(), problem)
+    return NodeCheck(socket.gethostname(), hardware.detect(), problem)
 
 
 def _problem(order: Order, expected: dict[str, object]) -> str:

@@ -1,7 +1,6 @@
 """How many ranks a job can use, and on which nodes."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from megatron_ext.common.errors import InputError
 from megatron_ext.job.layouts import no_layout
@@ -13,7 +12,7 @@ _SEARCHED = 4096
 
 
 class Sizes:
-    def __init__(self, given: Mapping[str, Any], vocab: int, fewest: int, most: int | None) -> None:
+    def __init__(self, given: Mapping[str, object], vocab: int, fewest: int, most: int | None) -> None:
         self.fewest, self.most = fewest, most
         self._given, self._vocab = given, vocab
         self._known: dict[tuple[int, Machine], bool] = {}

@@ -1,22 +1,42 @@
-"""Reasons to stop early. Ranks notice them at different moments, so they vote, in the step's one exchange."""
+"""Reasons to stop early. Ranks notice them at different moments, so they share them, in the step's one exchange."""
 
 import os
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Set
 from contextlib import suppress
-from typing import Any
+from enum import Enum
+from types import FrameType
+from typing import NamedTuple
 
 from megatron_ext.config.schema import Faults
 from megatron_ext.runtime.launcher import stop_signals
 
 
-class Stopping:
-    SIGNAL = "on a signal"
-    UNHURRIED = ("at --exit-interval", "at --exit-duration-in-mins")
-    TIME_LIMIT = "before the job's time limit"
-    _REASONS = (SIGNAL, UNHURRIED[1], TIME_LIMIT)
+class StopReason(Enum):
+    """Each value completes "stopped after iteration N, ..."."""
 
+    SIGNAL = "on a signal"
+    EXIT_INTERVAL = "at --exit-interval"
+    EXIT_DURATION = "at --exit-duration-in-mins"
+    TIME_LIMIT = "before the job's time limit"
+    UNREADABLE_DATA = "as its data cannot be read"
+
+
+class StopRequests(NamedTuple):
+    """What one rank has noticed or, after the exchange, what any rank has."""
+
+    signal: bool
+    exit_duration: bool
+    time_limit: bool
+    unreadable_data: bool
+
+    @classmethod
+    def among(cls, names: Set[str]) -> "StopRequests":
+        return cls(*(field in names for field in cls._fields))
+
+
+class Stopping:
     def __init__(self) -> None:
         self.started = time.perf_counter()
         self._signalled: float | None = None
@@ -31,7 +51,7 @@ class Stopping:
     def was_signalled(self) -> bool:
         return self._signalled is not None
 
-    def _hear(self, number: int, frame: Any) -> None:
+    def _hear(self, number: int, frame: FrameType | None) -> None:
         now = time.perf_counter()
         if self._signalled is None:
             self._signalled = now
@@ -39,21 +59,25 @@ class Stopping:
         elif number == signal.SIGINT and now - self._signalled > 2:
             os._exit(128 + number)
 
-    def ballot(self, settings: Faults, step_seconds: float) -> Callable[[], tuple[bool, ...]]:
-        def vote() -> tuple[bool, ...]:
-            elapsed = time.perf_counter() - self.started
-            margin = min(60 * settings.exit_margin_in_mins, self._allowed / 4) + step_seconds
-            duration = settings.exit_duration_in_mins
-            return (
-                self.was_signalled(),
-                bool(duration and elapsed > 60 * duration),
-                elapsed + margin > self._allowed,
-            )
+    def requests(self, settings: Faults, step_seconds: float, unreadable_data: bool) -> StopRequests:
+        """This rank's, at this moment."""
+        elapsed, minutes = time.perf_counter() - self.started, settings.exit_duration_in_mins
+        margin = min(60 * settings.exit_margin_in_mins, self._allowed / 4) + step_seconds
+        return StopRequests(
+            signal=self.was_signalled(),
+            exit_duration=bool(minutes and elapsed > 60 * minutes),
+            time_limit=elapsed + margin > self._allowed,
+            unreadable_data=unreadable_data,
+        )
 
-        return vote
 
-    def decide(self, votes: Sequence[bool], iteration: int, settings: Faults) -> str | None:
-        reasons = [reason for reason, voted in zip(self._REASONS, votes, strict=True) if voted]
-        if not reasons and settings.exit_interval and iteration % settings.exit_interval == 0:
-            return self.UNHURRIED[0]
-        return reasons[0] if reasons else None
+def reason_after_step(requests: StopRequests, iteration: int, settings: Faults) -> StopReason | None:
+    if requests.signal:
+        return StopReason.SIGNAL
+    if requests.exit_duration:
+        return StopReason.EXIT_DURATION
+    if requests.time_limit:
+        return StopReason.TIME_LIMIT
+    if settings.exit_interval and iteration % settings.exit_interval == 0:
+        return StopReason.EXIT_INTERVAL
+    return None

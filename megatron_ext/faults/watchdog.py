@@ -18,8 +18,9 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 
 import torch.distributed as dist
 
@@ -36,14 +37,28 @@ _FRAMES = 12
 _LONGEST_WAIT = timedelta(days=1)
 _WAITING = ("torch/distributed/", "p2p_communication.py", ".wait(", ".tolist()", "_engine_run_backward")
 
+Outcome = TypeVar("Outcome")
+
+
+@dataclass(frozen=True)
+class _Beat:
+    """What a rank last posted. The defaults stand for one that has posted nothing."""
+
+    number: int = 0
+    host: str = "an unknown host"
+    stack: str = ""
+
 
 class Watchdog:
-    def __init__(self, store: Any, ranks: Ranks, timeout_seconds: float, signalled: Callable[[], bool] = bool) -> None:
+    def __init__(
+        self, store: dist.Store, ranks: Ranks, timeout_seconds: float, signalled: Callable[[], bool] = bool
+    ) -> None:
         self._signalled = signalled
         self._farewell: tuple[Callable[[], None], float] | None = None
         self._ranks, self._timeout = ranks, timeout_seconds
         # Connections of their own: the main thread's may be blocked in a wait.
-        self._beat_store, self._store = (store.clone(), store.clone()) if ranks.size > 1 else (store, store)
+        own: list[dist.Store] = [store.clone() if ranks.size > 1 else store for _ in range(2)]  # type: ignore[attr-defined]
+        self._beat_store, self._store = own
         self._main = threading.get_ident()
         self._idle_beats, self._thawed_at = 0, -math.inf
         self._stopped, self._ending = threading.Event(), threading.Lock()
@@ -86,7 +101,7 @@ class Watchdog:
             self._post(0, "")
             # The store lives in rank 0 and goes with it, so rank 1 keeps its host's name.
             if self._ranks.rank == 1:
-                self._first_host = json.loads(self._beat_store.get("beat/0"))["host"]
+                self._first_host = _Beat(**json.loads(self._beat_store.get("beat/0"))).host
             while not self._beat_store.check(["alarm"]):
                 with suppress(dist.DistStoreError):  # the wait has timed out
                     self._beat_store.wait(["alarm"], _LONGEST_WAIT)
@@ -101,7 +116,7 @@ class Watchdog:
             self._end(self._first_rank_gone, 1)
 
     def _post(self, number: int, stack: str) -> None:
-        beat = {"number": number, "host": self._ranks.host, "stack": stack}
+        beat = asdict(_Beat(number, self._ranks.host, stack))
         self._beat_store.set(f"beat/{self._ranks.rank}", json.dumps(beat))
 
     def _watch(self) -> None:
@@ -151,17 +166,17 @@ class Watchdog:
     def _first_rank_gone(self) -> str:
         return _dead_or_frozen({0: self._first_host})
 
-    def _beats(self) -> dict[int, dict[str, Any]]:
+    def _beats(self) -> dict[int, _Beat]:
         keys = {rank: f"beat/{rank}" for rank in range(self._ranks.size)}
-        absent = {"number": 0, "host": "an unknown host", "stack": ""}
-        return {r: json.loads(self._store.get(k)) if self._store.check([k]) else absent for r, k in keys.items()}
+        posted = {rank: json.loads(self._store.get(key)) for rank, key in keys.items() if self._store.check([key])}
+        return {rank: _Beat(**posted.get(rank, {})) for rank in keys}
 
-    def _silent_ranks(self) -> tuple[str, dict[int, dict[str, Any]]]:
+    def _silent_ranks(self) -> tuple[str, dict[int, _Beat]]:
         self._raise_alarm()
         before = self._beats()
         time.sleep(_SILENCE_SECONDS)
         after = self._beats()
-        silent = {rank: beat["host"] for rank, beat in after.items() if beat["number"] == before[rank]["number"]}
+        silent = {rank: beat.host for rank, beat in after.items() if beat.number == before[rank].number}
         return _dead_or_frozen(silent) if silent else "", after
 
     def _explain_stall(self) -> str:
@@ -170,7 +185,7 @@ class Watchdog:
             return message
         places = defaultdict(list)
         for rank, beat in beats.items():
-            places[beat["stack"]].append(rank)
+            places[beat.stack].append(rank)
 
         def waits(stack: str) -> bool:
             return any(sign in stack[stack.rfind('  File "') :] for sign in _WAITING)
@@ -181,7 +196,7 @@ class Watchdog:
         for stack in likeliest[:3]:
             first, state = places[stack][0], "waiting" if waits(stack) else "stuck"
             others = f" (as are {ranges(places[stack][1:])})" if places[stack][1:] else ""
-            lines.append(f"rank {first} on {beats[first]['host']} is {state}{others} at:\n{stack.rstrip()}")
+            lines.append(f"rank {first} on {beats[first].host} is {state}{others} at:\n{stack.rstrip()}")
         return "\n".join(lines)
 
 
@@ -206,7 +221,7 @@ def _dead_or_frozen(hosts: dict[int, str]) -> str:
     return f"error: rank {first} on {hosts[first]} is dead or frozen{others}"
 
 
-def _unless_stuck(action: Callable[[], Any], seconds: float = _SILENCE_SECONDS) -> Any:
+def _unless_stuck(action: Callable[[], Outcome], seconds: float = _SILENCE_SECONDS) -> Outcome | None:
     """The action's result, or None if the store is gone or does not answer."""
     result = []
 

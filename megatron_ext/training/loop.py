@@ -8,7 +8,7 @@ from megatron_ext.common.errors import RunError
 from megatron_ext.data.held_out import Selection
 from megatron_ext.data.sampler import Sampler
 from megatron_ext.faults import guard, requeue
-from megatron_ext.faults.stopping import Stopping
+from megatron_ext.faults.stopping import Stopping, StopReason, StopRequests, reason_after_step
 from megatron_ext.job import Job
 from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.optim import loss_scale
@@ -40,7 +40,7 @@ class Run:
         self.checkpoints = Checkpoints(job, self.trainer, reporter)
         self.recorder = Recorder(self.trainer, reporter, self.stopping.started)
         self.profiler = Profiler(job.config.logging, world, reporter)
-        self.stop_reason: str | None = None
+        self.stop_reason: StopReason | None = None
         self._is_overdue = False
         # What kept a rank from reading its data. It is raised once the run is saved.
         self.fault: RunError | None = None
@@ -88,16 +88,10 @@ class Run:
         waited = time.perf_counter() - started
         rates = self.rates.after(progress.iteration, progress.consumed_samples)
         scale = progress.loss_scale.value if progress.loss_scale else 1.0
-        ballot = self.stopping.ballot(config.faults, self.recorder.step_seconds)
-        measures = self.trainer.compute_gradients(
-            rows,
-            samples,
-            progress.iteration + 1,
-            scale,
-            lambda: (draw is None, self.checkpoints.is_overdue(), *ballot()),
-        )
-        unread, is_overdue, *votes = measures.flags
-        if unread:
+        own_requests = partial(self._own_requests, unreadable_data=draw is None)
+        measures = self.trainer.compute_gradients(rows, samples, progress.iteration + 1, scale, own_requests)
+        requests = StopRequests.among(measures.requests)
+        if requests.unreadable_data:
             self._stop_for_fault(self.feed)
         if self.fault or draw is None:
             return
@@ -112,9 +106,9 @@ class Run:
             self.trainer.update(measures, progress.updates, *rates, norms.observe if norms else None)
         progress.loss_scale = loss_scale.next_scale(progress.loss_scale, config.precision, not measures.finite)
         progress.advance(draw)
-        self.stop_reason = self.stopping.decide(votes, progress.iteration, config.faults)
+        self.stop_reason = reason_after_step(requests, progress.iteration, config.faults)
         # The save at a stop or at the end is kept for longer than one by the clock.
-        self._is_overdue = is_overdue and not self.stop_reason and progress.iteration < self.last
+        self._is_overdue = "save" in measures.requests and not self.stop_reason and progress.iteration < self.last
 
         if skip:
             self.recorder.skip(progress, skip, list(Sampler(self.job.datasets["train"], draw.after).describe(draw)))
@@ -122,10 +116,15 @@ class Run:
         if norms:
             self.reporter.write({"iteration": progress.iteration} | norms.record())
 
+    def _own_requests(self, unreadable_data: bool) -> dict[str, bool]:
+        """What this rank asks of all ranks: to stop, or to save by the clock."""
+        stops = self.stopping.requests(self.config.faults, self.recorder.step_seconds, unreadable_data)
+        return stops._asdict() | {"save": self.checkpoints.is_overdue()}
+
     def _stop_for_fault(self, feed: Feed | None) -> None:
         """A collective."""
         self.fault = next(filter(None, self.world.gather(feed and feed.fault)), None)
-        self.stop_reason = "as its data cannot be read"
+        self.stop_reason = StopReason.UNREADABLE_DATA
 
     def _evaluate_when_due(self) -> None:
         iteration, interval = self.progress.iteration, self.config.evaluation.eval_interval
@@ -141,16 +140,17 @@ class Run:
         self.profiler.finish()
         if progress.iteration >= self.last:
             finished = all(map(self._evaluate, ("valid", "test", "tasks")))
-        elif self.stop_reason in Stopping.UNHURRIED:
+        elif self.stop_reason in (StopReason.EXIT_INTERVAL, StopReason.EXIT_DURATION):
             self._evaluate_when_due()
         if not finished:
+            assert self.stop_reason
             unsaved = "" if self.config.checkpoint.save else "; nothing was saved, as --save is not given"
-            self.reporter.say(f"stopped after iteration {progress.iteration}, {self.stop_reason}{unsaved}")
+            self.reporter.say(f"stopped after iteration {progress.iteration}, {self.stop_reason.value}{unsaved}")
         if self.fault:
             raise self.fault
         if self.world.leads:
             requeue.report("finished" if finished else "stopped", self.checkpoints.saved_iteration)
-        return int(not finished and not self.config.checkpoint.save and self.stop_reason == Stopping.SIGNAL)
+        return int(not finished and not self.config.checkpoint.save and self.stop_reason is StopReason.SIGNAL)
 
     def _roll_back(self) -> None:
         troubled = self.progress
@@ -190,13 +190,15 @@ class Run:
         return record is not None
 
     def _goes_on(self, heeds_time_limit: bool, unread: Feed | None) -> bool:
-        """The ranks vote before each batch of an evaluation, over the host's network."""
-        ballot = self.stopping.ballot(self.config.faults, self.recorder.step_seconds)
-        any_unread, signalled, _, late = self.world.gather_numbers([unread is not None, *ballot()]).max(0)
-        if any_unread:
+        """The ranks share their stop requests before each batch of an evaluation, over the host's network."""
+        own = self.stopping.requests(self.config.faults, self.recorder.step_seconds, unread is not None)
+        requests = StopRequests(*self.world.gather_numbers(list(own)).max(0) > 0)
+        if requests.unreadable_data:
             self._stop_for_fault(unread)
-        elif signalled or (late and heeds_time_limit):
-            self.stop_reason = Stopping.SIGNAL if signalled else Stopping.TIME_LIMIT
+        elif requests.signal:
+            self.stop_reason = StopReason.SIGNAL
+        elif requests.time_limit and heeds_time_limit:
+            self.stop_reason = StopReason.TIME_LIMIT
         else:
             return True
         return False

@@ -1,13 +1,14 @@
 """Turns what happens in the loop into records."""
 
 import time
+from dataclasses import astuple
 from functools import partial
 
 from megatron_ext.architecture import architecture_of
 from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.config.layout import describe_layout
 from megatron_ext.faults.collapse import Collapse
-from megatron_ext.faults.stragglers import Stragglers
+from megatron_ext.faults.stragglers import REPORT_INTERVAL, RankReport, Stragglers
 from megatron_ext.metrics.dashboards import TensorBoard, Wandb
 from megatron_ext.metrics.records import Record
 from megatron_ext.metrics.reporter import Reporter
@@ -15,9 +16,6 @@ from megatron_ext.planner import hardware
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.ranks import host_cores
 from megatron_ext.training.trainer import Measures, Trainer
-
-# Iterations between the exchanges in which each rank tells its memory and its pace.
-_SURVEY_INTERVAL = 10
 
 
 class Recorder:
@@ -77,8 +75,8 @@ class Recorder:
         progress.useful_seconds += 0 if skipped else self.step_seconds - waited
         progress.wall_seconds += now - self._counted_until
         self._counted_until, self._waited = now, self._waited + waited
-        if self._steps % _SURVEY_INTERVAL == 0:
-            self._survey(progress)
+        if self._steps % REPORT_INTERVAL == 0:
+            self._exchange_reports(progress)
         self._steps += 1
         speed = samples * self._config.model.seq_length / self.step_seconds
         flops = measures.flops / self.step_seconds / self._world.size
@@ -110,17 +108,25 @@ class Recorder:
         if cause := self._collapse.update(measures.terms, samples * self._config.model.seq_length):
             self._reporter.write({"iteration": progress.iteration, "event": "router_collapse", "cause": cause})
 
-    def _survey(self, progress: Progress) -> None:
+    def _exchange_reports(self, progress: Progress) -> None:
         """Over the host's network, so that it never waits for a GPU."""
-        trainer = self._trainer
-        own = [trainer.state_bytes, devices.peak_memory(self._world.device), *trainer.pace.take(), self._waited]
-        own.append(self.step_seconds)  # shared, since all ranks must reach the same verdict
-        table, self._waited = self._world.gather_numbers(own), 0.0
-        self._state_bytes, self._memory_bytes = (int(column.max()) for column in table.T[:2])
+        layers, update = self._trainer.pace.take("layers"), self._trainer.pace.take("update")
+        own = RankReport[float](
+            state_bytes=self._trainer.state_bytes,
+            memory_bytes=devices.peak_memory(self._world.device),
+            layer_unit_seconds=layers.unit_seconds,
+            layer_seconds=layers.seconds,
+            update_unit_seconds=update.unit_seconds,
+            update_seconds=update.seconds,
+            data_wait_seconds=self._waited,
+            step_seconds=self.step_seconds,
+        )
+        reports, self._waited = RankReport(*self._world.gather_numbers(list(astuple(own))).T), 0.0
+        self._state_bytes, self._memory_bytes = int(reports.state_bytes.max()), int(reports.memory_bytes.max())
         # The first step compiles. CPU ranks that share cores are slow in turns, by the scheduler's choice.
         if not self._steps or self._crowded:
             return
-        for ranks, cause in self._stragglers.update(table[:, 2:-1], _SURVEY_INTERVAL * table[:, -1].max()):
-            hosts = self._world.gather(self._world.ranks.host)
-            event = {"event": "slow_rank", "ranks": ranks, "host": hosts[ranks[0]], "cause": cause}
+        for slow in self._stragglers.update(reports):
+            host = self._world.gather(self._world.ranks.host)[slow.ranks[0]]
+            event = {"event": "slow_rank", "ranks": list(slow.ranks), "host": host, "cause": slow.cause}
             self._reporter.write({"iteration": progress.iteration} | event)

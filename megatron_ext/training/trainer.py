@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -46,8 +46,8 @@ class Measures:
     grad_norm: float
     # Turns the summed, scaled gradients into those of the mean loss.
     unscale: float
-    # Whether any rank raised each of the flags that were passed in.
-    flags: tuple[bool, ...]
+    # The names of the requests that any rank raised.
+    requests: set[str]
     # The mean of each named term.
     terms: dict[str, float]
     # Of the whole model on the whole batch, with attention inside the batch's own documents where it is masked.
@@ -124,8 +124,9 @@ class Trainer:
         samples: int,
         iteration: int,
         loss_scale: float = 1.0,
-        flags: Callable[[], tuple] = tuple,
+        requests: Callable[[], dict[str, bool]] = dict,
     ) -> Measures:
+        """`requests` is called as late as can be, and gives the same names in the same order on every rank."""
         whole_rows, rows, self.gradients = rows, self._own_tokens(rows), []
         self.weights.zero_gradients()
         self._warm_up(rows, samples)
@@ -142,18 +143,19 @@ class Trainer:
         if self._first_step:
             self._first_step = False
             self.measure_state()
-        on_host = torch.tensor([self._flops_share(whole_rows), *flags()], dtype=torch.float64, device=devices.HOST)
+        own = requests()
+        on_host = torch.tensor([self._flops_share(whole_rows), *own.values()], dtype=torch.float64, device=devices.HOST)
         uploaded = devices.upload(on_host, self.world.device)
         square = self.ownership.squared_norm(self.gradients)
         reports = self.balance.reports.flatten() if self.balance else totals[:0]
         shares = torch.cat([reports, totals, square[None], uploaded, *self.tally.totals()])
         sums, self._reports = self.sum_everywhere(shares), shares[: len(reports)]
         loss, tokens, square_sum, *rest = sums[len(reports) :]
-        (flops, *votes), terms = rest[: len(uploaded)], self.tally.means(rest[len(uploaded) :])
+        (flops, *raised), terms = rest[: len(uploaded)], self.tally.means(rest[len(uploaded) :])
         terms |= self.balance.measures(sums[: len(reports)]) if self.balance else {}
         unscale = 1 / (scale * max(tokens, 1))
         norm = math.sqrt(square_sum) * unscale
-        return Measures(loss / max(tokens, 1), norm, unscale, tuple(map(bool, votes)), terms, flops)
+        return Measures(loss / max(tokens, 1), norm, unscale, set(compress(own, raised)), terms, flops)
 
     def update(
         self, measures: Measures, number: int, lr: float, vocabulary_lr: float, observe: Observer | None = None

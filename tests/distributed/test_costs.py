@@ -9,7 +9,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from megatron_ext.faults.stragglers import Pace
+from megatron_ext.faults.stragglers import Pace, Timing
 from megatron_ext.job import prepare
 from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.runtime import cpu_shim
@@ -66,7 +66,7 @@ def test_on_a_device_that_is_not_the_host_no_tensor_strays_and_a_step_waits_once
         torch.Tensor.data_ptr = lambda tensor: (tensor.untyped_storage()._cdata, tensor.storage_offset())
         torch.Tensor.pin_memory = lambda tensor: tensor
         torch.Tensor.type = lambda tensor: f"torch.cuda.{'BFloat16' if tensor.itemsize == 2 else 'Float'}Tensor"
-        Pace._now, Pace.take = (lambda self: None), (lambda self: [1.0] * 4)
+        Pace._now, Pace.take = (lambda self: None), (lambda self, kind: Timing(1.0, 1.0))
         World.gather, World.broadcast = (lambda self, value: [value] * self.size), (lambda self, value: value)
         job = prepare(argv_of(flags | {"compile": False}))
         with (

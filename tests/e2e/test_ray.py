@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from megatron_ext.checkpoint.folder import Folder
-from megatron_ext.elastic.order import Order, survey, view_of
+from megatron_ext.elastic.order import Order, check_node, view_of
 from megatron_ext.elastic.sizes import Sizes, fill
 from megatron_ext.planner import hardware
 from tests import namespace, wandb_files
@@ -113,7 +113,7 @@ def test_the_ways_in_which_a_job_ends_early(cluster, tmp_path):
     assert "2 starts in a row saved nothing new" in job.log
 
     shown = cluster.all_that_it_shows() | {"the job's log": job.log.encode()}
-    assert all(name in shown["tables"] for name in (b"Node.start", b"survey")) and any(
+    assert all(name in shown["tables"] for name in (b"Node.start", b"check_node")) and any(
         "raylet" in name for name in shown
     )
     assert [name for name, content in shown.items() if any(key.encode() in content for key in KEYS.values())] == []
@@ -150,7 +150,9 @@ def test_a_node_with_other_files_is_told_apart(tmp_path, monkeypatch):
 
     def problem(name):
         return (
-            Process(lambda: print(survey(replace(order, folder=str(tmp_path / name)), expected).problem)).wait().output
+            Process(lambda: print(check_node(replace(order, folder=str(tmp_path / name)), expected).problem))
+            .wait()
+            .output
         )
 
     assert problem("same") == "\n"

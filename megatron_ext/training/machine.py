@@ -3,7 +3,8 @@
 import json
 from collections import Counter
 from dataclasses import asdict, replace
-from typing import Any
+
+import torch.distributed as dist
 
 from megatron_ext.config.schema import Config
 from megatron_ext.planner import hardware
@@ -12,15 +13,15 @@ from megatron_ext.runtime import link
 from megatron_ext.runtime.ranks import Ranks
 
 
-def survey(config: Config, ranks: Ranks, store: Any) -> tuple[Machine, list[str]]:
+def detect_machine(config: Config, ranks: Ranks, store: dist.Store) -> tuple[Machine, list[str]]:
     """The node with the fewest ranks, the card with the least memory, and the measured link. And notes on them."""
-    store.append("local ranks", f"{ranks.local_rank} ")
+    store.append("local ranks", f"{ranks.local_rank} ")  # type: ignore[attr-defined]
     if ranks.local_rank == 0:
         own = hardware.machine_of(hardware.detect() if config.parallel.distributed_backend != "gloo" else None, 1)
-        store.append("cards", json.dumps([asdict(own.gpu), own.on_gpu]) + "\n")
-    if store.add("surveyed", 1) == ranks.size:
-        store.set("all surveyed", "")
-    store.wait(["all surveyed"])
+        store.append("cards", json.dumps([asdict(own.gpu), own.on_gpu]) + "\n")  # type: ignore[attr-defined]
+    if store.add("described", 1) == ranks.size:
+        store.set("all described", "")
+    store.wait(["all described"])
 
     nodes_with = Counter(store.get("local ranks").split())
     nodes, most = nodes_with[b"0"], len(nodes_with)
