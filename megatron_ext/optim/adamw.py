@@ -71,6 +71,10 @@ class AdamW:
                     observe(self._shards[index], before.sub_(parts[0]))
 
     def _kernel(self, step: Tensor, divisor: Tensor, lr: float, weight_decay: float, lists: list[list[Tensor]]) -> None:
+        """The public `adamw(fused=True)` calls this same kernel, but first adds one to a step counter for each tensor.
+
+        That is a further launch in each call, and with its checks it takes seven times as long on the host.
+        """
         for masters, grads, first, second in _in_fp32(lists):
             torch._fused_adamw_(
                 masters,
