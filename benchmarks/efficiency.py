@@ -19,7 +19,7 @@ def final_loss(flags: Flags) -> float:
     return commands.values(commands.train(flags | {"eval_interval": flags["train_iters"]}), "valid_loss")[-1]
 
 
-def spread(losses: list[float]) -> str:
+def mean_and_deviation(losses: list[float]) -> str:
     return f"{statistics.mean(losses):.3f} ± {statistics.pstdev(losses):.3f}"
 
 
@@ -31,14 +31,19 @@ def muon(on_text: Flags, seeds: int) -> None:
         tried = {rate: final_loss(flags | {"lr": rate, "seed": 0}) for rate in RATES}
         best = min(tried, key=tried.__getitem__)
         losses = [tried[best], *(final_loss(flags | {"lr": best, "seed": seed}) for seed in range(1, seeds))]
-        rows.append([name, str(iterations), *(f"{loss:.3f}" for loss in tried.values()), spread(losses)])
+        rows.append([name, str(iterations), *(f"{loss:.3f}" for loss in tried.values()), mean_and_deviation(losses)])
     print(table(rows, ""), end="\n\n", flush=True)
 
 
 def fp8(on_text: Flags, seeds: int) -> None:
     rows = [["", "validation loss"]]
     for name, options in (("bf16", {}), ("FP8, hybrid", {"fp8_format": "hybrid"})):
-        rows.append([name, spread([final_loss(on_text | options | {"bf16": True, "seed": n}) for n in range(seeds)])])
+        rows.append(
+            [
+                name,
+                mean_and_deviation([final_loss(on_text | options | {"bf16": True, "seed": n}) for n in range(seeds)]),
+            ]
+        )
     print(table(rows, ""), end="\n\n", flush=True)
 
 

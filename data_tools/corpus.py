@@ -29,7 +29,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Batch:
+class RawBatch:
     """Numbered lines or rows of one file, not yet parsed. None stands for one beyond the limit."""
 
     path: str
@@ -46,7 +46,7 @@ class NoTextUnit(InputError):
     """A file is plain text, and nothing says where its documents end."""
 
 
-def batches(path: str, reading: Reading) -> Iterator[Batch]:
+def batches(path: str, reading: Reading) -> Iterator[RawBatch]:
     with ExitStack() as stack:
         # Opened by its descriptor, it has no name: xopen then goes by the content, and a wrong name does no harm.
         raw = stack.enter_context(open(stack.enter_context(open(path, "rb")).fileno(), "rb", closefd=False))
@@ -58,17 +58,17 @@ def batches(path: str, reading: Reading) -> Iterator[Batch]:
             for number, item in items:
                 if item is None and not reading.skip_bad_lines:
                     # The line is the end of the run, and may have no end of its own.
-                    yield Batch(path, kind, [*batch, (number, item)], 0)
+                    yield RawBatch(path, kind, [*batch, (number, item)], 0)
                     return
                 batch.append((number, item))
                 characters += 16 + (len(item) if isinstance(item, str) else len(str(item)))
                 if characters >= _BATCH_CHARACTERS or item is None:
-                    yield Batch(path, kind, batch, raw.tell() if raw.seekable() else 0)
+                    yield RawBatch(path, kind, batch, raw.tell() if raw.seekable() else 0)
                     batch, characters = [], 0
             # The readers of xz and bz2 stop in silence at a damaged seam between two streams.
             if kind != "parquet" and raw.read(1):
                 raise ValueError("bytes follow the end of its compressed stream")
-            yield Batch(path, kind, batch, os.path.getsize(path))
+            yield RawBatch(path, kind, batch, os.path.getsize(path))
         except (InputError, MemoryError):
             raise
         except Exception as error:  # each decompressor has errors of its own
@@ -231,7 +231,7 @@ def _object(line: str) -> dict:
 
 
 def rows(
-    batch: Batch, reading: Reading, check: Callable[[list[str]], object] | None = None
+    batch: RawBatch, reading: Reading, check: Callable[[list[str]], object] | None = None
 ) -> tuple[list[list[str]], list[str]]:
     """The texts of each good line, and the message for each one that is skipped. `check` may raise a ValueError."""
     good, bad = [], []

@@ -20,7 +20,7 @@ from megatron_ext.common.files import naming
 from megatron_ext.data.token_file import Info, TokenFile
 
 
-class Part(NamedTuple):
+class PartOutput(NamedTuple):
     """The output of one `preprocess --part`."""
 
     prefix: str
@@ -70,13 +70,13 @@ def _describe(info: Info) -> str:
     return f"{info.tokenizer}, --append-eod {info.append_eod}, --prepend-bos {info.bos is not None}"
 
 
-def _part_of(file: TokenFile) -> Part | None:
+def _part_of(file: TokenFile) -> PartOutput | None:
     """Version 1 of the metadata does not say, but slurm/preprocess.sbatch puts it in the name."""
     named = re.search(r"part-(\d{5})-of-(\d{5})_(.*)_document$", file.prefix)
     key = named[3] if named else ""
     if file.info and file.info.part:
-        return Part(file.prefix, *file.info.part, key)
-    return Part(file.prefix, int(named[1]), int(named[2]), "", key) if named else None
+        return PartOutput(file.prefix, *file.info.part, key)
+    return PartOutput(file.prefix, int(named[1]), int(named[2]), "", key) if named else None
 
 
 def _part_problems(files: list[TokenFile]) -> Iterator[str]:

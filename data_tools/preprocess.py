@@ -77,7 +77,7 @@ def _frame(task: Task) -> tuple[list[int], list[int]]:
     return [bos] if bos is not None and sample[:1] != [bos] else [], [tokenizer.eod] if task.append_eod else []
 
 
-def encode(task: Task, batch: corpus.Batch) -> Encoded:
+def encode(task: Task, batch: corpus.RawBatch) -> Encoded:
     tokenizer = _tokenizer(task.tokenizer)
     # The one kind that can refuse a text.
     rows, bad_lines = corpus.rows(batch, task.reading, tokenizer.encode if tokenizer.kind == "NullTokenizer" else None)

@@ -10,7 +10,7 @@ from megatron_ext.architecture.weight import Init, Role, Split, Weight
 
 
 @dataclass(frozen=True)
-class Groups:
+class ExpertGroups:
     """A token's experts come from its `chosen` best groups. A group is scored by its `scored` best experts."""
 
     count: int
@@ -26,7 +26,7 @@ class Router:
     # The chosen experts' weights sum to one, before the scale.
     renormalizes: bool
     scale: float
-    groups: Groups | None
+    groups: ExpertGroups | None
     # Added to the scores for the choice, and not for the weights.
     has_bias: bool
 

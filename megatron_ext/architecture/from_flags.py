@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from megatron_ext.architecture.activations import activation_of
 from megatron_ext.architecture.attention import Attention
 from megatron_ext.architecture.block import Block
-from megatron_ext.architecture.experts import Experts, Groups, Router
+from megatron_ext.architecture.experts import ExpertGroups, Experts, Router
 from megatron_ext.architecture.latent_attention import LatentAttention
 from megatron_ext.architecture.mlp import MLP
 from megatron_ext.architecture.norm import Norm
@@ -41,7 +41,7 @@ def describe(model: Model, vocab: int, plugins: Plugins = NO_PLUGINS) -> Archite
         embedding_scale=model.embedding_scale,
         vocab=vocab,
         seq_length=model.seq_length,
-        spreads={Init.NORMAL: model.init_method_std, Init.RESIDUAL: residual_std},
+        standard_deviations={Init.NORMAL: model.init_method_std, Init.RESIDUAL: residual_std},
     )
 
 
@@ -72,7 +72,9 @@ def _experts(model: Model, mlp: MLP) -> Experts:
     topk, sigmoid = model.moe_router_topk, model.moe_router_score_function == "sigmoid"
     groups = None
     if 0 < (chosen := model.moe_router_group_topk) < model.moe_router_num_groups:
-        groups = Groups(model.moe_router_num_groups, chosen, model.moe_router_group_score_topk or topk // chosen or 1)
+        groups = ExpertGroups(
+            model.moe_router_num_groups, chosen, model.moe_router_group_score_topk or topk // chosen or 1
+        )
     router = Router(
         model.num_experts,
         topk,

@@ -53,7 +53,7 @@ class Architecture:
     # These may differ between two runs on the same weights, or are compared by other means.
     vocab: int = field(compare=False)
     seq_length: int = field(compare=False)
-    spreads: dict[Init, float] = field(compare=False)
+    standard_deviations: dict[Init, float] = field(compare=False)
 
     @cached_property
     def kinds(self) -> list[tuple[Block, int]]:

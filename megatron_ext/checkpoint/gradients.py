@@ -13,7 +13,7 @@ from torch import Tensor
 from megatron_ext.architecture import Architecture, Role, whole
 from megatron_ext.checkpoint.folder import GRADIENTS_FILE
 from megatron_ext.checkpoint.pieces import Piece
-from megatron_ext.checkpoint.tensors import Reader, Stored, index_files
+from megatron_ext.checkpoint.tensors import Reader, StoredBox, index_files
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.versions import is_readable
 from megatron_ext.runtime.device import HOST
@@ -38,7 +38,7 @@ def name_of(stored: whole.Stored) -> str:
     return stored.name if stored.layer is None else f"{stored.weight.key} of layer {stored.layer}"
 
 
-def commit(folder: Path, stored: Iterable[Stored], iteration: int, drift: Mapping[str, float]) -> None:
+def commit(folder: Path, stored: Iterable[StoredBox], iteration: int, drift: Mapping[str, float]) -> None:
     """The tensors are in the partial folder. An iteration that is run again replaces its gradients."""
     partial = partial_of(folder)
     header = {GRADIENTS_FILE: json.dumps({"version": VERSION, "drift": drift}).encode() + b"\n"}

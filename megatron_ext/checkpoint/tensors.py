@@ -53,7 +53,7 @@ _NOT_WEIGHTS = re.compile(r"(^|\.)optimizer\.|^rng_state|^rerun_state|_extra_sta
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredBox:
     """Where one box of a tensor lies."""
 
     key: str
@@ -97,7 +97,7 @@ def _boxes(piece: Piece) -> Iterator[Piece]:
 
 def write_pieces(
     path: Path, pieces: Iterable[Piece], heartbeat: Callable[[], None] = lambda: None
-) -> tuple[list[Stored], tuple[int, str]]:
+) -> tuple[list[StoredBox], tuple[int, str]]:
     """Write and sync one file. Returns where its boxes lie, and its size and checksum."""
     stored = []
     with open(path, "wb") as file:
@@ -110,13 +110,13 @@ def write_pieces(
             if stream.error:
                 raise stream.error
             place = (box.offset, tuple(data.shape), path.name, start, stream.size - start)
-            stored.append(Stored(box.key, box.global_shape, data.dtype, *place))
+            stored.append(StoredBox(box.key, box.global_shape, data.dtype, *place))
             heartbeat()
         sync_file(file)
     return stored, (stream.size, stream.digest.hexdigest())
 
 
-def index_files(stored: Iterable[Stored], iteration: int) -> dict[str, bytes]:
+def index_files(stored: Iterable[StoredBox], iteration: int) -> dict[str, bytes]:
     """The small files that make a folder of tensors a checkpoint for megatron-core."""
     tensors: dict[str, Any] = {}
     places = {}
@@ -143,7 +143,7 @@ def _matrices(offset: tuple[int, ...], shape: tuple[int, ...]) -> Iterator[tuple
 class Reader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.boxes: dict[str, list[Stored]] = defaultdict(list)
+        self.boxes: dict[str, list[StoredBox]] = defaultdict(list)
         try:
             index = pickles.loads((folder / INDEX).read_bytes(), _ALLOWED, _INERT)
             for key, tensor in index.state_dict_metadata.items():
@@ -156,7 +156,7 @@ class Reader:
                         at.offset,
                         at.length,
                     )
-                    self.boxes[key].append(Stored(key, tuple(tensor.size), tensor.properties.dtype, *place))
+                    self.boxes[key].append(StoredBox(key, tuple(tensor.size), tensor.properties.dtype, *place))
         except Exception as error:  # a damaged pickle can raise anything
             raise InputError(
                 f"{folder / INDEX} is not a checkpoint's index ({error}); restore it from a copy"
@@ -225,7 +225,7 @@ class Reader:
                 piece.data[own] = data[other]
             heartbeat()
 
-    def _read(self, box: Stored) -> torch.Tensor:
+    def _read(self, box: StoredBox) -> torch.Tensor:
         try:
             with open(self.folder / box.file, "rb") as file:
                 file.seek(box.start)

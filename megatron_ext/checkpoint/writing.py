@@ -9,7 +9,7 @@ from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.pieces import Piece
-from megatron_ext.checkpoint.tensors import Stored, index_files, write_pieces
+from megatron_ext.checkpoint.tensors import StoredBox, index_files, write_pieces
 from megatron_ext.common.files import naming, sync_file, sync_folder
 from megatron_ext.tokenizer import Tokenizer
 
@@ -22,7 +22,7 @@ def tokenizer_fields(tokenizer: Tokenizer) -> dict[str, Any]:
 def commit(
     folder: Folder,
     iteration: int,
-    stored: list[Stored],
+    stored: list[StoredBox],
     manifest: Manifest,
     tokenizer: Tokenizer,
     carried: dict[str, bytes],

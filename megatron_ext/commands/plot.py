@@ -13,7 +13,7 @@ from megatron_ext.common.arguments import Parser, local_path, positive
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.text import count, printable
 from megatron_ext.metrics.curves import Curves, Result
-from megatron_ext.metrics.panels import Run, View, draw_evaluations, draw_training
+from megatron_ext.metrics.panels import PlottedRun, View, draw_evaluations, draw_training
 
 _TRAINING = {"loss": "loss", "grad_norm": "gradient norm", "lr": "learning rate", "tokens_per_s": "tokens/s"}
 _RESULTS = {"valid_loss": "validation loss", "valid_loss_by_source": "validation: ", "task_scores": "task: "}
@@ -98,8 +98,8 @@ def _runs_in(path: Path, name: str, fields: list[str], choice: _Choice) -> dict[
     return named
 
 
-def _read(options: Namespace, view: View, choice: _Choice) -> list[Run]:
-    runs: list[Run] = []
+def _read(options: Namespace, view: View, choice: _Choice) -> list[PlottedRun]:
+    runs: list[PlottedRun] = []
     fields = [*_TRAINING, "valid_loss", "task_scores", *(["consumed_tokens"] if view.by_tokens else [])]
     for path, name in zip(options.metrics, _names(options.metrics), strict=True):
         found = _runs_in(path, name, fields, choice)
@@ -109,13 +109,13 @@ def _read(options: Namespace, view: View, choice: _Choice) -> list[Run]:
         for label, curves in found.items():
             if view.by_tokens and not len(curves.curve("consumed_tokens")[0]):
                 raise InputError(f"{path} does not count its tokens; use --x-axis iteration")
-            runs.append(Run(curves, label, f"C{len(runs)}"))
+            runs.append(PlottedRun(curves, label, f"C{len(runs)}"))
     if not any(len(view.shown(run, run.curves.iterations(field))[0]) for run in runs for field in fields):
         raise InputError("--range {:g} {:g} holds no record; it counts in the units of --x-axis".format(*options.range))
     return runs
 
 
-def _panels(runs: list[Run], choice: _Choice) -> dict[Any, str]:
+def _panels(runs: list[PlottedRun], choice: _Choice) -> dict[Any, str]:
     """Each one's title, in the order of the page."""
     drawn = {result for run in runs for result in (*run.curves.evaluations, *run.curves.afterwards)}
     results = sorted((r for r in choice.results if r in drawn), key=lambda r: [*_RESULTS].index(r[0]))

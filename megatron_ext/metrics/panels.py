@@ -9,7 +9,7 @@ from megatron_ext.metrics.curves import Curves, Evaluations, Result, smoothed, s
 
 
 @dataclass(frozen=True)
-class Run:
+class PlottedRun:
     curves: Curves
     name: str
     colour: str
@@ -23,18 +23,18 @@ class View:
     first: float = -np.inf
     last: float = np.inf
 
-    def places(self, run: Run, iterations: Any) -> np.ndarray:
+    def places(self, run: PlottedRun, iterations: Any) -> np.ndarray:
         if not self.by_tokens:
             return np.asarray(iterations)
         return np.interp(iterations, *run.curves.curve("consumed_tokens"))
 
-    def shown(self, run: Run, iterations: Any, *values: np.ndarray) -> list[np.ndarray]:
+    def shown(self, run: PlottedRun, iterations: Any, *values: np.ndarray) -> list[np.ndarray]:
         """Points outside the range are left out, so that the vertical axis fits the rest."""
         places = self.places(run, iterations)
         return [column[(self.first <= places) & (places <= self.last)] for column in (places, *values)]
 
 
-def draw_training(axes: Any, field: str, runs: list[Run], view: View) -> None:
+def draw_training(axes: Any, field: str, runs: list[PlottedRun], view: View) -> None:
     for run in runs:
         iterations, values = run.curves.curve(field)
         if view.smooth > 1 and field != "lr":
@@ -53,7 +53,7 @@ def draw_training(axes: Any, field: str, runs: list[Run], view: View) -> None:
         axes.legend(once.values(), once, fontsize="small")
 
 
-def _mark_events(axes: Any, run: Run, view: View) -> None:
+def _mark_events(axes: Any, run: PlottedRun, view: View) -> None:
     across = {"transform": axes.get_xaxis_transform(), "color": run.colour}
     for after, style, label in ((run.curves.starts[1:], ":", "restart"), (run.curves.rollbacks, "--", "rollback")):
         if len(places := view.shown(run, spaced(after) + 0.5)[0]):
@@ -63,7 +63,7 @@ def _mark_events(axes: Any, run: Run, view: View) -> None:
         axes.plot(places, [0.97] * len(places), "x", label="skipped", **across)
 
 
-def draw_evaluations(axes: Any, result: Result, runs: list[Run], view: View) -> bool:
+def draw_evaluations(axes: Any, result: Result, runs: list[PlottedRun], view: View) -> bool:
     """The legend has each run's last value. Returns whether those were all measured on the same data."""
     ends: list[tuple[float, str, str, Any]] = []
     for run in runs:
@@ -71,7 +71,7 @@ def draw_evaluations(axes: Any, result: Result, runs: list[Run], view: View) -> 
         if own:
             ends += _draw_stretches(axes, own, run, view, marker="o", markersize=3, linewidth=1.2)
         if afterwards:
-            later = Run(run.curves, f"{run.name} (--eval-only)", run.colour)
+            later = PlottedRun(run.curves, f"{run.name} (--eval-only)", run.colour)
             ends += _draw_stretches(axes, afterwards, later, view, marker="D", markerfacecolor="white", linewidth=0)
     is_fair = len({digest for _, digest, _, _ in ends} - {""}) <= 1
     # Of a task's metric we do not know which way is better.
@@ -85,7 +85,7 @@ def draw_evaluations(axes: Any, result: Result, runs: list[Run], view: View) -> 
     return is_fair
 
 
-def _draw_stretches(axes: Any, series: Evaluations, run: Run, view: View, **style: Any) -> list[Any]:
+def _draw_stretches(axes: Any, series: Evaluations, run: PlottedRun, view: View, **style: Any) -> list[Any]:
     """The line breaks where the data changes. Returns the last point's value, digest, name and line, if it shows."""
     end = []
     for digest, iterations, values in series.stretches():

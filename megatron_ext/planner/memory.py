@@ -19,7 +19,7 @@ UNEVEN_ROUTING = 0.3
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryUse:
     weights: int
     gradients: int
     # Master weights and the optimizer's moments.
@@ -52,7 +52,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageShare:
     """One pipeline rank's share of the model."""
 
     rank: int
@@ -83,10 +83,10 @@ class Stage:
         return self.share(whole_bytes, config.shard_size, config.expert_shard_size)
 
 
-def stages(config: Config) -> list[Stage]:
+def stages(config: Config) -> list[StageShare]:
     """The ranks that can be the fullest or the slowest: the first two, the last, and any with other blocks."""
     architecture, pp = architecture_of(config), config.parallel.pp
-    found: dict[object, Stage] = {}
+    found: dict[object, StageShare] = {}
     for rank, chunks in enumerate(stage_layers(config.model.num_layers, config.parallel) or []):
         blocks = [architecture.blocks[chunk.start : chunk.stop] for chunk in chunks]
         kinds = count_kinds(block for chunk in blocks for block in chunk)
@@ -96,7 +96,7 @@ def stages(config: Config) -> list[Stage]:
     return list(found.values())
 
 
-def _stage(config: Config, rank: int, blocks: list[tuple[Block, ...]], kinds: list[tuple[Block, int]]) -> Stage:
+def _stage(config: Config, rank: int, blocks: list[tuple[Block, ...]], kinds: list[tuple[Block, int]]) -> StageShare:
     architecture, tp, ep = architecture_of(config), config.parallel.tp, config.parallel.ep
     first, last = rank == 0, rank == config.parallel.pp - 1
     table = config.padded_vocab // tp * architecture.hidden
@@ -105,7 +105,7 @@ def _stage(config: Config, rank: int, blocks: list[tuple[Block, ...]], kinds: li
     embedding += [(w, w.size, 1) for w in architecture.outer_weights if first and w.role is Role.POSITIONS]
     weights = [(w, w.local_size(tp, ep), count) for block, count in kinds for w in block.weights]
     weights += [*embedding, *head, *((w, w.size, 1) for w in architecture.final_norm.weights() if last)]
-    return Stage(
+    return StageShare(
         rank,
         [len(chunk) for chunk in blocks],
         first,
@@ -126,7 +126,7 @@ def _parameters(weights: Iterable[tuple[Weight, int, int]]) -> int:
     return sum(size * count for _, size, count in weights)
 
 
-def fullest(config: Config, on_gpu: bool = True) -> Memory:
+def fullest(config: Config, on_gpu: bool = True) -> MemoryUse:
     return max((estimate(config, stage, on_gpu) for stage in stages(config)), key=lambda memory: memory.total)
 
 
@@ -141,7 +141,7 @@ def usage_of(config: Config, on_gpu: bool) -> Usage:
     return Usage.of(config, on_gpu, gathers_keys(config))
 
 
-def estimate(config: Config, stage: Stage, on_gpu: bool = True) -> Memory:
+def estimate(config: Config, stage: StageShare, on_gpu: bool = True) -> MemoryUse:
     usage = usage_of(config, on_gpu)
     memory = _under_even_routing(config, stage, usage)
     if config.parallel.ep == 1:
@@ -154,7 +154,7 @@ def estimate(config: Config, stage: Stage, on_gpu: bool = True) -> Memory:
     return replace(memory, uneven_routing=round(room))
 
 
-def _under_even_routing(config: Config, stage: Stage, usage: Usage) -> Memory:
+def _under_even_routing(config: Config, stage: StageShare, usage: Usage) -> MemoryUse:
     count, on_gpu = stage.parameters, usage.on_gpu
     masters, moments = stage.shard_bytes(config, 4 * count), stage.shard_bytes(config, stage.moment_bytes)
     activations = _activations(config, stage, usage)
@@ -163,29 +163,29 @@ def _under_even_routing(config: Config, stage: Stage, usage: Usage) -> Memory:
     if config.memory.zero_stage < 2:
         gradients = count * (2 if config.precision.grad_reduce_in_bf16 else 4)
         # In fp32 the weights are their own masters.
-        return Memory(count * usage.width, gradients, moments + (masters if usage.width < 4 else 0), *used, snapshot)
+        return MemoryUse(count * usage.width, gradients, moments + (masters if usage.width < 4 else 0), *used, snapshot)
     offloaded = config.memory.cpu_offload and on_gpu
     weights, gradients = _fullest_moment(config, stage, sharded_gradient_bytes=0 if offloaded else 4)
     if offloaded:
-        return Memory(weights, gradients, 0, *used, moments + pinned_bytes(config, stage) + snapshot)
-    return Memory(weights, gradients, masters + moments, *used, snapshot)
+        return MemoryUse(weights, gradients, 0, *used, moments + pinned_bytes(config, stage) + snapshot)
+    return MemoryUse(weights, gradients, masters + moments, *used, snapshot)
 
 
-def _snapshot_bytes(config: Config, stage: Stage) -> int:
+def _snapshot_bytes(config: Config, stage: StageShare) -> int:
     if not (config.checkpoint.save and config.checkpoint.async_save):
         return 0
     moments = 0 if config.checkpoint.no_save_optim else stage.moment_bytes
     return stage.share(4 * stage.parameters + moments, config.grid.weight_copies, config.grid.expert_copies)
 
 
-def pinned_bytes(config: Config, stage: Stage) -> int:
+def pinned_bytes(config: Config, stage: StageShare) -> int:
     """Offloaded master weights and their gradients. torch rounds each pinned tensor up to a power of two."""
     shards = {False: config.shard_size, True: config.expert_shard_size}
     sizes = ((4 * size // shards[weight.of_experts], count) for weight, size, count in stage.weights)
     return 2 * sum(2 ** (size - 1).bit_length() * count for size, count in sizes if size)
 
 
-def _fullest_moment(config: Config, stage: Stage, sharded_gradient_bytes: int) -> tuple[int, int]:
+def _fullest_moment(config: Config, stage: StageShare, sharded_gradient_bytes: int) -> tuple[int, int]:
     """Whole weights, and all gradients, when ZeRO 2 or 3 holds the most: as a unit's backward pass ends."""
     width = BYTES[config.precision.name]
     # An embedding that is also the output layer stays whole through the backward pass.
@@ -210,7 +210,7 @@ def _fullest_moment(config: Config, stage: Stage, sharded_gradient_bytes: int) -
     return max(found, key=sum)
 
 
-def microbatches_in_flight(config: Config, stage: Stage) -> float:
+def microbatches_in_flight(config: Config, stage: StageShare) -> float:
     """Forward passes through all of a rank's chunks that wait for their backward pass."""
     pp, vpp, ahead = config.parallel.pp, config.parallel.vpp, config.parallel.pp - stage.rank - 1
     chunks = ahead + 1 if vpp == 1 else 2 * ahead + (vpp - 1) * pp + 1
@@ -229,11 +229,11 @@ def _recompute_group(config: Config) -> int:
     return config.memory.recompute_num_layers if config.memory.recompute_method == "uniform" else 1
 
 
-def _recomputed_at_once(config: Config, stage: Stage) -> int:
+def _recomputed_at_once(config: Config, stage: StageShare) -> int:
     return min(_recompute_group(config), recomputed_layers(config, max(stage.chunks)))
 
 
-def _activations(config: Config, stage: Stage, usage: Usage) -> int:
+def _activations(config: Config, stage: StageShare, usage: Usage) -> int:
     kept = sum(block.saved_bytes(usage) * count for block, count in stage.kinds)
     for blocks in stage.blocks:
         if again := recomputed_layers(config, len(blocks)):
@@ -245,7 +245,7 @@ def _activations(config: Config, stage: Stage, usage: Usage) -> int:
     return round(token * config.microbatch_tokens)
 
 
-def muon_jobs(config: Config, stage: Stage) -> Iterator[tuple[Weight, int, int]]:
+def muon_jobs(config: Config, stage: StageShare) -> Iterator[tuple[Weight, int, int]]:
     """Each kind of job that gets an owner: its weight, the matrices of that shape in a job, and the number of jobs."""
     for weight, _, count in stage.weights if config.optimizer.muon else ():
         if rule_of(weight, config.optimizer).name == "muon":
@@ -253,13 +253,13 @@ def muon_jobs(config: Config, stage: Stage) -> Iterator[tuple[Weight, int, int]]
             yield weight, len(batches[0]), count * len(batches)
 
 
-def _muon_workspace(config: Config, stage: Stage) -> int:
+def _muon_workspace(config: Config, stage: StageShare) -> int:
     """An owner holds its matrix as it arrives, joined, and before and after an iteration, with two Gram matrices."""
     largest = max((math.prod(w.shape[-2:]) * together for w, together, _ in muon_jobs(config, stage)), default=0)
     return 5 * largest * BYTES[muon.precision_of(config)]
 
 
-def _workspace(config: Config, stage: Stage, usage: Usage) -> int:
+def _workspace(config: Config, stage: StageShare, usage: Usage) -> int:
     hidden, width, tp = config.model.hidden_size, usage.width, usage.tp
     tokens, columns = config.microbatch_tokens, config.padded_vocab // tp
     # A layer's backward pass: its widest gradients, those of its weights, and the layers that it recomputes.

@@ -43,7 +43,7 @@ class Plan:
     config: Config
     # What the planner chose: with the user's own flags, they give `config`.
     flags: Flags
-    memory: memory.Memory
+    memory: memory.MemoryUse
     time: timing.Time
     fits: bool
     # What `time` was multiplied by, to promise no more than the best published run of this job.
@@ -206,7 +206,7 @@ def layouts(
                 )
 
 
-def _assess(config: Config, flags: Flags, stages: list[memory.Stage], machine: Machine) -> Plan:
+def _assess(config: Config, flags: Flags, stages: list[memory.StageShare], machine: Machine) -> Plan:
     need = max((memory.estimate(config, stage, machine.on_gpu) for stage in stages), key=lambda need: need.with_room)
     fits = need.with_room <= machine.usable_bytes and need.host <= machine.gpu.host_memory_gib * 2**30
     return Plan(config, flags, need, timing.step_time(config, machine, stages), fits)

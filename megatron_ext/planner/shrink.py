@@ -62,7 +62,7 @@ def _model(config: Config, tp: int, cp: int, layers: int) -> Flags:
         if model.num_query_groups == model.num_attention_heads:
             flags["num_query_groups"] = flags["num_attention_heads"]
         flags["group_query_attention"] = flags["num_query_groups"] < flags["num_attention_heads"]
-    # Attention's scores then have a spread near 1. With smaller weights it is almost even, and hides its faults.
+    # Attention's scores then have a standard deviation near 1. Smaller weights would hide its faults.
     flags |= {"init_method_std": flags["hidden_size"] ** -0.5, "output_init_method_std": None}
     return flags | _patterns(config, layers)
 

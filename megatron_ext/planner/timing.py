@@ -12,7 +12,7 @@ from megatron_ext.architecture.usage import BYTES, overlap_pieces
 from megatron_ext.config.schema import Config
 from megatron_ext.planner import memory
 from megatron_ext.planner.hardware import Machine
-from megatron_ext.planner.memory import Stage
+from megatron_ext.planner.memory import StageShare
 
 # Fused attention's speed, over a large matmul's.
 ATTENTION_SHARE = 0.42
@@ -170,7 +170,7 @@ def head_in_layers(config: Config, machine: Machine) -> float:
     return _head(config, machine) * config.model.num_layers / layers
 
 
-def _data_parallel(config: Config, machine: Machine, stage: Stage, microbatch: float) -> tuple[float, float]:
+def _data_parallel(config: Config, machine: Machine, stage: StageShare, microbatch: float) -> tuple[float, float]:
     """Exposed seconds on each microbatch, and once in a step."""
     zero, parallel, width = config.memory.zero_stage, config.parallel, BYTES[config.precision.name]
     grid, gradient_width = config.grid, 2 if config.precision.grad_reduce_in_bf16 else 4
@@ -204,13 +204,13 @@ def _data_parallel(config: Config, machine: Machine, stage: Stage, microbatch: f
     return each, first + last
 
 
-def _update(config: Config, machine: Machine, stage: Stage) -> float:
+def _update(config: Config, machine: Machine, stage: StageShare) -> float:
     bandwidth = HOST_MEMORY_BANDWIDTH if config.memory.cpu_offload else machine.gpu.memory_bandwidth * 1e9
     seconds = stage.shard_bytes(config, UPDATE_BYTES * stage.parameters) / bandwidth
     return seconds + (muon_seconds(config, machine, stage) if config.optimizer.muon else 0)
 
 
-def muon_seconds(config: Config, machine: Machine, stage: Stage) -> float:
+def muon_seconds(config: Config, machine: Machine, stage: StageShare) -> float:
     """Each round takes as long as its costliest job: the iteration, and the way to the owner and back."""
     grid, precision, seconds = config.grid, muon.precision_of(config), 0.0
     for of_experts, tp, copies, shards, stride in (
@@ -244,7 +244,7 @@ def _between_stages(config: Config, machine: Machine) -> float:
     return 1e9 * (machine.gpu.network_bandwidth * NETWORK_SHARE if far else machine.gpu.link_bandwidth * LINK_SHARE)
 
 
-def step_time(config: Config, machine: Machine, stages: list[Stage]) -> Time:
+def step_time(config: Config, machine: Machine, stages: list[StageShare]) -> Time:
     parallel, count, chunk = config.parallel, config.microbatches, max(1, stages[len(stages) // 2].chunks[0])
     again, kinds = memory.recomputed_layers(config, chunk) / chunk, architecture_of(config).kinds
     seconds = {id(block): _layer(config, machine, block, again) for block, _ in kinds}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from megatron_ext.metrics.curves import Curves, smoothed
-from megatron_ext.metrics.panels import Run, View
+from megatron_ext.metrics.panels import PlottedRun, View
 from tests.harness import command
 
 
@@ -23,7 +23,7 @@ def test_smoothing_is_a_running_mean():
 
 
 def test_the_token_axis_and_the_range(metrics):
-    run = Run(Curves(metrics, ["loss", "consumed_tokens"]), "", "")
+    run = PlottedRun(Curves(metrics, ["loss", "consumed_tokens"]), "", "")
     tokens, losses = View(by_tokens=True, first=500, last=900).shown(run, *run.curves.curve("loss"))
     assert (tokens.tolist(), losses.tolist()) == ([500, 700, 900], [5, 4, 3])
 
