@@ -72,7 +72,7 @@ class Run:
     row: dict[str, str]
     file: str
     # The best few layouts that agree with what the source says.
-    layouts: list[tuple[Config, list[memory.Stage]]]
+    layouts: list[tuple[Config, list[memory.StageShare]]]
 
     @property
     def measured(self) -> float:
