@@ -33,14 +33,14 @@ def _add_corpus_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_tokenizer_flags(parser: argparse.ArgumentParser) -> None:
-    for name in schema.names_in(schema.Tokenizer):
+    for name in schema.names_in(schema.TokenizerFlags):
         flag = schema.FLAGS[name]
         parser.add_argument(spell(name), type=local if flag.path else str, help=flag.help)
 
 
-def _tokenizer_flags(options: argparse.Namespace) -> schema.Tokenizer:
-    given = {name: vars(options)[name] for name in schema.names_in(schema.Tokenizer)}
-    return schema.Tokenizer(**{name: schema.FLAGS[name].parse([word]) for name, word in given.items() if word})
+def _tokenizer_flags(options: argparse.Namespace) -> schema.TokenizerFlags:
+    given = {name: vars(options)[name] for name in schema.names_in(schema.TokenizerFlags)}
+    return schema.TokenizerFlags(**{name: schema.FLAGS[name].parse([word]) for name, word in given.items() if word})
 
 
 def _reading(options: argparse.Namespace) -> corpus.Reading:

@@ -14,16 +14,16 @@ _MEASURED_DOCUMENTS = 5000
 _FIRST_TOKENS, _LAST_TOKENS = 50, 10
 
 
-def _tokenizer(file: TokenFile, flags: schema.Tokenizer) -> Tokenizer | None:
+def _tokenizer(file: TokenFile, flags: schema.TokenizerFlags) -> Tokenizer | None:
     """The one that the flags name, or else the one that made the file, if it is still where it was."""
-    if flags != schema.Tokenizer():
+    if flags != schema.TokenizerFlags():
         tokenizer = load_tokenizer(flags)
         if file.info and tokenizer.fingerprint != file.info.tokenizer_fingerprint:
             raise InputError(f"{file.prefix} was made by {file.info.tokenizer}, not {tokenizer.describe()}; give that")
         return tokenizer
     try:
         return (
-            _tokenizer(file, schema.Tokenizer(**file.info.tokenizer_flags))
+            _tokenizer(file, schema.TokenizerFlags(**file.info.tokenizer_flags))
             if file.info and file.info.tokenizer_flags
             else None
         )
@@ -38,7 +38,7 @@ def _spread(file: TokenFile, most: int) -> list[tuple[int, int, int]]:
     return [(n, start, max(0, file.document_offset(n + 1) - start)) for n, start in zip(numbers, starts, strict=True)]
 
 
-def show(prefix: str, flags: schema.Tokenizer, samples: int) -> None:
+def show(prefix: str, flags: schema.TokenizerFlags, samples: int) -> None:
     file = TokenFile(prefix)
     tokenizer = _tokenizer(file, flags)
     rows = [

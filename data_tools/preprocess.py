@@ -37,7 +37,7 @@ _tokenizer = cache(load_tokenizer)
 @dataclass(frozen=True)
 class Task:
     reading: corpus.Reading
-    tokenizer: schema.Tokenizer
+    tokenizer: schema.TokenizerFlags
     append_eod: bool
     prepend_bos: bool
     # Its spelling, where it is not the tokenizer's own.

@@ -85,7 +85,7 @@ class Manifest:
     def section(self, kind: Any) -> Any:
         return kind(**{name: self.value(name) for name in schema.names_in(kind)})
 
-    def tokenizer_flags(self, folder: Path) -> schema.Tokenizer:
+    def tokenizer_flags(self, folder: Path) -> schema.TokenizerFlags:
         kind, size = self.tokenizer["kind"], self.tokenizer["size"]
         return stored_flags(kind, size, folder / TOKENIZER_FOLDER, self.flags["eod_token"])
 

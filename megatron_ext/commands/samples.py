@@ -27,7 +27,7 @@ def _texts(part: dict, tokenizer: Tokenizer | None) -> Iterator[str]:
         raise InputError(f"{file.prefix} has changed since the run read it; put the old file back to see its samples")
     if not tokenizer and file and file.info:
         try:
-            tokenizer = _tokenizer(schema.Tokenizer(**file.info.tokenizer_flags))
+            tokenizer = _tokenizer(schema.TokenizerFlags(**file.info.tokenizer_flags))
         except InputError:
             tokenizer = None
         if not tokenizer or tokenizer.fingerprint != file.info.tokenizer_fingerprint:

@@ -19,7 +19,7 @@ _TOPICS = {
     "Loss and load balancing": schema.Loss,
     "Seed, initialization and dropout": model_flags.RandomnessFlags,
     "Data": schema.Data,
-    "Tokenizer": schema.Tokenizer,
+    "Tokenizer": schema.TokenizerFlags,
     "Batch size and length of the run": schema.Batch,
     "Optimizer": schema.Optimizer,
     "Learning rate": schema.Schedule,

@@ -109,7 +109,7 @@ class Data:
 
 
 @dataclass(frozen=True)
-class Tokenizer:
+class TokenizerFlags:
     tokenizer_type: str = of_model(
         "",
         "The kind of tokenizer. By default it follows from the other tokenizer flags.",
@@ -594,7 +594,7 @@ class Config:
     model: Model
     loss: Loss
     data: Data
-    tokenizer: Tokenizer
+    tokenizer: TokenizerFlags
     batch: Batch
     optimizer: Optimizer
     schedule: Schedule

@@ -63,7 +63,7 @@ def checked_model(argv: Sequence[str], required: Sequence[str], needs_vocab: boo
     return parsed, vocab
 
 
-def _vocab(flags: schema.Tokenizer) -> int:
+def _vocab(flags: schema.TokenizerFlags) -> int:
     """With a size given, a real tokenizer's files need not be at hand."""
     is_real = flags.tokenizer_model or flags.vocab_file or flags.tokenizer_type not in ("", "NullTokenizer")
     return flags.vocab_size if is_real and flags.vocab_size else load_tokenizer(flags).size

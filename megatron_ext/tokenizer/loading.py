@@ -20,7 +20,7 @@ def _load_hugging_face(name: str, eod_token: str) -> Tokenizer:
         raise InputError(f"--tokenizer-model {error}") from None
 
 
-def _kind(flags: schema.Tokenizer) -> str:
+def _kind(flags: schema.TokenizerFlags) -> str:
     if flags.tokenizer_type:
         return flags.tokenizer_type
     if flags.tokenizer_model:
@@ -34,7 +34,7 @@ def _kind(flags: schema.Tokenizer) -> str:
     raise InputError("no tokenizer: give --tokenizer-model, or --vocab-file and --merge-file, or only --vocab-size")
 
 
-def load_tokenizer(flags: schema.Tokenizer) -> Tokenizer:
+def load_tokenizer(flags: schema.TokenizerFlags) -> Tokenizer:
     kind = _kind(flags)
     paths = {"--tokenizer-model": flags.tokenizer_model, "--vocab-file": flags.vocab_file}
     paths["--merge-file"] = flags.merge_file
@@ -63,9 +63,9 @@ def load_tokenizer(flags: schema.Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def stored_flags(kind: str, size: int, folder: Path, eod_token: str) -> schema.Tokenizer:
+def stored_flags(kind: str, size: int, folder: Path, eod_token: str) -> schema.TokenizerFlags:
     """The flags that open a tokenizer whose `files` were written to `folder`."""
     if kind == "NullTokenizer":
-        return schema.Tokenizer(kind, vocab_size=size - 1, eod_token=eod_token)
+        return schema.TokenizerFlags(kind, vocab_size=size - 1, eod_token=eod_token)
     path = folder if kind == "HuggingFaceTokenizer" else folder / SENTENCEPIECE_FILE
-    return schema.Tokenizer(kind, str(path), eod_token=eod_token)
+    return schema.TokenizerFlags(kind, str(path), eod_token=eod_token)

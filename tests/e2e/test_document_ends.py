@@ -54,7 +54,7 @@ def test_a_special_token_does_not_look_like_its_spelling(preprocess, corpus, tmp
     model.save(str(tmp_path / "tokenizer.json"))
     ids, file = preprocess("x" * 90 + "<pad><|endoftext|>", "--tokenizer-model", tmp_path / "tokenizer.json")
     assert "x' ... 'doftext|>⟦<|endoftext|>⟧'" in data_command("inspect", file.prefix)
-    display = Display(load_tokenizer(schema.Tokenizer(tokenizer_model=str(tmp_path / "tokenizer.json"))))
+    display = Display(load_tokenizer(schema.TokenizerFlags(tokenizer_model=str(tmp_path / "tokenizer.json"))))
     assert display([1, *ids[90:], 999]) == "⟦<pad>⟧<pad><|endoftext|>⟦<|endoftext|>⟧⟦id 999⟧"
 
 
@@ -70,7 +70,7 @@ def test_the_end_token_comes_once_and_last(preprocess):
 def test_other_text_has_the_librarys_own_ids(name, corpus):
     texts = [text for text in corpus.documents[:40] if "<" not in text] + ["日本語 \U0010ffff"]
     expected = [encoding.ids for encoding in tokenizers.Tokenizer.from_pretrained(name).encode_batch(texts)]
-    assert load_tokenizer(schema.Tokenizer(tokenizer_model=name)).encode(texts) == expected
+    assert load_tokenizer(schema.TokenizerFlags(tokenizer_model=name)).encode(texts) == expected
 
 
 @pytest.mark.parametrize("kind", ["SentencePieceTokenizer", "Llama2Tokenizer"])

@@ -60,7 +60,10 @@ def run(corpus, tmp_path):
 
 
 def texts_in(corpus, prefix):
-    file, tokenizer = TokenFile(str(prefix)), load_tokenizer(schema.Tokenizer(tokenizer_model=str(corpus.tokenizer)))
+    file, tokenizer = (
+        TokenFile(str(prefix)),
+        load_tokenizer(schema.TokenizerFlags(tokenizer_model=str(corpus.tokenizer))),
+    )
     ids, ends = file.read([(0, file.tokens)]).tolist(), [file.document_offset(n) for n in range(file.documents + 1)]
     assert [place + 1 for place, id in enumerate(ids) if id == tokenizer.eod] == ends[1:]
     return [tokenizer.decode(ids[start:end]) for start, end in zip(ends, ends[1:], strict=False)]  # noqa: RUF007
@@ -128,7 +131,7 @@ def test_a_tokenizer_that_is_trained_on_plain_text_learns_its_newlines(tmp_path)
     data_command(
         "train-tokenizer", "--input", tmp_path / "t.txt", "--vocab-size", 290, "--output", tmp_path / "t.model"
     )
-    tokenizer = load_tokenizer(schema.Tokenizer(tokenizer_model=str(tmp_path / "t.model")))
+    tokenizer = load_tokenizer(schema.TokenizerFlags(tokenizer_model=str(tmp_path / "t.model")))
     assert any("\n" in piece for piece in tokenizer.spellings())
 
 

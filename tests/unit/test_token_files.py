@@ -41,7 +41,7 @@ def built_by_megatron(prefix, documents, dtype):
 
 
 def test_our_files_are_megatron_cores_byte_for_byte_and_feed_its_dataset(corpus, tmp_path):
-    tokenizer = load_tokenizer(schema.Tokenizer(tokenizer_model=str(corpus.tokenizer)))
+    tokenizer = load_tokenizer(schema.TokenizerFlags(tokenizer_model=str(corpus.tokenizer)))
     documents = [[*ids, tokenizer.eod] for ids in tokenizer.encode([text for text in corpus.documents if text])]
     theirs = built_by_megatron(tmp_path / "theirs", [[ids] for ids in documents], np.uint16)
     for ending in (".bin", ".idx"):
@@ -201,7 +201,7 @@ def test_a_fuzzed_index_gives_data_or_a_clear_error(tmp_path_factory, changes, l
         content[place] = value
     Path(path + ".idx").write_bytes(content[:length])
     with suppress(InputError):
-        inspection.show(path, schema.Tokenizer(), 3)
+        inspection.show(path, schema.TokenizerFlags(), 3)
     try:
         job = prepare(argv_of(FLAGS | {"data_path": path, "split": "3,1,1", "eval_iters": 1}))
     except InputError as error:

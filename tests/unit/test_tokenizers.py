@@ -13,7 +13,7 @@ GPT2 = "openai-community/gpt2"
 
 
 def load(**flags):
-    return load_tokenizer(schema.Tokenizer(**flags))
+    return load_tokenizer(schema.TokenizerFlags(**flags))
 
 
 @given(st.text() | st.text(" \t\r\n\u2581\u2028\0\ufeff\ufffda<>/s"))
