@@ -79,14 +79,14 @@ def test_a_distribution_draws_whole_tiles_on_any_layout():
 
 @pytest.mark.parametrize("optimizer", [{}, MUON], ids=["adamw", "muon"])
 def test_a_factor_scales_its_weights_update_and_no_other(optimizer):
-    """With two shards, one of Muon's transfers holds matrices with different factors."""
+    """With three shards, one of Muon's transfers holds matrices with different factors."""
 
     def changes(job, trainer):
         before = [shard.master.clone() for shard in trainer.weights.shards]
         step(trainer, batches(job, trainer, 1)[0])
         return pieces_of(trainer, [s.master - old for s, old in zip(trainer.weights.shards, before, strict=True)])
 
-    flags = FLAGS | optimizer | layout(dp=2, zero=3, lr=0.1)
+    flags = FLAGS | optimizer | layout(dp=3, zero=3, micro_batch_size=4, lr=0.1)
     scaled, plain = (assemble(chain(*on_ranks(flags | {"factors": n}, changes))) for n in (1, 0))
     factors = {MLP + "up.weight": 0.25, MLP + "up.bias": 0.25, MLP + "conv.weight": 2, MLP + "conv.bias": 0}
     for key, change in plain.items():
