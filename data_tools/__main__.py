@@ -33,14 +33,14 @@ def _add_corpus_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_tokenizer_flags(parser: argparse.ArgumentParser) -> None:
-    for name in schema.names_in(schema.Tokenizer):
+    for name in schema.names_in(schema.TokenizerFlags):
         flag = schema.FLAGS[name]
         parser.add_argument(spell(name), type=local if flag.path else str, help=flag.help)
 
 
-def _tokenizer_flags(options: argparse.Namespace) -> schema.Tokenizer:
-    given = {name: vars(options)[name] for name in schema.names_in(schema.Tokenizer)}
-    return schema.Tokenizer(**{name: schema.FLAGS[name].parse([word]) for name, word in given.items() if word})
+def _tokenizer_flags(options: argparse.Namespace) -> schema.TokenizerFlags:
+    given = {name: vars(options)[name] for name in schema.names_in(schema.TokenizerFlags)}
+    return schema.TokenizerFlags(**{name: schema.FLAGS[name].parse([word]) for name, word in given.items() if word})
 
 
 def _reading(options: argparse.Namespace) -> corpus.Reading:
@@ -98,7 +98,7 @@ def _parser() -> Parser:
 def _run(argv: Sequence[str]) -> None:
     options = _parser().parse_args(argv)
     if options.verb == "train-tokenizer":
-        found = inputs.survey(options.input)
+        found = inputs.find_files(options.input)
         print(found.report(), flush=True)
         train_tokenizer.train(found.files, _reading(options), options.vocab_size, options.output)
     elif options.verb == "preprocess":

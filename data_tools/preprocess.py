@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from data_tools import corpus
 from data_tools.copies import distinct_shards
-from data_tools.inputs import survey
+from data_tools.inputs import find_files
 from data_tools.journal import Journal, Mark
 from data_tools.workers import pool_of
 from data_tools.writer import TokenWriter
@@ -37,7 +37,7 @@ _tokenizer = cache(load_tokenizer)
 @dataclass(frozen=True)
 class Task:
     reading: corpus.Reading
-    tokenizer: schema.Tokenizer
+    tokenizer: schema.TokenizerFlags
     append_eod: bool
     prepend_bos: bool
     # Its spelling, where it is not the tokenizer's own.
@@ -77,7 +77,7 @@ def _frame(task: Task) -> tuple[list[int], list[int]]:
     return [bos] if bos is not None and sample[:1] != [bos] else [], [tokenizer.eod] if task.append_eod else []
 
 
-def encode(task: Task, batch: corpus.Batch) -> Encoded:
+def encode(task: Task, batch: corpus.RawBatch) -> Encoded:
     tokenizer = _tokenizer(task.tokenizer)
     # The one kind that can refuse a text.
     rows, bad_lines = corpus.rows(batch, task.reading, tokenizer.encode if tokenizer.kind == "NullTokenizer" else None)
@@ -204,7 +204,7 @@ def _holds(prefix: str, documents: int, token_bytes: int) -> bool:
 def run(task: Task, inputs: Sequence[str], prefix: str, workers: int, part: tuple[int, int] | None) -> None:
     problems: list[str] = []
     with collect(problems):
-        found = survey(inputs)
+        found = find_files(inputs)
     with collect(problems):
         _frame(task)
     if task.bos_token and not task.prepend_bos:

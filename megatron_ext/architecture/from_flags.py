@@ -7,13 +7,14 @@ from types import SimpleNamespace
 
 from megatron_ext.architecture.block import Block
 from megatron_ext.architecture.feed_forward.activations import activation_of
-from megatron_ext.architecture.feed_forward.experts import Experts, Groups, Router
+from megatron_ext.architecture.feed_forward.experts import ExpertGroups, Experts, Router
 from megatron_ext.architecture.feed_forward.mlp import MLP
 from megatron_ext.architecture.mixers.attention import Attention
 from megatron_ext.architecture.mixers.latent_attention import LatentAttention
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.rope import rope_of, yarn_gain
 from megatron_ext.architecture.weight import Init
+from megatron_ext.architecture.weight_checks import check_weights
 from megatron_ext.architecture.whole import Architecture
 from megatron_ext.config.patterns import marked_layers
 from megatron_ext.config.plugins import NO_PLUGINS, Plugins, users_code
@@ -40,7 +41,7 @@ def describe(model: Model, vocab: int, plugins: Plugins = NO_PLUGINS) -> Archite
         embedding_scale=model.embedding_scale,
         vocab=vocab,
         seq_length=model.seq_length,
-        spreads={Init.NORMAL: model.init_method_std, Init.RESIDUAL: residual_std},
+        standard_deviations={Init.NORMAL: model.init_method_std, Init.RESIDUAL: residual_std},
     )
 
 
@@ -71,7 +72,9 @@ def _experts(model: Model, mlp: MLP) -> Experts:
     topk, sigmoid = model.moe_router_topk, model.moe_router_score_function == "sigmoid"
     groups = None
     if 0 < (chosen := model.moe_router_group_topk) < model.moe_router_num_groups:
-        groups = Groups(model.moe_router_num_groups, chosen, model.moe_router_group_score_topk or topk // chosen or 1)
+        groups = ExpertGroups(
+            model.moe_router_num_groups, chosen, model.moe_router_group_score_topk or topk // chosen or 1
+        )
     router = Router(
         model.num_experts,
         topk,
@@ -138,22 +141,7 @@ def _changed_by_plugins(blocks: list[Block], model: Model, plugins: Plugins) -> 
                     if not isinstance(changed := change(block, layer, flags), Block):
                         raise TypeError(f"{change.__name__} must return a Block, not {type(changed).__name__}")
                     if changed not in kinds:
-                        _check_weights(changed)
+                        check_weights([w.under(name) for name, part in changed.parts.items() for w in part.weights()])
                         kinds.append(changed)
                     blocks[layer] = kinds[kinds.index(changed)]
     return tuple(blocks)
-
-
-def _check_weights(block: Block) -> None:
-    if not block.branches:
-        raise ValueError("a block needs attention or feed_forward, and both are None")
-    names = [weight.name for weight in block.weights]
-    for weight in block.weights:
-        if names.count(weight.name) > 1:
-            raise ValueError(f"two weights are named {weight.name}")
-        if len(weight.shape) - weight.of_experts not in (1, 2) or not all(
-            type(size) is int and size > 0 for size in weight.shape
-        ):
-            raise ValueError(
-                f"{weight.name} has the shape {weight.shape}, where one or two whole sizes above 0 are due"
-            )

@@ -146,7 +146,9 @@ def _rehearse_on_cpus(parsed: Parsed) -> None:
     is_installed = importlib.util.find_spec(backend.library)
     if config.parallel.distributed_backend == "gloo" or not (is_installed or hardware.detect()):
         parsed.values = parsed.values | {"transformer_impl": LOCAL.name, "fp8_recipe": LOCAL.fp8_recipes[0]}
-        parsed.notes.append(Note(f"{backend.title} needs a GPU, so on CPUs this job uses --transformer-impl {LOCAL.name}"))
+        parsed.notes.append(
+            Note(f"{backend.title} needs a GPU, so on CPUs this job uses --transformer-impl {LOCAL.name}")
+        )
 
 
 def _is_sized(config: Config, *more: str) -> bool:

@@ -57,9 +57,8 @@ class AdamW:
             device = group.masters[0].device
             step = torch.full((), float(number), device=device)
             divisor = torch.full((), 1 / max(factor, _SMALLEST_FACTOR), device=device)
-            kernel = partial(
-                self._kernel, step, divisor, vocabulary_lr if rule.is_vocabulary else lr, rule.weight_decay
-            )
+            rate = (vocabulary_lr if rule.is_vocabulary else lr) * rule.lr_factor
+            kernel = partial(self._kernel, step, divisor, rate, rule.weight_decay)
             lists = [group.masters, [gradients[index] for index in group.indices], group.first, group.second]
             if not observe:
                 kernel(lists)
@@ -72,6 +71,10 @@ class AdamW:
                     observe(self._shards[index], before.sub_(parts[0]))
 
     def _kernel(self, step: Tensor, divisor: Tensor, lr: float, weight_decay: float, lists: list[list[Tensor]]) -> None:
+        """The public `adamw(fused=True)` calls this same kernel, but first adds one to a step counter for each tensor.
+
+        That is a further launch in each call, and with its checks it takes seven times as long on the host.
+        """
         for masters, grads, first, second in _in_fp32(lists):
             torch._fused_adamw_(
                 masters,

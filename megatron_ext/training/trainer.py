@@ -47,7 +47,7 @@ class Measures:
     # Turns the summed, scaled gradients into those of the mean loss.
     unscale: float
     # The names of the requests that any rank has raised.
-    requests: frozenset[str]
+    requests: set[str]
     # The mean of each named term.
     terms: dict[str, float]
     # Of the whole model on the whole batch, with attention inside the batch's own documents where it is masked.
@@ -135,6 +135,7 @@ class Trainer:
         loss_scale: float = 1.0,
         requests: Callable[[], Mapping[str, bool]] = dict,
     ) -> Measures:
+        """`requests` is called as late as can be, and gives the same names in the same order on every rank."""
         whole_rows, rows, self.gradients = rows, self._own_tokens(rows), []
         self.weights.zero_gradients()
         self._warm_up(rows, samples)
@@ -166,7 +167,7 @@ class Trainer:
             loss=totals["loss"] / tokens,
             grad_norm=math.sqrt(totals["squared norm"]) * unscale,
             unscale=unscale,
-            requests=frozenset(name for name in own_requests if totals[f"request {name}"]),
+            requests={name for name in own_requests if totals[f"request {name}"]},
             terms=self.model.measures(totals, tokens),
             flops=totals["flops"],
             totals=totals,

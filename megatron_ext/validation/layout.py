@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from megatron_ext.architecture import describe
+from megatron_ext.architecture import Part, describe
 from megatron_ext.config.fixes import fixes, multiples, nearest
 from megatron_ext.config.flag import spell
 from megatron_ext.config.layout import stage_layers
@@ -22,7 +22,11 @@ def tensor_problems(model: Model, parallel: Parallel, plugins: Plugins) -> Itera
     parts = [branch.part for block, _ in describe(model, 0, plugins).kinds for branch in block.branches]
 
     def not_split_by(tp: int) -> dict[str, int]:
-        sizes = {name: size for part in parts for name, size in part.not_split_by(tp).items()}
+        sizes = {
+            name: size
+            for part in parts
+            for name, size in (part.not_split_by(tp) or Part.not_split_by(part, tp)).items()
+        }
         if parallel.sequence_parallel and model.seq_length % tp:
             sizes["seq_length"] = model.seq_length
         return sizes
