@@ -17,7 +17,7 @@ FEED_FORWARD = ("pre_mlp_layernorm", "mlp", "post_mlp_layernorm")
 
 @dataclass(frozen=True)
 class Branch:
-    """A part that adds to the residual stream. `parts` has it and its norms, by name, in the order in which they run."""
+    """A part that adds to the residual stream. `parts` has it and its norms, by name, in the order of running."""
 
     name: str
     parts: dict[str, Part]

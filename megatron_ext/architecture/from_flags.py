@@ -140,6 +140,8 @@ def _changed_by_plugins(blocks: list[Block], model: Model, plugins: Plugins) -> 
                 for layer, block in enumerate(blocks):
                     if not isinstance(changed := change(block, layer, flags), Block):
                         raise TypeError(f"{change.__name__} must return a Block, not {type(changed).__name__}")
+                    if not changed.branches:
+                        raise ValueError(f"{change.__name__} leaves a block with neither attention nor feed_forward")
                     if changed not in kinds:
                         check_weights([w.under(name) for name, part in changed.parts.items() for w in part.weights()])
                         kinds.append(changed)

@@ -79,7 +79,7 @@ class Backend(ABC):
 
     @abstractmethod
     def recomputing(self, activate: Callable[..., Tensor], project: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """`project(activate(*inputs))`, which keeps only the inputs, and repeats the activation in the backward pass."""
+        """`project(activate(*inputs))`, which keeps only the inputs, and activates again in the backward pass."""
 
     @abstractmethod
     def accumulate_gradients(self, module: nn.Module) -> None:

@@ -1,6 +1,6 @@
 """Our flags and groups, as megatron-core takes them."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -9,8 +9,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron_ext.config.schema import Config, Parallel
 from megatron_ext.runtime.device import DTYPES
 
-CoreConfig = TransformerConfig
-CoreGroups = ProcessGroupCollection
+CoreConfig: TypeAlias = TransformerConfig
+CoreGroups: TypeAlias = ProcessGroupCollection
 
 
 def core_groups(**groups: dist.ProcessGroup) -> CoreGroups:

@@ -70,4 +70,7 @@ def leaks(config: Config) -> Iterator[str]:
                 yield f"{what} cannot be run alone ({cause}); let its forward pass use only its arguments"
                 continue
             if seen := [kind for kind, pairs in forbidden.items() if (moved & pairs).any()]:
-                yield f"{what} lets a token see {' and '.join(seen)}; let tokens interact only inside attend, or inside over_samples and within their own text"
+                yield (
+                    f"{what} lets a token see {' and '.join(seen)}; let tokens interact only inside attend, "
+                    "or inside over_samples and as far back as their offsets"
+                )

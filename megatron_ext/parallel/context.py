@@ -1,4 +1,4 @@
-"""Context parallelism: work on a sample whose tokens lie on several ranks. Tensors are [samples, tokens, heads, ...]."""
+"""Context parallelism: a sample whose tokens lie on several ranks. Tensors are [samples, tokens, heads, ...]."""
 
 import math
 from collections.abc import Callable, Sequence

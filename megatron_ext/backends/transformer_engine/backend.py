@@ -9,7 +9,7 @@ from megatron.core.extensions.transformer_engine import TEColumnParallelLinear, 
 from megatron.core.fp8_utils import get_fp8_context
 from torch import Tensor, nn
 
-from megatron_ext.architecture import Norm, architecture_of
+from megatron_ext.architecture import Norm, Weight, architecture_of
 from megatron_ext.backends.boundaries import Boundaries
 from megatron_ext.backends.interface import ExpertRows
 from megatron_ext.backends.megatron import Megatron, OutputOnly
@@ -48,8 +48,8 @@ class TransformerEngine(Megatron):
         self._attention = FusedAttention(self.core_with, groups.alone)
         self._linears: list[nn.Module] = []
 
-    def _linear(self, *arguments: Any, **options: bool) -> nn.Module:
-        self._linears.append(layer := super()._linear(*arguments, **options))
+    def _linear(self, kind: type[nn.Module], weight: Weight, **options: bool) -> nn.Module:
+        self._linears.append(layer := super()._linear(kind, weight, **options))
         return layer
 
     def grouped_linear(self, count: int, inputs: int, outputs: int) -> Callable[[Tensor, Tensor, Any], Tensor]:

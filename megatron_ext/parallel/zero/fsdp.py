@@ -89,7 +89,7 @@ class FSDP(DataParallel):
             chunk.to_empty(device=devices.HOST if offload else world.device)
             for name, parameter in chunk.named_parameters():
                 self._parameters.append(parameter)
-                master = parameter.detach().to_local().view(-1)
+                master = self._parameters[-1].detach().to_local().view(-1)
                 holders = Holders.of(places[name], config, world)
                 self._places.append(places[name])
                 if len(master):
