@@ -1,15 +1,25 @@
 #!/usr/bin/env bash
-# install.sh FOLDER TORCH: the dry run's environment, with a CUDA build of torch and Transformer Engine.
-# It needs g++ and about 8 GB of disk, but no GPU, driver or CUDA toolkit.
+# install.sh FOLDER TORCH: the dry run's environment, with a CUDA build of torch, megatron-core and Transformer Engine.
+# It needs Python 3.12 or later, g++ and about 8 GB of disk, but no GPU, driver or CUDA toolkit.
 set -euo pipefail
-env=$(realpath -m "$1") torch=$2 te_version=2.11.0
+env=$(realpath -m "$1") torch=$2 megatron_version=0.21.0 te_version=2.21.0
 project=$(realpath "$(dirname "$0")/../..")
 python=$env/bin/python
 pip() { "$python" -m pip --quiet "$@"; }
 python_path() { "$python" -c "import sysconfig; print(sysconfig.get_path('$1'))"; }
+require_python() {
+    "$1" -c 'import sys; sys.exit(sys.version_info < (3, 12))' && return
+    echo "error: megatron-core $megatron_version needs Python 3.12 or later, and $1 is $("$1" --version); $2" >&2
+    exit 2
+}
 
-[[ -x $python ]] || "${PYTHON:-python3}" -m venv "$env"
-pip install "$torch" --editable "${project}[dry-run]"
+if [[ -x $python ]]; then
+    require_python "$python" "delete $env, and set PYTHON to a newer one"
+else
+    require_python "${PYTHON:-python3}" "set PYTHON to a newer one"
+    "${PYTHON:-python3}" -m venv "$env"
+fi
+pip install "$torch" "megatron-core==$megatron_version" --editable "${project}[dry-run]"
 if ! "$python" -c 'import sys, torch; sys.exit(not (torch.version.cuda or "").startswith("13."))'; then
     echo "error: pip gave a build of $torch that is not for CUDA 13; set DRY_RUN_TORCH to one that is" >&2
     exit 2
@@ -18,7 +28,7 @@ fi
 # Transformer Engine has a folder of its own, so that a test can also run as if it were not installed.
 te=$env/transformer-engine
 binding=$te/transformer_engine/wheel_lib/transformer_engine_torch.so
-[[ -f $binding ]] && exit
+[[ -f $binding && -d $te/transformer_engine-$te_version.dist-info ]] && exit
 rm -rf "$te"
 pip install --no-deps --target "$te" "transformer-engine==$te_version" "transformer-engine-cu13==$te_version"
 
@@ -31,12 +41,13 @@ NVTE_PYTORCH_FORCE_BUILD=TRUE pip download --no-deps --no-build-isolation "trans
 tar --extract --strip-components 1 --file transformer_engine_torch-*.tar.gz
 find csrc -name '*.cpp' -printf '#include "%p"\n' | sort > binding.cpp
 packages=$(python_path purelib)
+# The order matters: two of these folders have a common.h.
 includes=(
-    csrc common_headers common_headers/common common_headers/common/include "$(python_path include)"
+    common_headers common_headers/common common_headers/common/include csrc "$(python_path include)"
     "$packages/torch/include" "$packages/torch/include/torch/csrc/api/include"
     "$packages"/nvidia/{cu13,cudnn,nccl}/include "$packages/nvidia/cu13/include/cccl"
 )
 g++ -std=c++20 -w -shared -fPIC -fvisibility=hidden "${includes[@]/#/-I}" binding.cpp -o binding.so \
-    -DTORCH_EXTENSION_NAME=transformer_engine_torch -DTORCH_API_INCLUDE_EXTENSION_H \
+    -DTORCH_EXTENSION_NAME=transformer_engine_torch -DTORCH_API_INCLUDE_EXTENSION_H -DUSE_C10D_NCCL \
     -L"$packages/torch/lib" -lc10 -ltorch -ltorch_cpu -ltorch_python
 mv binding.so "$binding"
