@@ -107,7 +107,7 @@ def test_linear(case):
 
 def check_parallel_linear(rank, mode, splits_tokens, dtype, recipe):
     x, weight, grad = draw(dtype, 256, 256), draw(dtype, 256, 256), draw(dtype, 256, 256)
-    # The ranks must agree on one scale for tokens that they gather in FP8, though only one has the largest value.
+    # Each rank's channels hold the largest value, so they get the whole's scale. Of the tokens, only rank 0's do.
     x[0, 0] = x[0, 128] = grad[0, 0] = grad[0, 128] = 8
     weight[0, 0] = weight[128, 128] = 8
     tokens, weights = 0 if splits_tokens else None, int(mode == "row")

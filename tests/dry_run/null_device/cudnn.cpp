@@ -10,6 +10,9 @@ struct cudnnContext {
 
 namespace {
 
+// For some graphs, such as Blackwell's with heads of 256 channels, the caller asks for an engine by its number.
+constexpr int64_t NUMBERED_ENGINES = 64;
+
 // The attributes that are lists, which an engine with no options and no quirks leaves empty.
 bool is_empty_list(cudnnBackendAttributeName_t name) {
     return name == CUDNN_ATTR_ENGINE_KNOB_INFO || name == CUDNN_ATTR_ENGINE_NUMERICAL_NOTE ||
@@ -42,7 +45,8 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t, cudnnBackendAtt
                                        cudnnBackendAttributeType_t type, int64_t room, int64_t* count, void* values) {
     if (count) *count = !is_empty_list(name) && (room == 1 || name == CUDNN_ATTR_ENGINEHEUR_RESULTS);
     if (values && room > 0) {
-        if (type == CUDNN_TYPE_INT64) *static_cast<int64_t*>(values) = 0;
+        bool counts_engines = name == CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT;
+        if (type == CUDNN_TYPE_INT64) *static_cast<int64_t*>(values) = counts_engines ? NUMBERED_ENGINES : 0;
         if (type == CUDNN_TYPE_INT32) *static_cast<int32_t*>(values) = 0;
     }
     return CUDNN_STATUS_SUCCESS;
