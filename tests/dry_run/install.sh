@@ -19,7 +19,10 @@ else
     require_python "${PYTHON:-python3}" "set PYTHON to a newer one"
     "${PYTHON:-python3}" -m venv "$env"
 fi
-pip install "$torch" "megatron-core==$megatron_version" --editable "${project}[dry-run]"
+# First only what the binding below needs, so that the rest can be installed while it compiles.
+first=("$torch" "megatron-core==$megatron_version" 'cuda-toolkit[cccl,crt]' 'setuptools<80' wheel)
+install_project() { pip install "${first[@]}" --editable "${project}[dry-run]"; }
+pip install "${first[@]}"
 if ! "$python" -c 'import sys, torch; sys.exit(not (torch.version.cuda or "").startswith("13."))'; then
     echo "error: pip gave a build of $torch that is not for CUDA 13; set DRY_RUN_TORCH to one that is" >&2
     exit 2
@@ -28,16 +31,21 @@ fi
 # Transformer Engine has a folder of its own, so that a test can also run as if it were not installed.
 te=$env/transformer-engine
 binding=$te/transformer_engine/wheel_lib/transformer_engine_torch.so
-[[ -f $binding && -d $te/transformer_engine-$te_version.dist-info ]] && exit
-rm -rf "$te"
-pip install --no-deps --target "$te" "transformer-engine==$te_version" "transformer-engine-cu13==$te_version"
+if [[ -f $binding && -d $te/transformer_engine-$te_version.dist-info ]]; then
+    install_project
+    exit
+fi
 
 # Its binding to torch is published as source only. Its own build wants nvcc and reads torch's headers once for each
 # of some thirty files. Those files are plain C++, so g++ takes them as one, unoptimized.
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+trap 'wait; rm -rf "$scratch"' EXIT
 cd "$scratch"
 NVTE_PYTORCH_FORCE_BUILD=TRUE pip download --no-deps --no-build-isolation "transformer-engine-torch==$te_version"
+install_project &
+installing=$!
+rm -rf "$te"
+pip install --no-deps --target "$te" "transformer-engine==$te_version" "transformer-engine-cu13==$te_version"
 tar --extract --strip-components 1 --file transformer_engine_torch-*.tar.gz
 find csrc -name '*.cpp' -printf '#include "%p"\n' | sort > binding.cpp
 packages=$(python_path purelib)
@@ -51,3 +59,4 @@ g++ -std=c++20 -w -shared -fPIC -fvisibility=hidden "${includes[@]/#/-I}" bindin
     -DTORCH_EXTENSION_NAME=transformer_engine_torch -DTORCH_API_INCLUDE_EXTENSION_H -DUSE_C10D_NCCL \
     -L"$packages/torch/lib" -lc10 -ltorch -ltorch_cpu -ltorch_python
 mv binding.so "$binding"
+wait "$installing"
