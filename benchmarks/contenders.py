@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from benchmarks.plain import adamw, loss_of
 from benchmarks.turns import Step
 from megatron_ext.architecture import architecture_of
+from megatron_ext.config.backends import TRANSFORMER_ENGINE
 from megatron_ext.config.schema import Config
 from megatron_ext.hf.config import choose, to_hugging_face
 from megatron_ext.job import Job
@@ -110,7 +111,7 @@ def stock(job: Job, world: Any) -> Iterator[Step]:
     from megatron.core import distributed, optimizer, pipeline_parallel, tensor_parallel
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 
-    from megatron_ext.mcore.config import core_config
+    from benchmarks.stock import make_global_groups, stock_config
 
     config, model, device = job.config, job.config.model, world.device
     if not devices.is_gpu(device):
@@ -120,9 +121,10 @@ def stock(job: Job, world: Any) -> Iterator[Step]:
 
         cpu_shim.redirect(optimizer.clip_grads, utils)
         torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign,assignment]
+    make_global_groups(config)
     tensor_parallel.model_parallel_cuda_manual_seed(1)
-    core = core_config(config, on_gpu=False)
-    core.perform_initialization, core.calculate_per_token_loss = True, False
+    te = config.kernels.backend is TRANSFORMER_ENGINE
+    core = stock_config(config, calculate_per_token_loss=False, use_cpu_initialization=not te)
     core.activation_func = F.silu if model.swiglu else F.gelu
     if config.kernels.compile:
         core.bias_activation_fusion = model.swiglu or not model.disable_bias_linear
@@ -130,7 +132,7 @@ def stock(job: Job, world: Any) -> Iterator[Step]:
     core.finalize_model_grads_func = distributed.finalize_model_grads
     if model.num_experts:
         core = _with_experts(core, config)
-    if config.kernels.te:
+    if te:
         core.apply_rope_fusion = model.rope
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
     else:

@@ -72,6 +72,8 @@ def compare(name: str, options: argparse.Namespace) -> None:
     builds |= {"torchtitan": torchtitan} if flags.get("swiglu") else {}
     field = {key: Contender(build, flags) for key, build in builds.items()}
     field["ours-zero-3"] = Contender(contenders.ours, flags | {"zero_stage": 3})
+    field["ours-megatron"] = Contender(contenders.ours, flags | {"transformer_impl": "megatron"})
+    field["ours-te"] = Contender(contenders.ours, flags | {"transformer_impl": "transformer_engine"})
     field["megatron-core-te"] = Contender(_stock, flags | {"transformer_impl": "transformer_engine"})
     results = measure({key: one for key, one in field.items() if key in (options.only or field)}, options.rounds)
     rows = [[name, "peak memory", "launches", "host waits", "host time"]]

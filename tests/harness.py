@@ -21,6 +21,7 @@ from megatron_ext.data.loader import load
 from megatron_ext.data.sampler import Position, Sampler
 from megatron_ext.job import prepare
 from megatron_ext.metrics import records
+from megatron_ext.nn.inputs import microbatches
 from megatron_ext.parallel.world import join
 from megatron_ext.runtime import device
 from megatron_ext.runtime.launcher import launch
@@ -82,6 +83,7 @@ FULL, SELECTIVE = {"recompute_granularity": "full"}, {"recompute_granularity": "
 BF16_MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
 BF16_MOMENTS |= {"adam_beta2": 0.95}
 MUON = {"optimizer": "muon", "muon_extra_scale_factor": 0.2, "muon_use_nesterov": True}
+MEGATRON = {"transformer_impl": "megatron"}
 _HOW_IT_RUNS = schema.names_in(schema.Parallel, schema.Memory, schema.Kernels, schema.Precision, schema.Checkpoint)
 
 
@@ -213,6 +215,13 @@ def step(trainer, rows, number=1):
     schedule = trainer.config.schedule
     trainer.update(measures, number, schedule.lr, schedule.decoupled_lr or schedule.lr)
     return measures
+
+
+def logits_of(trainer, rows):
+    """Of one process, for one microbatch, as [samples, tokens, vocabulary]."""
+    (stage,), (batch,) = trainer.stages, microbatches(rows, 1, trainer.config, trainer.world.device)
+    logits = stage(batch, lambda head, hidden, weight, batch: hidden @ weight.T).detach()
+    return logits.view(*rows.tokens.shape, -1)[..., : trainer.config.vocab]
 
 
 def pieces_of(trainer, tensors=None):

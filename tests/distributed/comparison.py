@@ -60,7 +60,7 @@ def _measure_into(folder):
     def measured(run):
         trainer, rank = run.trainer, ranks.setdefault(run.world.rank, Rank(run.config, run.world.place.pp))
         if run.progress.iteration == 0:
-            units = [unit for chunk in trainer.chunks for unit in chunk.units()]
+            units = [unit for chunk in trainer.stages for unit in chunk.units()]
             rank.saved_bytes = peak_saved_bytes(lambda: iterate(run), units)
         elif run.progress.iteration == 1:
             with counted_traffic(trainer) as sent:

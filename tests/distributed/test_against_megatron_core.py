@@ -6,7 +6,9 @@ from megatron.core import optimizer, parallel_state, utils
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
+from benchmarks.stock import make_global_groups
 from megatron_ext.mcore import cpu_shim
+from megatron_ext.mcore.layers import provide_gather_buffer
 from tests.harness import GPT, batches, layout, on_ranks
 
 
@@ -14,8 +16,10 @@ from tests.harness import GPT, batches, layout, on_ranks
 @pytest.mark.parametrize("name", ["linear_fc1", "linear_fc2"])
 def test_linear_equals_its_column_and_row_parallel_layers(name, sp, overlap):
     def compare(job, trainer):
-        core, ours = trainer.chunks[0].config, getattr(trainer.chunks[0].decoder.layers[0].mlp, name)
+        core, ours = trainer.stages[0].config, getattr(trainer.stages[0].blocks["0"].mlp, name)
         options = {"config": core, "init_method": core.init_method, "bias": True, "skip_bias_add": False}
+        options["tp_group"] = trainer.world.groups.tp
+        provide_gather_buffer()
         if name == "linear_fc1":
             theirs = ColumnParallelLinear(48, 192, **options)
         else:
@@ -35,8 +39,9 @@ def test_linear_equals_its_column_and_row_parallel_layers(name, sp, overlap):
 
 def test_the_update_equals_its_distributed_optimizers_step():
     def compare(job, trainer):
+        make_global_groups(job.config)
         cpu_shim.redirect(optimizer.clip_grads, utils)
-        (chunk,), settings = trainer.chunks, job.config.optimizer
+        (chunk,), settings = trainer.stages, job.config.optimizer
         weights = torch.nn.ParameterList(weight.detach().clone() for weight in chunk.parameters())
         ddp = DistributedDataParallel(
             chunk.config, DistributedDataParallelConfig(use_distributed_optimizer=True), weights
@@ -59,15 +64,23 @@ def test_the_update_equals_its_distributed_optimizers_step():
     assert all(on_ranks(GPT | layout(dp=2), compare))
 
 
-def test_the_grid_is_megatron_cores():
+@pytest.mark.parametrize("parallel", [layout(tp=2, cp=2, pp=2, ep=2), layout(tp=2, dp=3, ep=3)], ids=["cp-pp", "dp"])
+def test_the_groups_are_megatron_cores(parallel):
     def compare(job, trainer):
-        grid, world = job.config.grid, trainer.world
-        assert (world.place.tp, world.place.dp, world.place.pp) == (
-            world.groups.tp.rank(),
-            world.groups.dp.rank(),
-            world.groups.pp.rank(),
-        )
-        assert list(grid.sharing_weights(world.rank)) == torch.distributed.get_process_group_ranks(world.groups.dp)
-        return parallel_state.get_data_parallel_world_size() == grid.dp
+        make_global_groups(job.config)
+        world, groups, ranks_of = trainer.world, trainer.world.groups, torch.distributed.get_process_group_ranks
+        theirs = {
+            "tp": parallel_state.get_tensor_model_parallel_group(),
+            "cp": parallel_state.get_context_parallel_group(),
+            "tp_cp": parallel_state.get_tensor_and_context_parallel_group(),
+            "ep": parallel_state.get_expert_model_parallel_group(),
+            "pp": parallel_state.get_pipeline_model_parallel_group(),
+            "dp": parallel_state.get_data_parallel_group(with_context_parallel=True),
+            "expert_dp": parallel_state.get_expert_data_parallel_group(),
+        }
+        assert {name: ranks_of(getattr(groups, name)) for name in theirs} == {n: ranks_of(g) for n, g in theirs.items()}
+        assert (world.place.tp, world.place.pp) == (groups.tp.rank(), groups.pp.rank())
+        assert list(world.grid.sharing_weights(world.rank)) == ranks_of(groups.dp)
+        return world.place.dp == parallel_state.get_data_parallel_rank()
 
-    assert all(on_ranks(GPT | layout(tp=2, pp=2, dp=2), compare))
+    assert all(on_ranks(GPT | parallel | {"num_experts": 6, "micro_batch_size": 2}, compare))

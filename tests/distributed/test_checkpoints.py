@@ -17,11 +17,11 @@ from megatron.core import dist_checkpointing
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
+from benchmarks.stock import make_global_groups, stock_config
 from megatron_ext.checkpoint import folder as folders
 from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint.tensors import Reader
 from megatron_ext.job import prepare
-from megatron_ext.mcore.config import core_config
 from megatron_ext.optim.adamw import AdamW
 from megatron_ext.training.persistence import saver
 from tests.harness import (
@@ -300,8 +300,8 @@ def test_a_run_resumes_on_a_python_that_pickles_enums_by_name(kept):
 
 def stock_model(config):
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
-    core = core_config(config, on_gpu=False)
-    core.perform_initialization = True
+    make_global_groups(config)
+    core = stock_config(config)
     core.activation_func = (
         torch.nn.functional.silu if config.model.swiglu else partial(torch.nn.functional.gelu, approximate="tanh")
     )

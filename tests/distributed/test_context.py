@@ -154,7 +154,6 @@ def test_verify_keeps_cp_and_its_form(form):
         (layout(cp=6, tp=2, sp=True, seq_length=18), "as --sequence-parallel needs"),
         (layout(cp=8, cp_comm_type="a2a"), "use --cp-comm-type allgather"),
         (layout(cp=2, nproc=3), "--context-parallel-size 2 × --pipeline-model-parallel-size 1 needs a multiple of 2"),
-        (layout(cp=2, transformer_impl="transformer_engine"), "--context-parallel-size needs --transformer-impl local"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -19,6 +19,7 @@ from tests.harness import (
     EXPERTS,
     FULL,
     LATENT,
+    MEGATRON,
     MUON,
     OVERLAPS,
     ROOT,
@@ -70,6 +71,7 @@ FACTORS = [
     {"": {}, "selective": SELECTIVE, "full": FULL},
     {"": {}, "documents": DOCUMENTS},
     {"": {}, "muon": MUON},
+    {"": {}, "megatron": MEGATRON},
 ]
 
 
@@ -85,6 +87,8 @@ def is_allowed(flags):
     if tp * pp * copies not in (2, 4) or (copies == 1 and (zero or "overlap_grad_reduce" in flags)):
         return False
     if "expert_model_parallel_size" in flags and ("num_experts" not in flags or tp * copies == 1):
+        return False
+    if "transformer_impl" in flags and "tp_comm_overlap" in flags:
         return False
     if "num_experts" in flags and tp > 1 and "sequence_parallel" not in flags:
         return False

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,13 +10,15 @@ from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.spec_utils import build_module
-from megatron_ext.model import router
 
+from benchmarks.stock import make_global_groups
 from megatron_ext.architecture import architecture_of
 from megatron_ext.checkpoint import manifest
 from megatron_ext.config.resolve import resolve
 from megatron_ext.faults.collapse import PATIENCE
 from megatron_ext.mcore import cpu_shim
+from megatron_ext.nn import alone
+from megatron_ext.nn.feed_forward import router
 from megatron_ext.nn.feed_forward.balance import Balance
 from tests.distributed.test_planted_faults import experts_summed_among_all_ranks
 from tests.harness import (
@@ -86,9 +89,10 @@ def test_the_bias_moves_with_an_update_and_with_nothing_else():
         (rows,) = batches(job, trainer, 1)
         trainer.score(rows)
         trainer.compute_gradients(rows, 12, 1)
-        before = trainer.balance.bias.clone()
-        step(trainer, rows)
-        return before, trainer.balance.bias, trainer.balance.load, trainer.balance.reports[:, :12]
+        (balance,) = trainer.model.states
+        before = balance.bias.clone()
+        counts = step(trainer, rows).totals.on_device(router.COUNTS)
+        return before, balance.bias, balance.load, counts
 
     ((before, bias, load, counts),) = on_ranks(MOE | {"bf16": True}, watch)
     assert not before.any()
@@ -138,11 +142,16 @@ def test_the_layer_and_its_losses_equal_megatron_cores(name):
 
     def both(job, trainer):
         torch.manual_seed(0)
-        ours, bias = trainer.chunks[0].decoder.layers[0].mlp, torch.randn(12) * 0.1
+        ours, bias = trainer.stages[0].blocks["0"].mlp, torch.randn(12) * 0.1
+        make_global_groups(job.config)
         theirs, pairs = their_layer(flags, ours, bias)
+        context = alone.context(trainer.stages[0].architecture.blocks[0], trainer.model.backend, np.zeros((1, 12)))
         inputs = [(hidden := torch.randn(12, 1, 48)).requires_grad_(), hidden.detach().requires_grad_()]
-        state, slope = router.RouterState(bias, torch.zeros(12), torch.tensor(1 / 12), None), torch.randn(12, 1, 48)
-        outputs = ours(inputs[0], state)[0], theirs(inputs[1])[0]
+        ours.routing.state, slope = (
+            router.RouterState(bias, torch.zeros(12), torch.tensor(1 / 12), None),
+            torch.randn(12, 1, 48),
+        )
+        outputs = ours(inputs[0], context), theirs(inputs[1])[0]
         for output in outputs:
             output.backward(slope)
         gradients = {n: pairs[n](lambda w: w.main_grad) for n, _ in theirs.named_parameters()}
@@ -155,12 +164,13 @@ def test_the_layer_and_its_losses_equal_megatron_cores(name):
 
 def test_the_global_loss_weighs_the_scores_by_the_last_updates_load():
     def slopes(job, trainer):
-        routing, hidden = trainer.chunks[0].decoder.layers[0].mlp.routing, torch.randn(36, 48)
+        routing, hidden = trainer.stages[0].blocks["0"].mlp.routing, torch.randn(36, 48)
         matrix, load = torch.randn(4, 48, requires_grad=True), torch.tensor([2.5, 1.0, 0.5, 0.0])
-        routes = routing.route(hidden, matrix, router.RouterState(torch.zeros(4), load, torch.tensor(1.0), None), True)
+        routing.state = router.RouterState(torch.zeros(4), load, torch.tensor(1.0), None)
+        routes = routing.route(hidden, matrix, True)
         plain = ((hidden @ matrix.T).softmax(1) @ load).sum()
         ours, expected = torch.autograd.grad(0 * routes.weights.sum(), matrix), torch.autograd.grad(0.1 * plain, matrix)
-        return (routes.report[-1], ours), (plain.detach(), expected)
+        return (routes.sums["global_balance_loss"].detach(), ours), (plain.detach(), expected)
 
     (pair,) = on_ranks(LLAMA | SOFTMAX | {"moe_router_load_balancing_type": "global_aux_loss"}, slopes)
     torch.testing.assert_close(*pair)
@@ -230,7 +240,6 @@ def test_verify_tells_a_near_tie_from_a_fault():
         (layout(dp=3, ep=2, micro_batch_size=2), "does not divide a stage's 3 ranks"),
         (layout(dp=5, ep=5, global_batch_size=30), "--num-experts 12 is not divisible by"),
         (layout(dp=2, ep=2, num_experts=None), "needs --num-experts"),
-        ({"transformer_impl": "transformer_engine"}, "--num-experts needs --transformer-impl local"),
         (LATENT | {"qk_pos_emb_head_dim": 3}, "is odd"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -8,11 +8,11 @@ import pytest
 import sentencepiece
 import torch
 import torch.nn.functional as F
-from megatron_ext.model import context
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from megatron_ext.architecture import Role, activations, architecture_of
+from megatron_ext.backends.local import backend
 from megatron_ext.common.errors import InputError
 from megatron_ext.config.resolve import resolve
 from megatron_ext.hf.config import choose
@@ -100,8 +100,8 @@ def test_it_equals_transformers_in_loss_and_every_gradient_and_goes_out_as_it_ca
 
 def test_a_window_that_is_one_too_wide_would_be_noticed(imported, tmp_path):
     def widen():
-        real = context.causal_mask
-        context.causal_mask = lambda tokens, documents, window, *rest: real(tokens, documents, window + 1, *rest)
+        real = backend.causal_mask
+        backend.causal_mask = lambda tokens, documents, window, *rest: real(tokens, documents, window + 1, *rest)
 
     with pytest.raises(AssertionError, match="the loss differs"):
         compare(imported("mistral"), tmp_path, widen)

@@ -98,7 +98,7 @@ def test_offload_on_a_cpu_is_said_to_save_nothing():
 
 def saved_bytes(job, trainer):
     (rows,) = batches(job, trainer, 1)
-    return peak_saved_bytes(lambda: step(trainer, rows), [unit for chunk in trainer.chunks for unit in chunk.units()])
+    return peak_saved_bytes(lambda: step(trainer, rows), [unit for chunk in trainer.stages for unit in chunk.units()])
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ MEASURED = [
 
 def measure_and_predict(job, trainer):
     (rows,) = batches(job, trainer, 1)
-    units = [unit for chunk in trainer.chunks for unit in chunk.units()]
+    units = [unit for chunk in trainer.stages for unit in chunk.units()]
     activations = peak_saved_bytes(lambda: step(trainer, rows), units)
     estimates = [memory.estimate(job.config, stage, on_gpu=False) for stage in memory.stages(job.config)]
     return trainer.state_bytes, activations, max(e.state for e in estimates), max(e.activations for e in estimates)

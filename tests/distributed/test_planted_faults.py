@@ -1,11 +1,12 @@
 """The comparison with one process must find each of these, and name a tensor that it spoils."""
 
 import pytest
-import torch
-from megatron_ext.model import context, overlap, router
 
+from megatron_ext.backends.local import overlap
+from megatron_ext.mcore import buffers
+from megatron_ext.nn.feed_forward import router
 from megatron_ext.optim import owners
-from megatron_ext.parallel.zero import ddp
+from megatron_ext.parallel import context
 from megatron_ext.parallel.zero.ownership import Ownership
 from tests.distributed.comparison import assert_equals_one_process
 from tests.harness import EXPERTS, GPT, LLAMA, MUON, layout
@@ -20,27 +21,21 @@ def causal_from_the_first_key():
 
 
 def no_exchange_of_heads():
-    context._all_to_all = torch.clone
+    context._all_to_all = lambda parts, group: parts.clone()
 
 
 def pieces_go_round_the_wrong_way():
     swap = overlap._swap
-    overlap._swap = lambda outgoing, incoming, distance: swap(outgoing, incoming, -distance)
+    overlap._swap = lambda outgoing, incoming, distance, group: swap(outgoing, incoming, -distance, group)
 
 
 def experts_summed_among_all_ranks():
-    real = ddp.Buckets
-
-    def wrap(config, settings, chunk):
-        for parameter in chunk.parameters():
-            parameter.allreduce = True
-        return real(config, settings, chunk)
-
-    ddp.Buckets = wrap
+    mark = buffers.mark
+    buffers.mark = lambda parameter, of_experts, shared: mark(parameter, False, shared)
 
 
 def load_counted_on_one_rank():
-    router.sum_over_sample = lambda counts: counts
+    router.sum_for_all = lambda counts, group: counts
 
 
 def slices_joined_in_the_wrong_order():

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatron_ext.architecture import Role
-from megatron_ext.backends.local.attention import rotate
 from megatron_ext.hf.config import choose, to_hugging_face
 from megatron_ext.hf.names import links
+from megatron_ext.nn.rope import rotate
 from megatron_ext.optim.adamw import AdamW
 from tests.harness import GPT, LLAMA, UNTIED, assemble, batches, on_ranks, pieces_of, step
 
@@ -142,7 +142,7 @@ def test_attention_dropout_zeroes_its_share_of_the_weights_and_scales_the_rest()
 
     def weights(job, trainer):
         zeros, values = torch.zeros(200, 12, 12, 12), torch.eye(12)[None, :, None].expand(200, -1, 12, -1)
-        return trainer.chunks[0].decoder.layers[0]._mix(zeros, zeros, values, None)[:, -1]
+        return trainer.stages[0].contexts.attention(zeros, zeros, values, None, None, None, True)[:, -1]
 
     (of_the_last_token,) = on_ranks(GPT | {"attention_dropout": 0.25}, weights)
     assert of_the_last_token.unique().tolist() == pytest.approx([0, 1 / 12 / 0.75])

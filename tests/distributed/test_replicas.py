@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from megatron_ext.backends.local.attention import attend_apart
 from tests.harness import (
     DROPOUT,
     GPT,
@@ -57,10 +56,10 @@ def test_ranks_draw_their_own_dropout_masks(sp):
 
         trainer._seed_dropout(1)
         ones = torch.ones(1, 16, 2, 4)
-        attention = attend_apart(ones, ones, ones, None, 0.5, None, trainer.world.groups.tp.rank())
+        attention = trainer.stages[0].contexts.attention(ones, ones, ones, None, None, None, True)
         return str(attention.tolist()), str(torch.rand(4).tolist())
 
-    attention, hidden = zip(*on_ranks(GPT | layout(tp=2, dp=2, sp=sp), masks), strict=True)
+    attention, hidden = zip(*on_ranks(GPT | layout(tp=2, dp=2, sp=sp, attention_dropout=0.5), masks), strict=True)
     assert len(set(attention)) == 4
     assert len(set(hidden)) == (4 if sp else 2)
     assert (hidden[0] == hidden[1]) != sp

@@ -18,8 +18,7 @@ from megatron_ext.config import schema
 from megatron_ext.tasks.requests import Packing, Request
 from megatron_ext.training.evaluation import Tasks
 from tests import task_files, wandb_files
-from tests.distributed.test_transformer_engine import TE, local_layers_for_te
-from tests.harness import DROPOUT, EXPERTS, GPT, LLAMA, argv_of, command, layout, refusal, train
+from tests.harness import DROPOUT, EXPERTS, GPT, LLAMA, ROOT, argv_of, command, layout, refusal, train
 from tests.processes import Process
 
 LENGTH = 48
@@ -205,11 +204,13 @@ def test_requests_that_saw_each_other_would_be_noticed(expert_model, tasks, tmp_
         assert_alike(found, expected)
 
 
-def test_under_transformer_engine_each_request_has_a_row(corpus, tasks, tmp_path):
-    train(GPT | corpus.flags | {"save": tmp_path / "c", "seq_length": LENGTH, "train_iters": 3})
-    flags = {"load": tmp_path / "c"}
-    expected = ours(flags, tasks, tmp_path)
-    assert_alike(ours(flags | TE, tasks, tmp_path, local_layers_for_te), expected)
+def test_with_a_plugins_parts_each_request_has_a_row(corpus, tasks, tmp_path):
+    """Its wrappers change no value."""
+    flags, found = GPT | corpus.flags | {"seq_length": LENGTH, "train_iters": 3}, []
+    for name, plugin in (("plain", {}), ("wrapped", {"plugin": ROOT / "tests/plugins/scan.py", "scan_heads": 0})):
+        train(flags | plugin | {"save": tmp_path / name})
+        found.append(ours(plugin | {"load": tmp_path / name}, tasks, tmp_path))
+    assert_alike(*found)
 
 
 @pytest.mark.slow

@@ -45,7 +45,7 @@ def counted_traffic(trainer):
         return call
 
     with ExitStack() as patches:
-        for owner, name in ((trainer, "compute_gradients"), (trainer.weights, "publish")):
+        for owner, name in ((trainer, "compute_gradients"), (trainer.weights, "sync_parameters")):
             patches.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name))))
         yield sent
 
@@ -81,7 +81,7 @@ def _in_a_layer(config, block):
 def _under_tp(config, block):
     """The values that are gathered or scattered for one token, forward and backward. An all-reduce counts as both."""
     sp, attention, forward, backward = config.parallel.sequence_parallel, block.attention, 0, 0
-    for weight in (weight for weight in block.weights if weight.role is Role.MATRIX):
+    for weight in (weight for weight in block.weights if weight.is_plain_matrix):
         outputs, inputs = weight.shape[-2:]
         if weight.split is Split.OUTPUTS:
             # Sequence parallelism keeps only a shard of the input, and gathers it again for the weight's gradient.

@@ -10,17 +10,18 @@ from tests.dry_run.replay import replay
 FUSED_ATTENTION = re.compile(r"cudnn|flash_|fmha_cutlass|triton_tem_")
 
 
-def _exchanges(rank):
-    """Forward passes of layers with experts, in a step."""
+def _reads_of_counts(rank):
+    """In a step: one for each exchange under EP, and one for each layer whose backend reads its experts' counts."""
     config = rank.config
     passes = 2 if config.memory.recompute_granularity == "full" else 1
-    return rank.expert_layers * passes * config.microbatches if config.parallel.ep > 1 else 0
+    reads = (config.parallel.ep > 1) + config.kernels.backend.reads_expert_counts
+    return rank.expert_layers * passes * config.microbatches * reads
 
 
 def assert_one_host_wait(rank):
-    """From the second step on: the first also loads kernels and tunes them. Each exchange under EP adds one."""
+    """From the second step on: the first also loads kernels and tunes them. Experts may add some."""
     waits = [step.host_waits for step in rank.steps[1:]]
-    assert set(waits) == {1 + _exchanges(rank)}, f"the host waited for the GPU {waits} times in its steps"
+    assert set(waits) == {1 + _reads_of_counts(rank)}, f"the host waited for the GPU {waits} times in its steps"
 
 
 def assert_fused_attention(rank):
@@ -39,7 +40,9 @@ def assert_compiled_once(rank, graphs):
 
 def _waits_by_design(config):
     """Outside bf16, PyTorch's grouped matmul reads the groups' sizes and loops over them."""
-    loops_over_experts = config.model.num_experts and not config.precision.bf16
+    loops_over_experts = config.model.num_experts and not (
+        config.precision.bf16 or config.kernels.backend.reads_expert_counts
+    )
     return config.memory.cpu_offload or config.parallel.no_overlap_p2p_communication or loops_over_experts
 
 

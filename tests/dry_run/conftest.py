@@ -15,9 +15,9 @@ allow_forks()
 os.environ["DISABLE_PTXAS_OPT"] = "1"
 pytest.register_assert_rewrite("tests.dry_run.checks", "tests.harness")
 
-from megatron_ext.mcore.loading import import_megatron
+from tests.dry_run.null_device.imports import import_megatron_for_forks
 
-import_megatron(on_gpu=True)
+import_megatron_for_forks()
 
 import torch._inductor.compile_fx
 

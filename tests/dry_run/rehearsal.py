@@ -12,14 +12,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers the backend "fake"
-from megatron_ext.model import dispatch
 from torch._inductor import compile_fx
 
 import megatron_ext.__main__
+from megatron_ext.backends.transformer_engine import experts as te_experts
 from megatron_ext.commands import train
 from megatron_ext.config.schema import Config
 from megatron_ext.job import prepare
+from megatron_ext.mcore.schedules import Pipeline
 from megatron_ext.metrics.reporter import Reporter
+from megatron_ext.nn.feed_forward import dispatch
 from megatron_ext.nn.feed_forward.experts import ExpertsModule
 from megatron_ext.parallel.world import World, join
 from megatron_ext.runtime import device as devices
@@ -78,6 +80,12 @@ def _route_evenly(config):
     rows, read = config.microbatch_tokens // config.parallel.tp * config.model.moe_router_topk, dispatch.read_sizes
     dispatch.read_sizes = lambda sizes: read(sizes).fill_(rows // config.parallel.ep)
 
+    def even_counts(counts):
+        each, more = divmod(rows // config.parallel.ep * config.parallel.ep, len(counts.tolist()))
+        return [each + (expert < more) for expert in range(len(counts))]
+
+    te_experts.read_counts = even_counts
+
 
 def _compile_in_turn(lock):
     """Ranks with the same graph then find it in Inductor's cache, and do not each compile it."""
@@ -94,7 +102,7 @@ def _compile_in_turn(lock):
 def _observe(stem, look, has_values=False):
     """From here on, this process keeps its trace and its counts in files. The product's behaviour is unchanged."""
     os.environ["NULL_DEVICE_TRACE"] = f"{stem}.trace"
-    rank, step, choose_schedule = Rank(), _as_section("step", Run.iterate), trainer.get_forward_backward_func
+    rank, step = Rank(), _as_section("step", Run.iterate)
 
     def iterate(run):
         if not rank.config and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
@@ -104,7 +112,7 @@ def _observe(stem, look, has_values=False):
         step(run)
         counters = torch._dynamo.utils.counters
         rank.config = run.config
-        rank.expert_layers = sum(isinstance(m, ExpertsModule) for c in run.trainer.chunks for m in c.modules())
+        rank.expert_layers = sum(isinstance(m, ExpertsModule) for c in run.trainer.stages for m in c.modules())
         rank.peak_bytes.append(torch.cuda.max_memory_allocated())
         torch.cuda.reset_peak_memory_stats()
         rank.graphs.append(counters["stats"]["unique_graphs"])
@@ -114,7 +122,7 @@ def _observe(stem, look, has_values=False):
 
     Run.iterate = iterate
     trainer.Trainer.score = _as_section("evaluation", trainer.Trainer.score)
-    trainer.get_forward_backward_func = lambda: _as_section("schedule", choose_schedule())
+    Pipeline.run = _as_section("schedule", Pipeline.run)
     for name in ("gather", "gather_numbers", "sum_numbers"):
         setattr(World, name, _as_barrier(getattr(World, name)))
 

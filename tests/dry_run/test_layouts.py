@@ -9,7 +9,7 @@ from tests.covers import pairwise
 from tests.dry_run.checks import assert_sound
 from tests.dry_run.models import BF16, COMPILED, EXPERTS, FP8, GPT, LATENT, LLAMA, MUON, OLMO, TE
 from tests.dry_run.rehearsal import rehearse
-from tests.harness import DOCUMENTS, DROPOUT, OVERLAPS, layout
+from tests.harness import DOCUMENTS, DROPOUT, MEGATRON, OVERLAPS, layout
 
 # tests/emulated has those with fewer ranks, and checks their values too.
 LAYOUTS = {
@@ -21,14 +21,14 @@ FACTORS = [
     LAYOUTS,
     {f"zero{stage}": {"zero_stage": stage} for stage in range(4)},
     {"fp32": {}, "bf16": BF16, "fp16": {"fp16": True}},
-    {"ours": {}, "te": TE},
+    {"ours": {}, "megatron": MEGATRON, "te": TE},
     {"gpt": GPT | DROPOUT, "llama": LLAMA},
     {"": {}, "overlaps": OVERLAPS},
     {"": {}, "selective": {"recompute_granularity": "selective"}, "full": {"recompute_granularity": "full"}},
 ]
 
 
-@pytest.mark.parametrize("flags", pairwise(FACTORS, lambda f: "transformer_impl" not in f or f["zero_stage"] < 2))
+@pytest.mark.parametrize("flags", pairwise(FACTORS))
 def test_each_pair_of_choices(flags):
     assert_sound(rehearse(flags))
 
@@ -43,9 +43,11 @@ OTHERS = {
     "deterministic": LLAMA | DROPOUT | layout(tp=2, deterministic_mode=True),
     "olmo": OLMO | layout(tp=2, sp=True, pp=2, dp=2, zero=3),
     "parallel-residual": GPT | layout(tp=2, parallel_residual=True, activation="squared-relu"),
-    "te-with-later-parts": LLAMA
+    "te-blockwise-experts": EXPERTS
     | TE
-    | {"swiglu": None, "activation": "geglu", "no_rope_freq": 2, "softmax_scale": 0.1},
+    | FP8
+    | {"fp8_recipe": "blockwise", "seq_length": 128, "moe_ffn_hidden_size": 128}
+    | {"moe_shared_expert_intermediate_size": 128},
     "documents": LLAMA | DOCUMENTS | layout(pp=2),
     "layout-of-the-128k-example": LLAMA
     | {"num_attention_heads": 32, "num_query_groups": 8, "kv_channels": 16, "num_layers": 2}
@@ -91,7 +93,7 @@ def test_no_stage_compiles_or_connects_once_the_schedule_has_begun(kind):
 @pytest.mark.parametrize("parallel", [layout(dp=4), layout(pp=2, vpp=2, dp=4)], ids=["dp4", "pp2-vpp2-dp4"])
 def test_hybrid_zero_all_reduces_once_in_a_step_and_its_groups_have_our_timeout(parallel):
     def timeouts(run):
-        groups = next(run.trainer.chunks[0].decoder.parameters()).device_mesh.get_all_groups()
+        groups = next(run.trainer.stages[0].blocks.parameters()).device_mesh.get_all_groups()
         return {group._get_backend(torch.device("cuda")).options._timeout for group in groups}
 
     flags = LLAMA | BF16 | parallel | {"zero_stage": 3, "zero_shard_size": 2, "distributed_timeout_minutes": 44}

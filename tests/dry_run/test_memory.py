@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from megatron_ext.architecture.usage import loss_chunk_tokens
+from megatron_ext.config.backends import BACKENDS
 from megatron_ext.planner import memory
 from tests.dry_run.checks import assert_fused_attention, assert_one_host_wait
 from tests.dry_run.models import BF16, FP8, GPT, MUON, TE, example
@@ -43,7 +44,7 @@ def assert_as_planned(flags, size, number=0):
     assert_fused_attention(rank)
     assert rank.graph_breaks == []
     assert rank.graphs[0] == rank.graphs[1]
-    if config.kernels.compiles(on_gpu=True) and not config.kernels.te:
+    if config.kernels.compiles_blocks(on_gpu=True):
         # One for each kind of block, one that builds the documents' mask, and two for each size of the loss's chunks.
         tokens, columns = config.microbatch_tokens, config.padded_vocab // config.parallel.tp
         sizes = 1 + bool(tokens % loss_chunk_tokens(tokens, columns, on_gpu=True))
@@ -56,9 +57,10 @@ def test_every_example_is_listed():
     assert {path.stem for path in ROOT.glob("examples/*.yaml")} == set(EXAMPLES)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_example_on_its_first_and_last_stage(tmp_path, name):
-    flags, size = EXAMPLES[name]
+def test_example_on_its_first_and_last_stage(tmp_path, name, backend):
+    flags, size = EXAMPLES[name][0] | {"transformer_impl": backend}, EXAMPLES[name][1]
     if name == "demo":  # it names files of its own
         data = write_tokens(tmp_path / "p", np.arange(100_000).reshape(100, -1) % 1000)
         flags = flags | {"data_path": data, "save": tmp_path / "c", "load": tmp_path / "c"}
@@ -79,8 +81,8 @@ VARIANTS = {
     "fp8-zero-3": FP8 | {"zero_stage": 3},
     "muon": MUON | {"seq_length": 512},
     "tp-overlap": {"tensor_model_parallel_size": 8, "tp_comm_overlap": True},
-    "te": TE,
     "te-fp8": TE | FP8,
+    "te-fp8-zero-3": TE | FP8 | {"zero_stage": 3},
     "te-eager": TE | {"compile": False},
     "te-selective": TE | {"recompute_granularity": "selective"},
     "te-full": TE | {"recompute_granularity": "full"},
@@ -95,7 +97,7 @@ def test_llama3_8b_with_other_flags(name):
 
 def test_offload_pins_what_the_planner_counts_and_updates_the_pinned_weights():
     def masters_are_the_weights(run):
-        weights = {weight.to_local().data_ptr() for weight in run.trainer.chunks[0].parameters()}
+        weights = {weight.to_local().data_ptr() for weight in run.trainer.stages[0].parameters()}
         return all(s.master.is_pinned() and s.master.data_ptr() in weights for s in run.trainer.weights.shards)
 
     flags = example("gpt2-124m", 50_257, cpu_offload=True, compile=False, global_batch_size=64)

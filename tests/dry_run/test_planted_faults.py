@@ -5,9 +5,10 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from megatron_ext.model import inputs, layer
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from megatron_ext.backends.local import backend
+from megatron_ext.nn import inputs
 from megatron_ext.optim.adamw import AdamW
 from tests.dry_run.checks import assert_sound
 from tests.dry_run.models import BF16, LLAMA
@@ -45,7 +46,7 @@ def read_a_gradient():
 
 
 def attend_by_the_math_kernel():
-    layer.attend = sdpa_kernel(SDPBackend.MATH)(layer.attend)
+    backend.attend = sdpa_kernel(SDPBackend.MATH)(backend.attend)
 
 
 def test_without_a_fault():

@@ -8,10 +8,10 @@ import time
 import numpy as np
 import pytest
 import torch
-from megatron_ext.model.gpt import GPT as Chunk
 
 from megatron_ext.data.sampler import Position, Sampler
 from megatron_ext.job import prepare
+from megatron_ext.nn.stage import Stage
 from megatron_ext.training.persistence import saver
 from megatron_ext.training.trainer import Trainer
 from tests.harness import (
@@ -112,8 +112,8 @@ def test_a_hung_rank_is_told_from_those_that_wait_for_it():
 @pytest.mark.slow
 def test_a_rank_that_is_always_slow_is_named():
     def slow_down():
-        real = Chunk._body
-        Chunk._body = lambda self, batch: (time.sleep(0.08 * torch.distributed.get_rank()), real(self, batch))[1]
+        real = Stage._run_blocks
+        Stage._run_blocks = lambda *inputs: (time.sleep(0.08 * torch.distributed.get_rank()), real(*inputs))[1]
 
     run = train(GPT | layout(dp=2, micro_batch_size=6, train_iters=45), before=slow_down)
     assert [event["ranks"] for event in run.events("slow_rank") if "layers" in event["cause"]] == [[1]]
@@ -129,7 +129,7 @@ def spoil(iterations, factor, rank=0):
         def compute(self, rows, samples, iteration, *args):
             hooks = []
             if iterations(iteration, rows) and self.world.rank == rank:
-                layer = self.chunks[0].decoder.layers[0]
+                layer = self.stages[0].blocks["0"]
                 hooks = [
                     layer.register_forward_pre_hook(
                         lambda m, _: hooks.append(m.input_layernorm.weight.register_hook(lambda g: g * factor))

@@ -10,12 +10,22 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from megatron_ext.architecture import EMBEDDING, OUTPUT
 from megatron_ext.hf import exporting
 from megatron_ext.job import prepare
-from megatron_ext.nn.inputs import microbatches
 from megatron_ext.training.persistence.restore import restore
-from tests.harness import GPT, LLAMA, UNTIED, argv_of, batches, command, data_command, layout, on_ranks, train
+from tests.harness import (
+    GPT,
+    LLAMA,
+    UNTIED,
+    argv_of,
+    batches,
+    command,
+    data_command,
+    layout,
+    logits_of,
+    on_ranks,
+    train,
+)
 
 
 def their_loss(model, flags):
@@ -29,9 +39,8 @@ def their_loss(model, flags):
 
 def our_logits(job, trainer):
     restore(trainer, job.start, print)
-    (chunk,), (batch,) = trainer.chunks, microbatches(batches(job, trainer, 1)[0], 1, trainer.world.device)
-    logits = chunk._body(batch)[0].detach() @ chunk.state_dict()[EMBEDDING if job.config.model.tied else OUTPUT].T
-    return batch.tokens, logits.view(*batch.tokens.shape, -1)[..., : job.config.vocab]
+    (rows,) = batches(job, trainer, 1)
+    return torch.from_numpy(rows.tokens), logits_of(trainer, rows)
 
 
 def tensors(folder):

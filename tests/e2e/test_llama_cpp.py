@@ -9,15 +9,13 @@ import pytest
 import sentencepiece
 import torch
 
-from megatron_ext.architecture import EMBEDDING, OUTPUT
 from megatron_ext.data.loader import make_rows
 from megatron_ext.hf.families import FAMILIES
-from megatron_ext.nn.inputs import microbatches
 from megatron_ext.tokenizer import conversion
 from megatron_ext.training.persistence.restore import restore
 from tests import families as f
 from tests import llama_cpp
-from tests.harness import UNTIED, command, on_ranks, train
+from tests.harness import UNTIED, command, logits_of, on_ranks, train
 from tests.once import once
 from tests.processes import Process
 
@@ -66,10 +64,7 @@ def trained(flags, tokenizer, folder):
         (tokens,) = job.tokenizer.encode([PROMPT])
         sample = np.zeros((1, job.config.model.seq_length + 1), np.int64)
         sample[0, : len(tokens)] = tokens
-        (batch,) = microbatches(make_rows(sample, job.tokenizer.eod, job.config.data), 1, trainer.world.device)
-        (chunk,) = trainer.chunks
-        head = chunk.state_dict()[EMBEDDING if job.config.model.tied else OUTPUT][: job.config.vocab]
-        logits = chunk._body(batch)[0].detach().flatten(0, 1)[: len(tokens)] @ head.T
+        logits = logits_of(trainer, make_rows(sample, job.tokenizer.eod, job.config.data))[0, : len(tokens)]
         return tokens, logits.log_softmax(-1).numpy()
 
     flags = flags | SHORT_RUN | {"tokenizer_model": tokenizer, "save": folder / "c"}

@@ -13,11 +13,11 @@ if os.environ.get("LD_PRELOAD") != str(build.LIBRARY):
 allow_forks()
 pytest.register_assert_rewrite("tests.dry_run.checks", "tests.harness", "tests.emulated.runs")
 
-from megatron_ext.mcore.loading import import_megatron
+from tests.dry_run.null_device.imports import import_megatron_for_forks
 from tests.emulated import cpu
 
 cpu.start()
-import_megatron(on_gpu=True)
+import_megatron_for_forks()
 
 import torch._inductor.compile_fx  # noqa: F401
 

@@ -9,14 +9,15 @@ from tests.covers import pairwise
 from tests.dry_run.models import BF16, COMPILED, FP8, LATENT, MUON, PLUGIN, TE
 from tests.emulated.models import EXPERTS, FP16, GEMMA, GPT, LLAMA, MASKED, ODD, OLMO
 from tests.emulated.runs import assert_equals_cpu
-from tests.harness import DOCUMENTS, OVERLAPS, layout
+from tests.harness import DOCUMENTS, MEGATRON, OVERLAPS, ROOT, layout
 
 MODELS = {
     "gpt": GPT,
     "llama": LLAMA | {"qk_layernorm": True},
     "olmo": OLMO | ODD,
     "experts": EXPERTS | LATENT,
-    "plugin": LLAMA | PLUGIN | {"swiglu": None, "activation": "mish-glu"},
+    "plugin": LLAMA
+    | {"plugin": (PLUGIN["plugin"], ROOT / "examples/convolution.py"), "swiglu": None, "activation": "mish-glu"},
 }
 LAYOUTS = {
     "alone": layout(),
@@ -32,15 +33,14 @@ FACTORS = [
     {f"zero{stage}": {"zero_stage": stage} for stage in range(4)},
     {"": {}, "offload": {"cpu_offload": True}, "overlaps": OVERLAPS},
     {"fp32": {}, "bf16": BF16, "fp16": FP16},
-    {"eager": {}, "te": TE, "compiled": COMPILED | {"eval_iters": 0}},
+    {"eager": {}, "megatron": MEGATRON, "te": TE, "compiled": COMPILED | {"eval_iters": 0}},
     {"": {}, "selective": {"recompute_granularity": "selective"}, "full": {"recompute_granularity": "full"}},
     {"": {}, "muon": MUON},
 ]
 
 
 def is_allowed(flags):
-    only_ours = ("num_experts", "plugin", "norm_placement", "tp_comm_overlap", "context_parallel_size", "cpu_offload")
-    if "transformer_impl" in flags and (flags["zero_stage"] > 1 or flags.keys() & only_ours):
+    if "transformer_impl" in flags and "tp_comm_overlap" in flags:
         return False
     return flags["zero_stage"] > 1 or "cpu_offload" not in flags
 
@@ -57,6 +57,9 @@ def test_each_pair_of_choices(flags):
     assert_equals_cpu(with_experts_spread(flags) if "num_experts" in flags else flags)
 
 
+# With so few tokens, many of the random ones end a document.
+SHORT_DOCUMENTS = DOCUMENTS | {"vocab_size": 12}
+FP8_EXPERTS = EXPERTS | FIXED_ROUTES | FP8 | {"moe_shared_expert_intermediate_size": 32}
 # What is too slow to meet every other choice, and what needs particular ones.
 OTHERS = {
     "hybrid-zero-3": LLAMA | layout(dp=4, zero=3, zero_shard_size=2, global_batch_size=16),
@@ -67,6 +70,21 @@ OTHERS = {
     "experts-with-biases": EXPERTS | FIXED_ROUTES | BF16 | {"disable_bias_linear": None},
     "fp8-overlap-zero-3": LLAMA | FP8 | layout(tp=2, sp=True, zero=3, tp_comm_overlap=True),
     "te-fp8": GPT | FP8 | TE | layout(tp=2, sp=True),
+    "te-documents-and-windows": GEMMA | TE | BF16 | SHORT_DOCUMENTS | layout(dp=2, zero=3, global_batch_size=8),
+    "te-documents-cp2-latent": EXPERTS
+    | LATENT
+    | FIXED_ROUTES
+    | TE
+    | BF16
+    | SHORT_DOCUMENTS
+    | layout(cp=2, ep=2, zero=3),
+    "te-windows-gathered-keys": GEMMA | TE | BF16 | layout(cp=2, cp_comm_type="allgather"),
+    "te-documents-gathered-keys": LLAMA | TE | BF16 | SHORT_DOCUMENTS | MASKED | layout(cp=2, cp_comm_type="allgather"),
+    "te-idle-experts": EXPERTS | FIXED_ROUTES | TE | COMPILED | {"num_experts": 48, "seq_length": 8, "eval_iters": 0},
+    "te-fp8-experts": FP8_EXPERTS | TE | layout(dp=2, ep=2, zero=3, global_batch_size=8),
+    "te-fp8-experts-kept-weights": FP8_EXPERTS
+    | TE
+    | {"disable_bias_linear": None, "recompute_granularity": "selective"},
     "documents-and-windows": GEMMA | DOCUMENTS | MASKED | COMPILED | {"seq_length": 160},
     "gathered-keys": LLAMA | MASKED | layout(cp=2, cp_comm_type="allgather"),
 }

@@ -2,14 +2,17 @@
 
 import pytest
 import torch
-from megatron.core import parallel_state
 
 from benchmarks import commands, fp8_matmuls
 from benchmarks.fp8_matmuls import Products
+from megatron_ext.backends.interface import ExpertRows
 from megatron_ext.backends.local.linear import Form, linear
 from megatron_ext.checkpoint import gradients
+from megatron_ext.config.resolve import resolve
+from megatron_ext.nn import alone
 from megatron_ext.nn.feed_forward.experts import GroupedLinear
 from megatron_ext.nn.feed_forward.router import Routing
+from megatron_ext.parallel.groups import name_of
 from megatron_ext.runtime.launcher import launch
 from tests.dry_run.models import BF16, COMPILED, TE
 from tests.emulated.models import EXPERTS, GPT
@@ -24,7 +27,7 @@ def test_under_tp_each_fp8_matmul_is_held_to_its_own_rounding(tmp_path, splits_i
     def work(ranks):
         torch.cuda.set_device(ranks.rank)
         torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=ranks.rank, world_size=2)
-        parallel_state.initialize_model_parallel(2)
+        group = name_of(torch.distributed.group.WORLD, "tp")
         # The axis along which a rank has its half of the input, of the weight, and of the output.
         of_x, of_weight, of_output = (1, 1, 0) if splits_inputs else (0, 0, 1)
 
@@ -32,7 +35,7 @@ def test_under_tp_each_fp8_matmul_is_held_to_its_own_rounding(tmp_path, splits_i
             return [x.chunk(2, axis)[ranks.rank].contiguous() for x, axis in zip(tensors, axes, strict=True)]
 
         x, weight, grad = own(fp8_matmuls.operands("cuda"), (of_x, of_weight, of_output))
-        form = Form(2, splits_inputs, sequence_parallel=True, overlaps=overlaps, fp8="hybrid")
+        form = Form(2, splits_inputs, sequence_parallel=True, group=group, overlaps=overlaps, fp8="hybrid")
         output = linear(x.requires_grad_(), weight.requires_grad_(), None, form)
         products = Products(output, *torch.autograd.grad(output, (x, weight), grad))
         errors = fp8_matmuls.errors(products, own(fp8_matmuls.expected(), (of_output, of_x, of_weight)))
@@ -46,8 +49,9 @@ def test_an_experts_bias_gets_its_gradient_summed_in_fp32():
     """Summed in bf16, it would stop growing at 256 rows."""
 
     def sum_rows():
-        layer, rows = GroupedLinear(2, 8, 8, bias=True).cuda().bfloat16(), torch.zeros(4096, 8).cuda().bfloat16()
-        layer(rows, torch.tensor([1024, 4096]).int().cuda()).sum().backward()
+        backend = alone.backend(resolve(GPT, vocab=251), 1, torch.device("cuda"))
+        layer, rows = GroupedLinear(2, 8, 8, True, backend).cuda().bfloat16(), torch.zeros(4096, 8).cuda().bfloat16()
+        layer(rows, ExpertRows(torch.tensor([1024, 3072]).cuda())).sum().backward()
         assert layer.bias.grad.tolist() == [1024] * 8 + [3072] * 8
 
     Process(sum_rows).wait()

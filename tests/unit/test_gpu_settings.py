@@ -5,10 +5,10 @@ import sysconfig
 
 import pytest
 import torch
-from megatron_ext.model import attention
 
 from megatron_ext import validation
 from megatron_ext.architecture import architecture_of
+from megatron_ext.backends.local import attention
 from megatron_ext.commands.verify import tolerances_of
 from megatron_ext.config.notes import notes
 from megatron_ext.config.parse import parse

@@ -1,24 +1,47 @@
-"""What `runtime/patches.py` and `runtime/cpu_shim.py` do. A test named "still" fails once its patch can go."""
+"""What the patches in `mcore/` do. A test named "still" fails once its patch can go."""
 
 import re
-from contextlib import nullcontext
+import runpy
 
+import pytest
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import schedules
 
-from megatron_ext.mcore import patches
-from tests.harness import GPT, layout, on_ranks, train
+from megatron_ext.backends import megatron
+from megatron_ext.common.errors import RunError
+from megatron_ext.mcore import buffers, cpu_shim, patches
+from tests.harness import GPT, MEGATRON, ROOT, layout, on_ranks, train
 
 
-def test_megatron_core_still_makes_many_more_groups_than_it_needs():
-    def count(job, trainer):
-        return len(dist.distributed_c10d._world.pg_map)
+def test_a_patch_whose_target_has_moved_fails_by_its_name(monkeypatch):
+    monkeypatch.delattr(DistributedDataParallel, "_make_backward_post_hook")
+    with pytest.raises(RunError, match=r"has no DistributedDataParallel._make_backward_post_hook.*pip install"):
+        runpy.run_path(buffers.__file__)
+    monkeypatch.delattr(schedules, "torch")
+    with pytest.raises(RunError, match=r"schedules\.torch"):
+        cpu_shim.redirect(schedules)
 
-    patched = on_ranks(GPT | layout(dp=2), count)
-    unpatched = on_ranks(GPT | layout(dp=2), count, lambda: setattr(patches, "only_needed_groups", nullcontext))
-    assert max(patched) <= 4 < 15 < min(unpatched)
+
+def test_the_advice_names_the_releases_that_installing_takes():
+    assert f'"megatron-core{patches.SUPPORTED}"' in (ROOT / "pyproject.toml").read_text()
+
+
+def test_kinds_of_group_with_the_same_members_share_one():
+    """Each costs every rank some time at the start. These are all ranks twice, this rank alone, and DP."""
+    assert on_ranks(GPT | layout(dp=2), lambda job, trainer: len(dist.distributed_c10d._world.pg_map)) == [4, 4]
+
+
+def test_no_global_groups_are_made():
+    assert not any(on_ranks(GPT | layout(tp=2), lambda job, trainer: parallel_state.is_initialized()))
+
+
+def test_column_parallel_layers_still_need_the_global_buffer():
+    flags, without = GPT | MEGATRON | layout(tp=2, sp=True), lambda: setattr(megatron, "provide_gather_buffer", bool)
+    assert "global memory buffer is not initialized" in train(flags, status=1, before=without).output
 
 
 def test_the_distributed_optimizer_still_hides_its_ranges():

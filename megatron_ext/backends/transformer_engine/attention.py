@@ -72,7 +72,8 @@ class FusedAttention:
             self._layers[kind] = self._build(kind)
         if (layer := self._layers[kind]) is None:
             return None
-        inputs, texts = [query, key, value], None
+        # It guesses their layout in memory, and takes some strided ones for dense.
+        inputs, texts = [x.contiguous() for x in (query, key, value)], None
         if packed:
             inputs, edges, longest = [x.flatten(0, 1) for x in inputs], boundaries.cu_seqlens, boundaries.length
             texts = PackedSeqParams("thd", edges, edges, max_seqlen_q=longest, max_seqlen_kv=longest)

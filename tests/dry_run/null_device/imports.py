@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 
-from megatron_ext.runtime import device
+from megatron_ext.mcore.loading import import_megatron
 
 # These kernels ask for the card's properties as they are imported. The trainer runs none of them.
 _ASKS_EARLY = "megatron/core/ssm/ops/gdp/"
@@ -20,5 +20,5 @@ def import_megatron_for_forks():
         return _NO_CARD if any(_ASKS_EARLY in frame.filename for frame in traceback.extract_stack()) else real(*card)
 
     with patch("torch.cuda.get_device_properties", properties):
-        device.import_megatron(on_gpu=True)
+        import_megatron(on_gpu=True)
     assert not torch.cuda.is_initialized(), "an import has started CUDA, so no rank can be forked"
