@@ -3,13 +3,18 @@
 import functools
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from typing import Any
+from unittest.mock import MagicMock, patch
 
 import torch
 
 # These look at torch as they load, and must see it unpatched.
 import torch._dynamo
 import torch.distributed.fsdp
+from torch.utils._triton import has_triton_package
 
 from megatron_ext.mcore import patches
 
@@ -62,6 +67,22 @@ def _one_worker_for_each_group() -> None:
     gloo.__init__ = init
 
 
+@contextmanager
+def _without_compilers() -> Iterator[None]:
+    """As it loads, megatron-core hands small fusions to torch.compile, which takes a second and later needs g++.
+
+    Some releases also define Triton kernels, which nothing here runs. PyTorch's builds for CPUs come without Triton.
+    """
+    absent = [] if has_triton_package() else ["triton", "triton.language"]
+    sys.modules.update({name: MagicMock(__version__="0", __spec__=ModuleSpec(name, None)) for name in absent})
+    try:
+        with patch("torch.compile", lambda function=None, **_: function or (lambda later: later)):
+            yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
+
+
 @functools.cache
 def install() -> None:
     # Where it is installed, megatron-core takes it up for any model, and some of its releases then need a GPU.
@@ -72,6 +93,7 @@ def install() -> None:
     # Each name gets a function of its own: torch.compile refuses one that stands under two names.
     cuda.current_device = lambda: _CPU
     cuda.synchronize = lambda device=None: None
+    cuda.current_stream = lambda device=None: None
     cuda.is_current_stream_capturing = lambda: False
 
     # The CPU's generator stands in for the GPU's, in megatron-core's tracker of dropout streams.
@@ -87,15 +109,10 @@ def install() -> None:
 
     torch.Tensor.type = cuda_type  # type: ignore[method-assign,assignment]
 
-    # megatron-core hands its small fusions to torch.compile as it loads, which takes a second and later needs g++.
-    real_compile = torch.compile
-    torch.compile = lambda function: function  # type: ignore[assignment,misc]
-    try:
+    with _without_compilers():
         from megatron.core.optimizer import optimizer
         from megatron.core.pipeline_parallel import schedules
         from megatron.core.tensor_parallel import random
-    finally:
-        torch.compile = real_compile
 
     redirect(optimizer, schedules)
     patches.replace(random, "_get_cuda_rng_state", lambda *args, **kwargs: torch.get_rng_state())

@@ -30,9 +30,9 @@ def cut(rows: Rows, runs: list[range]) -> Rows:
 
 
 def microbatches(rows: Rows | None, count: int, config: Config, device: torch.device) -> list[Microbatch]:
-    samples = Boundaries(config.batch.micro_batch_size, config.model.seq_length, device)
     if rows is None:
-        return [Microbatch(samples)] * count
+        return [Microbatch(Boundaries(config.batch.micro_batch_size, config.model.seq_length, device))] * count
+    samples = Boundaries(len(rows.tokens) // count, config.model.seq_length, device)
     fields = {k: upload(torch.from_numpy(v), device).chunk(count) for k, v in vars(rows).items() if v is not None}
     boundaries = [samples] * count
     if rows.documents is not None:

@@ -83,4 +83,4 @@ def test_the_groups_are_megatron_cores(parallel):
         assert list(world.grid.sharing_weights(world.rank)) == ranks_of(groups.dp)
         return world.place.dp == parallel_state.get_data_parallel_rank()
 
-    assert all(on_ranks(GPT | parallel | {"num_experts": 6, "micro_batch_size": 2}, compare))
+    assert all(on_ranks(GPT | parallel | {"num_experts": 6, "micro_batch_size": 2, "sequence_parallel": True}, compare))

@@ -129,7 +129,7 @@ def spoil(iterations, factor, rank=0):
         def compute(self, rows, samples, iteration, *args):
             hooks = []
             if iterations(iteration, rows) and self.world.rank == rank:
-                layer = self.stages[0].blocks["0"]
+                layer = next(iter(self.stages[0].blocks.values()))
                 hooks = [
                     layer.register_forward_pre_hook(
                         lambda m, _: hooks.append(m.input_layernorm.weight.register_hook(lambda g: g * factor))

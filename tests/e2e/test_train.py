@@ -34,7 +34,7 @@ def test_what_a_log_file_and_the_metrics_hold():
     run = train(GPT | layout(pp=2, vpp=2, dp=2, log_interval=4, eval_interval=6, log_throughput=True))
     for expected in (
         "123,504 parameters",
-        "SDPA attention, native norms, eager blocks, chunked loss, fused AdamW",
+        "PyTorch layers, eager blocks, chunked loss, fused AdamW",
         "12 samples = 3 per microbatch × 2 microbatches × DP 2",
         "0-1    embedding, 1, 3",
         "2-3    2, 4, loss",

@@ -122,7 +122,7 @@ def test_a_resume_looks_at_each_of_many_sources_once():
     sources = [SimpleNamespace(identity=Identity(number), name=str(number)) for number in range(1000)]
     position = {"taken": Counted.fromkeys(map(str, range(999)), 1), "weights": {}}
     start = SimpleNamespace(progress={"position": position})
-    assert [note.rsplit(" ", 1)[1] for note in changes(start, {"train": sources})] == ["999"]
+    assert [note.text.rsplit(" ", 1)[1] for note in changes(start, {"train": sources})] == ["999"]
     assert len(hashed) < 5000
 
 

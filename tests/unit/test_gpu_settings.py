@@ -10,14 +10,12 @@ from megatron_ext import validation
 from megatron_ext.architecture import architecture_of
 from megatron_ext.backends.local import attention
 from megatron_ext.commands.verify import tolerances_of
-from megatron_ext.config.notes import notes
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
-from megatron_ext.planner import hardware, memory, search
-from megatron_ext.planner.advice import advice
+from megatron_ext.planner import hardware, search
 from megatron_ext.runtime import device, ranks
 from megatron_ext.runtime.ranks import Ranks
-from tests.harness import GPT, ROOT, argv_of, command, layout
+from tests.harness import GPT, ROOT, argv_of, command
 from tests.processes import Process
 
 TE = {"transformer_impl": "transformer_engine"}
@@ -39,29 +37,15 @@ def test_the_inputs_that_a_gpus_attention_gets_give_the_same_values(monkeypatch,
     torch.testing.assert_close(output_and_gradients(), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_selective_recomputation_under_te_is_noted_counted_and_not_advised():
-    flags = LARGE | TE | {"recompute_granularity": "selective"}
-    plain, selective = (resolve(one, vocab=1000) for one in (LARGE | TE, flags))
-    assert memory.fullest(selective) == memory.fullest(plain)
-    assert "only full recomputation saves memory: --recompute-granularity" in "".join(
-        map(str, notes(selective, flags, {}))
-    )
-    assert "selective" in advice(resolve(LARGE, vocab=1000), on_gpu=True)
-    assert "selective" not in advice(plain, on_gpu=True)
+def test_the_planner_offers_each_backend_the_same_layouts():
+    def offered(backend):
+        flags = LARGE | {"recompute_num_layers": 4, "transformer_impl": backend}
+        plans = search.layouts(flags, 1000, 4, hardware.Machine(hardware.find("h100")))
+        return [plan.flags for plan in plans]
 
-
-def test_under_te_a_group_of_recomputed_layers_must_divide_each_chunk():
-    flags = LARGE | {"recompute_granularity": "full", "recompute_num_layers": 4}
-    (problem,) = validation.layout_problems(resolve(flags | TE | layout(pp=2), 2))
-    assert "--recompute-num-layers 4 must divide the layers of each pipeline chunk; use 3 or 6" in problem
-    for fine in (flags | layout(pp=2), flags | TE, flags | TE | layout(pp=2, recompute_method="block")):
-        assert not list(validation.layout_problems(resolve(fine, 2)))
-
-
-def test_the_planner_offers_te_only_what_it_can_use():
-    plans = search.ranked(LARGE | TE | {"recompute_num_layers": 4}, 1000, 4, hardware.Machine(hardware.find("h100")))
-    assert {plan.config.memory.recompute_granularity for plan in plans} == {"none", "full"}
-    assert not any(any(validation.layout_problems(plan.config)) for plan in plans)
+    ours = offered("local")
+    assert {flags["zero_stage"] for flags in ours} == {0, 1, 2, 3}
+    assert offered("megatron") == offered("transformer_engine") == ours
 
 
 def test_only_fp32_under_te_has_a_looser_tolerance():

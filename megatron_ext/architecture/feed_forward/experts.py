@@ -88,7 +88,9 @@ class Experts(Part):
         router = 8 * self.router.experts + 40 * self.router.topk
         # Its input is kept in fp32: beside the block's own copy where a shared expert needs that, else in its place.
         router += self.expert.hidden * (4 if self.shared and usage.width < 4 else 4 - usage.width)
-        return self.routed_bytes(usage) + router / usage.tp + (self.shared.saved_bytes(usage) if self.shared else 0)
+        # A gate keeps the shared expert's output.
+        shared = self.shared.saved_bytes(usage) + self.gates_shared * usage.residual_bytes if self.shared else 0
+        return self.routed_bytes(usage) + router / usage.tp + shared
 
     def not_split_by(self, tp: int) -> dict[str, int]:
         width = self.shared.width if self.shared else 0
