@@ -7,11 +7,13 @@ READY := .venv/.ready
 # Without an NVIDIA GPU, CPU_TORCH is installed first. Where pip's index has only the build with gigabytes of CUDA,
 # add --index-url with PyTorch's CPU index to it.
 CPU_TORCH ?= torch==2.13.0
+# The CPU tests run on the oldest release that we take, and the GPU tests on the newest.
+MEGATRON ?= megatron-core==0.16.1
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	nvidia-smi -L >/dev/null 2>&1 || $(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install -q $(CPU_TORCH)
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q -e '.[dev]' $(MEGATRON)
 	touch $@
 
 demo: $(READY)
@@ -75,8 +77,17 @@ gpu_tests = $(DRY_RUN_ENV)/bin/pytest --confcutdir $(1) -o testpaths=$(1) $(PYTE
 # The card that `make emulate` presents: any of NVIDIA's that the planner lists.
 GPU ?= h100-80gb
 
+# Its megatron-core needs Python 3.12 or later. Where PYTHON is older, conda-forge's is installed in CONDA_PYTHON.
+CONDA_PYTHON := .venv-python/bin/python
+DRY_RUN_PYTHON ?= $(shell $(PYTHON) -c 'import sys; print(sys.executable if sys.version_info >= (3, 12) else "$(CONDA_PYTHON)")')
+
+$(CONDA_PYTHON):
+	@command -v micromamba >/dev/null || { echo 'error: this needs Python 3.12 or later; give it in DRY_RUN_PYTHON' >&2; exit 2; }
+	micromamba create -y -q -p $(abspath .venv-python) -c conda-forge python=3.12
+
 $(DRY_RUN_ENV)/.ready: pyproject.toml tests/dry_run/install.sh
-	PYTHON=$(PYTHON) tests/dry_run/install.sh $(DRY_RUN_ENV) '$(DRY_RUN_TORCH)'
+	$(if $(filter $(CONDA_PYTHON),$(DRY_RUN_PYTHON)),$(MAKE) $(CONDA_PYTHON))
+	PYTHON=$(DRY_RUN_PYTHON) tests/dry_run/install.sh $(DRY_RUN_ENV) '$(DRY_RUN_TORCH)'
 	touch $@
 
 gpu-dry-run: $(DRY_RUN_ENV)/.ready

@@ -123,6 +123,7 @@ OURS: dict[str, Callable[[], Figures]] = {
     "idle-experts": partial(equals_cpu, LLAMA | EXPERTS | FIXED_ROUTES | {"num_experts": 512, "seq_length": 16}, BF16),
     "latent-attention": partial(equals_cpu, LLAMA | LATENT, BF16),
     "muon": partial(equals_cpu, LLAMA | MUON, BF16),
+    "megatron": partial(equals_cpu, LLAMA, BF16 | {"transformer_impl": "megatron"}),
     "fp8-matmuls": partial(fp8_matmuls_are_exact, fp8_matmuls.ours),
     "fp8": partial(fp8_is_as_exact_as_on_a_cpu, {}),
     "resume": resumes_exactly,
@@ -131,6 +132,8 @@ UNDER_TE: dict[str, Callable[[], Figures]] = {
     "te-gpt2": partial(equals_cpu, GPT, BF16 | TE),
     "te-llama": partial(equals_cpu, LLAMA, BF16 | TE),
     "te-fp32": partial(equals_cpu, LLAMA, TE),
+    "te-documents": partial(equals_cpu, LLAMA | DOCUMENTS | WINDOWS, BF16 | TE),
+    "te-experts": partial(equals_cpu, LLAMA | EXPERTS | FIXED_ROUTES | LATENT, BF16 | TE),
     "te-fp8-matmuls": partial(fp8_matmuls_are_exact, fp8_matmuls.transformer_engines),
     "te-fp8": partial(fp8_is_as_exact_as_on_a_cpu, TE),
 }
