@@ -21,6 +21,7 @@ class Usage:
     # Whether whole blocks are compiled, and whether at least the activation, RoPE and the loss are.
     compiled: bool
     fused: bool
+    copies_inputs: bool
     selective: bool
     attention_dropout: bool
     hidden_dropout: bool
@@ -40,6 +41,7 @@ class Usage:
             on_gpu=on_gpu,
             compiled=config.kernels.compiles_blocks(on_gpu),
             fused=config.kernels.compiles(on_gpu),
+            copies_inputs=config.kernels.backend.copies_inputs and on_gpu,
             selective=config.recomputes_selectively,
             attention_dropout=model.attention_dropout > 0,
             hidden_dropout=model.hidden_dropout > 0,

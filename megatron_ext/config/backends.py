@@ -22,6 +22,10 @@ class Traits:
     # Whether the host waits for the number of each expert's tokens.
     reads_expert_counts: bool = False
     rounds_to_tf32: bool = False
+    # Whether its norms and attention keep dense copies of their inputs, where PyTorch's keep views.
+    copies_inputs: bool = False
+    # Whether its matmuls share one scratch space, where PyTorch has one for each pass.
+    has_own_scratch: bool = False
 
 
 LOCAL = Traits(
@@ -33,10 +37,13 @@ TRANSFORMER_ENGINE = Traits(
     "Transformer Engine",
     library="transformer_engine",
     extra="te",
+    accumulates_in_place=True,
     fp8_recipes=("tensorwise", "blockwise", "mxfp8"),
     fp8_experts=True,
     keeps_fp8_weights=True,
     reads_expert_counts=True,
     rounds_to_tf32=True,
+    copies_inputs=True,
+    has_own_scratch=True,
 )
 BACKENDS = {traits.name: traits for traits in (LOCAL, MEGATRON, TRANSFORMER_ENGINE)}

@@ -51,6 +51,10 @@ class Buckets(DistributedDataParallel):
             bucket_size=parallel.ddp_bucket_size or None,
         )
         super().__init__(stage.config, settings, stage, pg_collection=groups)
+        # For a weight with this mark, Transformer Engine would keep a dummy gradient. Each step would set it again.
+        for parameter in self.params_with_grad:
+            del parameter.grad_added_to_main_grad
+        patches.replace(self, "params_with_grad", [])
 
     def _make_backward_post_hook(self, param: Tensor) -> Callable[..., None]:
         return partial(self._take_gradient, param)
@@ -61,8 +65,7 @@ class Buckets(DistributedDataParallel):
         is_due = self.ddp_config.overlap_grad_reduce and buckets.is_last_microbatch
         if parameter in self._waiting:
             self._add_waiting()
-        # Transformer Engine marks a gradient that it has added, and returns a dummy.
-        if gradient is not None and not parameter.grad_added_to_main_grad:
+        if gradient is not None:
             if gradient.dim() == 1 and not is_due:
                 self._waiting[parameter] = gradient
             else:

@@ -91,6 +91,7 @@ def install() -> None:
 
     cuda: Any = torch.cuda
     # Each name gets a function of its own: torch.compile refuses one that stands under two names.
+    cuda.is_available = lambda: False
     cuda.current_device = lambda: _CPU
     cuda.synchronize = lambda device=None: None
     cuda.current_stream = lambda device=None: None

@@ -12,8 +12,8 @@ from megatron_ext.architecture.whole import count_kinds
 from megatron_ext.config.layout import stage_layers
 from megatron_ext.config.schema import Config
 
-# cuBLAS's scratch space on an H100: 32 MiB each for the threads of the forward and the backward pass.
-_CUBLAS_BYTES = 64 * 2**20
+# cuBLAS's scratch space on an H100: PyTorch has one for the thread of each pass.
+_CUBLAS_BYTES = 32 * 2**20
 # Room for a rank's experts to get this much more than their even share of the tokens, over all its layers.
 UNEVEN_ROUTING = 0.3
 
@@ -146,8 +146,11 @@ def estimate(config: Config, stage: StageShare, on_gpu: bool = True) -> MemoryUs
     memory = _under_even_routing(config, stage, usage)
     if config.parallel.ep == 1:
         return memory
+    layers = sum(stage.chunks)
+    again = sum(recomputed_layers(config, chunk) for chunk in stage.chunks)
+    waiting = (layers - again) * microbatches_in_flight(config, stage) + _recomputed_at_once(config, stage)
     routed = sum(block.experts.routed_bytes(usage) * count for block, count in stage.kinds if block.experts)
-    room = UNEVEN_ROUTING * routed * _share_waiting(config, stage) * config.microbatch_tokens
+    room = UNEVEN_ROUTING * routed / max(1, layers) * waiting * config.microbatch_tokens
     return replace(memory, uneven_routing=round(room))
 
 
@@ -230,13 +233,6 @@ def _recomputed_at_once(config: Config, stage: StageShare) -> int:
     return min(_recompute_group(config), recomputed_layers(config, max(stage.chunks)))
 
 
-def _share_waiting(config: Config, stage: StageShare) -> float:
-    """How many times over the rank's layers hold what they keep for the backward pass."""
-    layers, again = sum(stage.chunks), sum(recomputed_layers(config, chunk) for chunk in stage.chunks)
-    waiting = (layers - again) * microbatches_in_flight(config, stage) + _recomputed_at_once(config, stage)
-    return waiting / max(1, layers)
-
-
 def _activations(config: Config, stage: StageShare, usage: Usage) -> int:
     kept = sum(block.saved_bytes(usage) * count for block, count in stage.kinds)
     for blocks in stage.blocks:
@@ -288,11 +284,11 @@ def _workspace(config: Config, stage: StageShare, usage: Usage) -> int:
         logit = width if usage.fused else width + 4
         loss = logit * loss_chunk_tokens(tokens, columns, usage.on_gpu) * columns
         loss += width * hidden * 2 * tokens + of_head
-    buffers: float = _CUBLAS_BYTES if usage.on_gpu else 0
-    if usage.fp8 and config.kernels.backend.keeps_fp8_weights:
-        # Each matrix and its transpose, for the whole step. Under ZeRO-3, the transpose for each waiting microbatch.
-        copies = 2 if config.memory.zero_stage < 3 else _share_waiting(config, stage)
-        buffers += copies * (stage.parameters - stage.embedding - stage.head)
+    backend = config.kernels.backend
+    # The head's matmuls are PyTorch's on any backend, and all run in the forward pass.
+    buffers: float = _CUBLAS_BYTES * (1 + stage.last if backend.has_own_scratch else 2) * usage.on_gpu
+    if usage.fp8 and backend.keeps_fp8_weights and config.memory.zero_stage < 3:  # each matrix, and its transpose
+        buffers += 2 * (stage.parameters - stage.embedding - stage.head)
     if config.parallel.pp > 1:
         # Each waiting chunk keeps its output, and a few more are on their way.
         buffers += (microbatches_in_flight(config, stage) * config.parallel.vpp + 4) * tokens * usage.residual_bytes

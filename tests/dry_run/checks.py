@@ -2,6 +2,7 @@
 
 import re
 
+from megatron_ext.architecture import Attention, LatentAttention, architecture_of
 from megatron_ext.config.layout import stage_layers
 from tests.dry_run.rehearsal import GPUS_PER_NODE
 from tests.dry_run.replay import replay
@@ -29,8 +30,18 @@ def assert_fused_attention(rank):
     kernels = [name for schedule in rank.trace.sections("schedule") for name in schedule.kernels]
     assert not any(name.startswith("batched-matmul") for name in kernels), "attention fell to the math kernel"
     stages = stage_layers(rank.config.model.num_layers, rank.config.parallel)
-    passes = 2 * min(sum(map(len, chunks)) for chunks in stages) * rank.config.microbatches
+    # A plugin's own mixer need not attend.
+    attends = [
+        isinstance(block.mixer.unwrapped, Attention | LatentAttention) for block in architecture_of(rank.config).blocks
+    ]
+    passes = 2 * min(sum(attends[n] for chunk in chunks for n in chunk) for chunks in stages) * rank.config.microbatches
     assert sum(bool(FUSED_ATTENTION.search(name)) for name in rank.steps[-1].kernels) >= passes
+
+
+def attends_by_te(run):
+    """For the kinds of input so far: whether Transformer Engine had a kernel. It is empty under another backend."""
+    attention = getattr(run.trainer.model.backend, "_attention", None)
+    return {layer is not None for layer in attention._layers.values()} if attention else set()
 
 
 def assert_compiled_once(rank, graphs):

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from megatron_ext.planner import hardware
-from tests.dry_run.checks import assert_fused_attention, assert_sound
-from tests.dry_run.models import BF16, LLAMA, TE
+from tests.dry_run.checks import assert_fused_attention, assert_one_host_wait, assert_sound, attends_by_te
+from tests.dry_run.models import BF16, LATENT, LLAMA, TE
 from tests.dry_run.rehearsal import rehearse, rehearse_alone
-from tests.harness import DOCUMENTS
+from tests.harness import DOCUMENTS, layout
 from tests.processes import Process
 
 INPUTS = {
@@ -38,6 +38,26 @@ def test_attention_is_fused(name, kind):
 
 def on(card):
     return lambda: os.environ.update(NULL_DEVICE_CARD=card)
+
+
+WINDOW = {"window_size": (15, 0)}
+BY_TE = {
+    "windows": (WINDOW, "h100-80gb", True),
+    "documents-and-windows-cp2": (DOCUMENTS | WINDOW | layout(cp=2), "h100-80gb", True),
+    "gathered-keys": (WINDOW | layout(cp=2, cp_comm_type="allgather"), "h100-80gb", True),
+    "latent": (LATENT, "h100-80gb", True),
+    "documents-on-an-a100": (DOCUMENTS, "a100-80gb", False),
+}
+
+
+@pytest.mark.parametrize("name", BY_TE)
+def test_transformer_engine_attends_itself_where_it_has_a_kernel(name):
+    flags, card, has_kernel = BY_TE[name]
+    flags = LLAMA | BF16 | TE | flags | {"num_layers": 1}
+    rank = rehearse_alone(flags, 0, flags.get("nproc", 1), before=on(card), look=attends_by_te)
+    assert rank.seen == {has_kernel}
+    assert_fused_attention(rank)
+    assert_one_host_wait(rank)
 
 
 def test_a_short_sequence_with_groups_does_not_get_the_kernel_for_decoding():

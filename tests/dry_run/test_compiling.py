@@ -5,8 +5,9 @@ import pytest
 from tests.dry_run.checks import assert_compiled_once, assert_fused_attention, assert_one_host_wait
 from tests.dry_run.models import BF16, COMPILED, FP8, GEMMA, GPT, LLAMA, OLMO, TE
 from tests.dry_run.rehearsal import rehearse_alone
-from tests.harness import DOCUMENTS, DROPOUT, layout
+from tests.harness import DOCUMENTS, DROPOUT, ROOT, layout
 
+PLUGINS = ROOT / "examples/convolution.py", ROOT / "tests/plugins/scan.py"
 # test_memory.py counts the examples' graphs. One graph serves all blocks, and the loss has two.
 CASES = {
     "dropout": (GPT | DROPOUT | {"fp16": True}, 3),
@@ -15,8 +16,10 @@ CASES = {
     # One for each kind of block, and one builds the window's mask.
     "gemma": (GEMMA | BF16, 5),
     "olmo-with-fewer-groups-than-ranks": (OLMO | BF16 | layout(tp=4, sp=True), 3),
+    # The number of documents differs from one microbatch to the next.
+    "plugins": (LLAMA | BF16 | DOCUMENTS | layout(tp=2, sp=True, cp=2, plugin=PLUGINS, vocab_size=12, num_layers=3), 6),
     "context-gathered": (LLAMA | BF16 | DOCUMENTS | layout(cp=2, cp_comm_type="allgather"), 5),
-    # megatron-core's residual and SwiGLU, forward and backward, in place of the block.
+    # The activation, and RoPE for queries and for keys, in place of the block.
     "te": (LLAMA | BF16 | TE, 5),
 }
 

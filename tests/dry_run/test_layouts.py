@@ -1,5 +1,6 @@
 """All ranks of a job train and evaluate, and the replay of their traces ends."""
 
+import os
 from datetime import timedelta
 
 import pytest
@@ -66,6 +67,11 @@ OTHERS = {
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_layouts(name):
     assert_sound(rehearse(OTHERS[name] | BF16))
+
+
+def test_mxfp8_runs_on_blackwell_with_experts():
+    flags = EXPERTS | TE | FP8 | {"fp8_recipe": "mxfp8", "moe_shared_expert_intermediate_size": 32}
+    assert_sound(rehearse(flags, lambda: os.environ.update(NULL_DEVICE_CARD="b200-180gb")))
 
 
 @pytest.mark.parametrize(("pp", "vpp", "batched"), [(4, 2, True), (4, 1, True), (2, 1, True), (2, 2, False)])

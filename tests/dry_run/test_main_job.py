@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import commands, gpu_steps
 from megatron_ext.checkpoint.tensors import Reader
+from tests.dry_run.checks import assert_fused_attention, attends_by_te
 from tests.dry_run.fresh import pretrain, python
 from tests.dry_run.models import BF16, GPT, LLAMA, TE
 from tests.dry_run.rehearsal import rehearse
@@ -77,9 +78,9 @@ def test_transformer_engine_rounds_fp32_and_the_run_says_so():
 @pytest.mark.parametrize("variable", ["NVTE_FUSED_ATTN", "NVTE_FLASH_ATTN"])
 def test_a_user_may_turn_one_of_transformer_engines_kernels_off(variable, kind):
     turn_off = lambda: os.environ.update({variable: "0"})  # noqa: E731
-    (rank,) = rehearse(GPT | BF16 | kind, turn_off, lambda run: os.environ[variable])
-    assert rank.seen == "0"
-    assert ("cudnn" in rank.trace.kernels) == (not kind or variable != "NVTE_FUSED_ATTN")
+    (rank,) = rehearse(GPT | BF16 | kind, turn_off, lambda run: (os.environ[variable], attends_by_te(run)))
+    assert rank.seen == ("0", {variable != "NVTE_FUSED_ATTN"} if kind else set())
+    assert_fused_attention(rank)
 
 
 def test_initial_weights_reach_the_gpu_in_one_copy_for_each_matrix():

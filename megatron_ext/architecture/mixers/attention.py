@@ -108,6 +108,8 @@ class Attention(Part):
             values += regrouped + self._norm_copies(self.qk_norm, usage) * (queries + keys)
         elif self.rope:  # the values are copied too, and the fused projection is let go
             values -= self._projection_kept(usage) - keys
+        if usage.copies_inputs:  # nothing refers to the fused projection any longer
+            values = (queries + keys) * (3 + self._norm_copies(self.qk_norm, usage) if self.qk_norm else 2)
         if usage.on_gpu and queries != keys and repeats_keys(self.channels, usage.width):
             # Keys and values are as wide as the queries there, and nothing refers to the fused projection any longer.
             values = 4 * queries + (queries + 2 * keys if self.qk_norm else 0)

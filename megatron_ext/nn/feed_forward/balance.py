@@ -55,8 +55,8 @@ class Balance:
         self._loss_scale.fill_(loss_scale)
 
     def measures(self, totals: Totals) -> dict[str, float]:
-        counts = totals.table(COUNTS)
-        measures = {name: totals[name] / (totals[COUNTS] / self._router.topk) for name in self._terms}
+        counts, tokens = totals.table(COUNTS), max(1, totals[COUNTS] / self._router.topk)
+        measures = {name: totals[name] / tokens for name in self._terms}
         measures[FULLEST_EXPERT] = float((counts.max(1) / counts.mean(1)).max())
         return measures | {IDLE_EXPERTS: int((counts == 0).sum()), NEAR_TIES: int(totals[NEAR_TIES])}
 

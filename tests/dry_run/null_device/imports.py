@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+import torch._dynamo  # it must see the real function
 
 from megatron_ext.mcore.loading import import_megatron
 
