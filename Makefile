@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-all lint format docs bench gpu-dry-run gpu-emulated emulate gpu-check llama-cpp
+.PHONY: demo test test-slow test-all test-newest lint format docs bench gpu-dry-run gpu-emulated emulate gpu-check llama-cpp
 
 # Without an NVIDIA GPU, CPU_TORCH is installed first. Where pip's index has only the build with gigabytes of CUDA,
 # add --index-url with PyTorch's CPU index to it.
@@ -89,6 +89,14 @@ $(DRY_RUN_ENV)/.ready: pyproject.toml tests/dry_run/install.sh
 	$(if $(filter $(CONDA_PYTHON),$(DRY_RUN_PYTHON)),$(MAKE) $(CONDA_PYTHON))
 	PYTHON=$(DRY_RUN_PYTHON) tests/dry_run/install.sh $(DRY_RUN_ENV) '$(DRY_RUN_TORCH)'
 	touch $@
+
+# Some of the CPU tests, on that environment's megatron-core.
+NEWEST_TESTS := $(addprefix tests/unit/test_,patches.py stability.py released_formats.py schedule.py) \
+	$(addprefix tests/distributed/test_,backends.py without_triton.py forward_context.py::test_they_equal_one_process) \
+	$(patsubst %,'tests/distributed/test_cover.py::test_others[%]',bf16 dp3-zero1-muon tp2-pp2-vpp2-dp2-ep4)
+
+test-newest: $(DRY_RUN_ENV)/.ready
+	$(DRY_RUN_ENV)/bin/pytest $(PYTEST_OPTIONS) $(NEWEST_TESTS) $(ARGS)
 
 gpu-dry-run: $(DRY_RUN_ENV)/.ready
 	$(ON_NULL_DEVICE) $(call gpu_tests,tests/dry_run)

@@ -63,9 +63,9 @@ def errors(products: Products, reference: Products) -> dict[str, float]:
 def ours(x: Tensor, weight: Tensor, grad: Tensor) -> Products:
     """Compiled, as in a block."""
     import_megatron(on_gpu=True)
-    from megatron_ext.backends.local.linear import Form, linear
+    from megatron_ext.backends.local.linear import LinearForm, linear
 
-    form = Form(ranks=1, splits_inputs=False, sequence_parallel=False, fp8="hybrid")
+    form = LinearForm(ranks=1, splits_inputs=False, sequence_parallel=False, fp8="hybrid")
     output = torch.compile(linear)(x.requires_grad_(), weight.requires_grad_(), None, form)
     return Products(output, *torch.autograd.grad(output, (x, weight), grad))
 

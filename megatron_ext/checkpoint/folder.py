@@ -154,7 +154,7 @@ class Folder:
         if self._lock:
             self._lock.release()
 
-    def publish(self, iteration: int) -> None:
+    def commit(self, iteration: int) -> None:
         """Give a whole, synced checkpoint its name, and make it the latest."""
         sync_folder(self.partial(iteration))
         if self._lock:

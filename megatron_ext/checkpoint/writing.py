@@ -43,7 +43,7 @@ def commit(
             sync_file(file)
     for subfolder in subfolders - {partial}:
         sync_folder(subfolder)
-    folder.publish(iteration)
+    folder.commit(iteration)
 
 
 def write_weights(

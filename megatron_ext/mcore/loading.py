@@ -32,8 +32,9 @@ def _without_wandb() -> Iterator[None]:
 
 
 def import_megatron(on_gpu: bool) -> None:
-    """It leaves out the warnings about Transformer Engine and apex."""
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+    """It leaves out the warnings about Transformer Engine, apex and a missing CUDA runtime."""
+    for name in ("megatron", "torch.utils.cpp_extension"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with _never_collected(), _without_wandb(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if not on_gpu:

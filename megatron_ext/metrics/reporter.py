@@ -25,7 +25,7 @@ class Dashboard(Sink, Protocol):
 
 
 class Reporter:
-    """On all ranks but the leader, it does nothing."""
+    """On all ranks but rank zero, it does nothing."""
 
     def __init__(self, config: Config, is_rank_zero: bool) -> None:
         self._console = Console(config.logging, config.evaluation.multiple_validation_sets) if is_rank_zero else None

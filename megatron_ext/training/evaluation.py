@@ -44,7 +44,7 @@ def losses(job: Job, trainer: Trainer, selection: Selection, goes_on: GoesOn) ->
 
 
 class Tasks:
-    """The leader alone has the harness and its data. The other ranks get the requests' tokens."""
+    """Rank zero alone has the harness and its data. The other ranks get the requests' tokens."""
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
         config, world = job.config, trainer.world
@@ -69,7 +69,7 @@ class Tasks:
         return [(-loss, not missed) for loss, missed in world.sum_numbers(sums).T.tolist()]
 
     def record(self, goes_on: GoesOn) -> Record | None:
-        """Empty on all ranks but the leader. None if it was cut short."""
+        """Empty on all ranks but rank zero. None if it was cut short."""
         if (answers := self.answers(goes_on)) is None:
             return None
         if not self.suite:

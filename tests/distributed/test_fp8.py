@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_ext.backends.local.linear import Form, linear
+from megatron_ext.backends.local.linear import LinearForm, linear
 from tests.harness import EXPERTS, GPT, LATENT, LLAMA, layout, one_process, refusal, train
 
 OVERLAP = {"sequence_parallel": True, "tp_comm_overlap": True}
@@ -25,14 +25,14 @@ E4M3, E5M2 = (3, -6, 448), (2, -14, 57344)
 def test_fp8_rounds_both_sides_of_all_three_matmuls(name, of_gradients):
     random = torch.Generator().manual_seed(0)
     x, weight, grad = (torch.randn(shape, generator=random) for shape in ((32, 48), (80, 48), (32, 80)))
-    output = linear(x.requires_grad_(), weight.requires_grad_(), None, Form(1, False, False, fp8=name))
+    output = linear(x.requires_grad_(), weight.requires_grad_(), None, LinearForm(1, False, False, fp8=name))
     results = output, *torch.autograd.grad(output, (x, weight), grad)
     x, weight, grad = to_grid(x, *E4M3), to_grid(weight, *E4M3), to_grid(grad, *of_gradients)
     torch.testing.assert_close(results, (x @ weight.T, grad @ weight, grad.T @ x))
 
 
 def test_fp8_takes_a_matrix_of_zeros():
-    output = linear(torch.zeros(16, 16), torch.ones(16, 16), None, Form(1, False, False, fp8="hybrid"))
+    output = linear(torch.zeros(16, 16), torch.ones(16, 16), None, LinearForm(1, False, False, fp8="hybrid"))
     assert torch.equal(output, torch.zeros(16, 16))
 
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
@@ -56,6 +57,20 @@ def assert_it_trains(folder, programs):
     assert run(folder, programs / "python", "-c", code).count(str(programs.parent)) == 2
     run(folder, programs / "megatron-ext", "train", *argv_of(GPT | {"metrics_file": "m.jsonl"}))
     assert_same_run(Recorded(folder / "m.jsonl"), one_process(GPT))
+
+
+@pytest.mark.parametrize(
+    ("name", "taken", "refused"),
+    [
+        ("megatron-core", ["0.16.1", "0.17.0rc0+1a2b3c4", "0.20.0+1a2b3c4", "0.21.1"], ["0.16.0", "0.22.0rc0"]),
+        ("transformer_engine", ["2.11.0+1a2b3c4", "2.14.0", "2.20.2+1a2b3c4", "2.21.0"], ["2.10.0", "2.22.0.dev0"]),
+    ],
+)
+def test_installing_keeps_an_images_own_builds(name, taken, refused):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["te"]])
+    (wanted,) = (one.specifier for one in required if one.name == name)
+    assert list(wanted.filter([*taken, *refused], prereleases=True)) == taken
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ MOMENTS = {
     "microbatches, of an evaluation too": (Trainer, "_run_pipeline"),
     "evaluation": (Trainer, "score"),
     "save": (saver, "write_pieces"),
-    "publishing": (Folder, "publish"),
+    "committing": (Folder, "commit"),
     "rewinding": (Folder, "rewind"),
     "rollback": (saver.Saver, "amend"),
 }

@@ -80,6 +80,13 @@ OTHERS = {
     | layout(cp=2, ep=2, zero=3),
     "te-windows-gathered-keys": GEMMA | TE | BF16 | layout(cp=2, cp_comm_type="allgather"),
     "te-documents-gathered-keys": LLAMA | TE | BF16 | SHORT_DOCUMENTS | MASKED | layout(cp=2, cp_comm_type="allgather"),
+    "te-scan-and-lone-branches": LLAMA
+    | TE
+    | SHORT_DOCUMENTS
+    | MASKED
+    | BF16
+    | layout(cp=2, num_layers=3, plugin=ROOT / "tests/plugins/scan.py"),
+    "te-weights-of-three-axes": LLAMA | TE | MUON | layout(tp=2, sp=True, plugin=ROOT / "tests/plugins/weights.py"),
     "te-idle-experts": EXPERTS | FIXED_ROUTES | TE | COMPILED | {"num_experts": 48, "seq_length": 8, "eval_iters": 0},
     "te-fp8-experts": FP8_EXPERTS | TE | layout(dp=2, ep=2, zero=3, global_batch_size=8),
     "te-fp8-experts-kept-weights": FP8_EXPERTS

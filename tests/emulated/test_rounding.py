@@ -6,7 +6,7 @@ import torch
 from benchmarks import commands, fp8_matmuls
 from benchmarks.fp8_matmuls import Products
 from megatron_ext.backends.interface import ExpertRows
-from megatron_ext.backends.local.linear import Form, linear
+from megatron_ext.backends.local.linear import LinearForm, linear
 from megatron_ext.checkpoint import gradients
 from megatron_ext.config.resolve import resolve
 from megatron_ext.nn import alone
@@ -35,7 +35,7 @@ def test_under_tp_each_fp8_matmul_is_held_to_its_own_rounding(tmp_path, splits_i
             return [x.chunk(2, axis)[ranks.rank].contiguous() for x, axis in zip(tensors, axes, strict=True)]
 
         x, weight, grad = own(fp8_matmuls.operands("cuda"), (of_x, of_weight, of_output))
-        form = Form(2, splits_inputs, sequence_parallel=True, group=group, overlaps=overlaps, fp8="hybrid")
+        form = LinearForm(2, splits_inputs, sequence_parallel=True, group=group, overlaps=overlaps, fp8="hybrid")
         output = linear(x.requires_grad_(), weight.requires_grad_(), None, form)
         products = Products(output, *torch.autograd.grad(output, (x, weight), grad))
         errors = fp8_matmuls.errors(products, own(fp8_matmuls.expected(), (of_output, of_x, of_weight)))

@@ -15,7 +15,7 @@ from megatron_ext.parallel.collectives import gather_tokens, max_over_ranks, sca
 from megatron_ext.parallel.groups import name_of
 
 
-class Form(NamedTuple):
+class LinearForm(NamedTuple):
     """How a layer's three matmuls run."""
 
     # 1 for a weight that TP does not split.
@@ -40,7 +40,9 @@ class Linear(nn.Module):
         ranks = 1 if weight.split is Split.NONE else parallel.tp
         sequence_parallel = parallel.sequence_parallel and ranks > 1
         overlaps = sequence_parallel and parallel.tp_comm_overlap
-        self._evaluating = Form(ranks, weight.split is Split.INPUTS, sequence_parallel, name_of(tp, "tp"), overlaps)
+        self._evaluating = LinearForm(
+            ranks, weight.split is Split.INPUTS, sequence_parallel, name_of(tp, "tp"), overlaps
+        )
         self.form = self._evaluating._replace(fp8=fp8)
 
     def accumulate(self) -> None:
@@ -52,7 +54,7 @@ class Linear(nn.Module):
         return linear(x, self.weight, self.bias, self.form if self.training else self._evaluating)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, form: Form) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, form: LinearForm) -> Tensor:
     if form.ranks == 1 and not form.fp8 and not (form.accumulates and x.requires_grad):
         return F.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1])
@@ -67,7 +69,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, form: Form) -> Tensor
     return output.view(-1, *x.shape[1:-1], len(weight))
 
 
-def _operand(x: Tensor, form: Form, is_gathered: bool = False, is_gradient: bool = False) -> Operand:
+def _operand(x: Tensor, form: LinearForm, is_gathered: bool = False, is_gradient: bool = False) -> Operand:
     """Rows that sequence parallelism gathers travel in FP8, so all ranks give them one scale."""
     if not form.fp8:
         return Operand(x)
@@ -78,7 +80,7 @@ def _operand(x: Tensor, form: Form, is_gathered: bool = False, is_gradient: bool
     return rounded(x, scale_for(maximum, dtype), dtype)
 
 
-def _gather_and_multiply(a: Operand, b: Operand, dtype: torch.dtype, form: Form) -> tuple[Tensor, Operand]:
+def _gather_and_multiply(a: Operand, b: Operand, dtype: torch.dtype, form: LinearForm) -> tuple[Tensor, Operand]:
     """The product for all tokens, and all tokens' rows of `a`."""
     if form.overlaps:
         product, whole = overlap.gather_matmul(*a, *b, dtype, form.group)
@@ -93,7 +95,7 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, link: Tensor, bias: Tensor | None, x: Tensor, x_scale: Any, w: Tensor, w_scale: Any, form: Form
+        ctx: Any, link: Tensor, bias: Tensor | None, x: Tensor, x_scale: Any, w: Tensor, w_scale: Any, form: LinearForm
     ) -> Tensor:
         a, b, ctx.has_bias = Operand(x, x_scale), Operand(w, w_scale), bias is not None
         if bias is not None:
@@ -117,7 +119,9 @@ class _Backward(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, x: Tensor, x_scale: Any, w_scale: Any, form: Form) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, x: Tensor, x_scale: Any, w_scale: Any, form: LinearForm
+    ) -> Tensor:
         ctx.save_for_backward(weight, x, x_scale, w_scale)
         ctx.form, ctx.accumulates, count = form, form.accumulates and rows.requires_grad, len(rows)
         if form.sequence_parallel:

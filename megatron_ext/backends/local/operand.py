@@ -43,6 +43,6 @@ def matmul(a: Operand, b: Operand, dtype: torch.dtype, out: Tensor | None = None
     if not devices.is_gpu(a.values.device):
         product = a.values.float() @ b.values.float().T * (a.scale * b.scale)
         return product.to(dtype) if out is None else out.copy_(product)
-    if out is None:
+    if out is None:  # the public `F.scaled_mm` cannot write into a part of a larger tensor, as the overlap needs
         return torch._scaled_mm(a.values, b.values.T, a.scale, b.scale, out_dtype=dtype)
     return torch._scaled_mm(a.values, b.values.T, a.scale, b.scale, out_dtype=dtype, out=out)

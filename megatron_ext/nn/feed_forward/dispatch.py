@@ -34,7 +34,7 @@ def _sums(rows: Tensor, places: Tensor) -> Tensor:
     return F.embedding_bag(places, rows, mode="sum")  # the same, without a copy of all the rows
 
 
-class Spread(torch.autograd.Function):
+class Permute(torch.autograd.Function):
     """A copy of each token for each of its experts, sorted."""
 
     @staticmethod
@@ -47,7 +47,7 @@ class Spread(torch.autograd.Function):
         return _sums(grad, *ctx.saved_tensors), None, None
 
 
-class Collect(torch.autograd.Function):
+class Unpermute(torch.autograd.Function):
     """The sum of each token's rows."""
 
     @staticmethod

@@ -88,11 +88,14 @@ class ExpertsModule(PartModule):
 
     def _routed(self, tokens: Tensor, routes: Routes) -> Tensor:
         order, places = dispatch.sort_by_expert(routes.experts)
-        rows, weights = dispatch.Spread.apply(tokens, order, places), routes.weights.flatten().gather(0, order)[:, None]
+        rows, weights = (
+            dispatch.Permute.apply(tokens, order, places),
+            routes.weights.flatten().gather(0, order)[:, None],
+        )
         if self.exchanges:
             exchange = dispatch.Exchange(self.ep, *dispatch.plan_exchange(routes.counts.long(), self.ep))
             results = self.experts(exchange.there(rows), exchange.there(weights), exchange.counts)
             results = exchange.back(results, len(order))
         else:
             results = self.experts(rows, weights, routes.counts.long())
-        return dispatch.Collect.apply(results, order, places)
+        return dispatch.Unpermute.apply(results, order, places)

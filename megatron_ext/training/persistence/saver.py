@@ -1,4 +1,4 @@
-"""Saves a run: each rank writes what it alone holds, then the leader makes the checkpoint whole."""
+"""Saves a run: each rank writes what it alone holds, then rank zero makes the checkpoint whole."""
 
 import os
 import shutil

@@ -91,6 +91,12 @@ def grouped_matmul(a, b, ends=None, bias=None, out_dtype=None):
 # Other sums, with the precision that a GPU gives them.
 
 
+@reference(aten._conv_depthwise2d.default)
+def depthwise_convolution(x, weight, kernel_size, bias, stride, padding, dilation):
+    bias = None if bias is None else _wide(bias)
+    return F.conv2d(_wide(x), _wide(weight), bias, stride, padding, dilation, groups=x.shape[1])
+
+
 @reference(aten.index_add_.default)
 def index_add_in_place(target, axis, indices, rows, *, alpha=1):
     """By atomic adds, each of which rounds the total to its type."""
