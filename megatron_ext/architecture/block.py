@@ -56,6 +56,10 @@ class Block:
         """Of all branches, norms included."""
         return {name: part for branch in self.branches for name, part in branch.parts.items()}
 
+    @cached_property
+    def records(self) -> tuple[str, ...]:
+        return tuple(name for part in self.parts.values() for one in part.nested for name in one.records)
+
     @property
     def mixer(self) -> Part:
         """The part whose RoPE, window and scale `attend` has."""

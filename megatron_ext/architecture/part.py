@@ -6,6 +6,7 @@ from typing import Any
 from megatron_ext.architecture.rope import Rope
 from megatron_ext.architecture.usage import Usage
 from megatron_ext.architecture.weight import Role, Split, Weight
+from megatron_ext.common.errors import RunError
 
 
 class Part(ABC):
@@ -17,6 +18,8 @@ class Part(ABC):
     softmax_scale: float | None = None
     # Megatron-LM's checkpoints keep the norm before a part in the part's first linear layer, and so do ours.
     norm_key = ""
+    # The names under which its forward pass records values.
+    records: tuple[str, ...] = ()
 
     @abstractmethod
     def weights(self) -> list[Weight]: ...
@@ -31,12 +34,19 @@ class Part(ABC):
         `weights.up` is a callable linear layer for a matrix named "up.weight", and any other weight is a tensor.
         `context` is the microbatch's `ForwardContext`.
         """
-        raise NotImplementedError(f"{type(self).__name__} has no forward")
+        raise RunError(
+            f"{type(self).__name__} has no forward; write one, or run a wrapped part by weights.inner(hidden, context)"
+        )
 
     @property
     def unwrapped(self) -> "Part":
         """Inside all wrappers."""
-        return self
+        return self.nested[-1]
+
+    @property
+    def nested(self) -> list["Part"]:
+        """It, and the parts that it wraps, from the outside in."""
+        return [self]
 
     @property
     def has_own_forward(self) -> bool:

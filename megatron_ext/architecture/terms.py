@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_ext.architecture.from_flags import architecture_of
 from megatron_ext.common.errors import InputError
 from megatron_ext.config.schema import Config
 from megatron_ext.metrics.records import FIELDS
@@ -48,3 +49,11 @@ def loss_terms(config: Config) -> list[Term]:
                 raise InputError(f"--plugin {source}: the weight of {name!r} must be a number, or a flag of its own")
             terms.append(Term(name, float(number), function))
     return terms
+
+
+def recorded_by_parts(config: Config) -> list[str]:
+    """Several parts and layers may record under one name."""
+    names = list(dict.fromkeys(name for block, _ in architecture_of(config).kinds for name in block.records))
+    for name in set(names).intersection((*FIELDS, *_OF_ROUTERS, *(term.name for term in loss_terms(config)))):
+        raise InputError(f"a plugin's part records {name!r}, which is a field already; rename it")
+    return names

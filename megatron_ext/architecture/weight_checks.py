@@ -8,10 +8,12 @@ from megatron_ext.architecture.weight import Distribution, Init, Split, Weight
 
 def check_weights(weights: Sequence[Weight]) -> None:
     """Raises `ValueError` for the first problem."""
-    names = [weight.name for weight in weights]
+    names, keys = [weight.name for weight in weights], [weight.key for weight in weights]
     for weight in weights:
         if names.count(weight.name) > 1:
             raise ValueError(f"two weights are named {weight.name}")
+        if keys.count(weight.key) > 1:
+            raise ValueError(f"a wrapper and a part inside it would both be saved as {weight.key}; rename one weight")
         if problem := next(_problems(weight), None):
             raise ValueError(f"{weight.name} {problem}")
 
@@ -31,7 +33,7 @@ def _problems(weight: Weight) -> Iterator[str]:
     if not _are_sizes(sections if isinstance(sections, tuple) else [sections]) or sum(weight.section_widths) != outputs:
         yield (
             f"has the sections {sections}; give a count that divides its {outputs} outputs, "
-            "or a tuple of widths that add up to them"
+            "or a tuple (not a list) of widths that add up to them"
         )
     if not (isinstance(factor, int | float) and 0 <= factor < math.inf):
         yield f"has the lr_factor {factor!r}; give a finite number, 0 or more"

@@ -24,6 +24,14 @@ class _Added(Part):
 class Wrapper(Part):
     inner: Part
 
+    def __init_subclass__(cls) -> None:
+        if cls.weights is not Wrapper.weights:
+            raise TypeError(f"{cls.__name__} is a Wrapper, so it lists its weights in own_weights, and not in weights")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.inner, Part):
+            raise TypeError(f"{type(self).__name__} must wrap a Part, and is given {self.inner!r}")
+
     def own_weights(self) -> list[Weight]:
         return []
 
@@ -35,8 +43,8 @@ class Wrapper(Part):
         return _Added(tuple(self.own_weights()))
 
     @property
-    def unwrapped(self) -> Part:
-        return self.inner.unwrapped
+    def nested(self) -> list[Part]:
+        return [self, *self.inner.nested]
 
     def weights(self) -> list[Weight]:
         return [*(replace(w, name=f"inner.{w.name}", renamed=w.key) for w in self.inner.weights()), *self.own_weights()]

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -68,7 +68,7 @@ class Megatron(Local):
     def _linear(self, kind: type[nn.Module], weight: Weight, **options: bool) -> nn.Module:
         outputs, inputs = weight.shape
         is_split = weight.split is not Split.NONE
-        layer = kind(
+        return kind(
             inputs,
             outputs,
             config=self.core if is_split else self.core_with(sequence_parallel=False),
@@ -78,7 +78,6 @@ class Megatron(Local):
             tp_group=self.groups.tp if is_split else self.groups.alone,
             **options,
         )
-        return layer
 
     def prepare(self, block: nn.Module) -> None:
         """These layers would break a graph at each collective."""
@@ -91,7 +90,9 @@ class Megatron(Local):
 
         So the layer runs as always, and what it saves of the activation's output is only that tensor's place.
         """
-        active = checkpoint(activate, *inputs, use_reentrant=False, preserve_rng_state=False)
+        # A fused activation keeps only its inputs anyway.
+        keep_inputs = partial(checkpoint, activate, use_reentrant=False, preserve_rng_state=False)
+        active = (activate if self.compiles else keep_inputs)(*inputs)
         storage, again = weakref.ref(active.untyped_storage()), cache(torch.no_grad()(lambda: activate(*inputs)))
 
         def pack(x: Tensor) -> Any:

@@ -1,6 +1,8 @@
 """What each backend can do, and how it uses memory. All else asks for one of these traits, never for a name."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import distributions
 
 
 @dataclass(frozen=True)
@@ -18,14 +20,22 @@ class Traits:
     accumulates_in_place: bool = False
     fp8_recipes: tuple[str, ...] = ()
     fp8_experts: bool = False
+    # Whether it keeps FP8 copies of weights, and from which release it drops the dense ones under ZeRO-2 and 3.
     keeps_fp8_weights: bool = False
-    # Whether the host waits for the number of each expert's tokens.
+    drops_them_since: tuple[int, ...] = ()
+    # Whether the host waits for the number of each expert's tokens, and then multiplies one expert at a time.
     reads_expert_counts: bool = False
     rounds_to_tf32: bool = False
-    # Whether its norms and attention keep dense copies of their inputs, where PyTorch's keep views.
+    # Whether its layers keep copies of their inputs, where PyTorch's keep views.
     copies_inputs: bool = False
     # Whether its matmuls share one scratch space, where PyTorch has one for each pass.
     has_own_scratch: bool = False
+
+    @cached_property
+    def drops_dense_fp8_weights(self) -> bool:
+        """In the release that is installed here, or else in the newest."""
+        installed = next(iter(distributions(name=self.library)), None)
+        return not installed or tuple(map(int, installed.version.split(".")[:2])) >= self.drops_them_since
 
 
 LOCAL = Traits(
@@ -41,6 +51,7 @@ TRANSFORMER_ENGINE = Traits(
     fp8_recipes=("tensorwise", "blockwise", "mxfp8"),
     fp8_experts=True,
     keeps_fp8_weights=True,
+    drops_them_since=(2, 16),
     reads_expert_counts=True,
     rounds_to_tf32=True,
     copies_inputs=True,

@@ -617,6 +617,8 @@ class Config:
     world_size: int
     vocab: int
     plugins: Plugins
+    # Flags that a rehearsal on CPUs has replaced, with the values that the run keeps.
+    rehearsed: tuple[tuple[str, Any], ...] = ()
 
     @cached_property
     def grid(self) -> Grid:
@@ -669,11 +671,14 @@ class Config:
         return -(-self.vocab // multiple) * multiple
 
     def flags(self) -> dict[str, Any]:
-        """The value of every flag, by field name."""
-        return {name: value for section in SECTIONS for name, value in vars(getattr(self, section)).items()}
+        """The value of every flag, by field name, as a checkpoint keeps it."""
+        values = {name: value for section in SECTIONS for name, value in vars(getattr(self, section)).items()}
+        return values | dict(self.rehearsed)
 
 
-SECTIONS: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(Config) if f.type not in (int, Plugins)}
+SECTIONS: dict[str, Any] = {
+    f.name: f.type for f in dataclasses.fields(Config) if dataclasses.is_dataclass(f.type) and f.type is not Plugins
+}
 FLAGS = {field.name: Flag.of(field) for section in SECTIONS.values() for field in dataclasses.fields(section)}
 
 

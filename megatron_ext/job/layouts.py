@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_ext import validation
 from megatron_ext.architecture import describe
-from megatron_ext.architecture.terms import loss_terms
+from megatron_ext.architecture.terms import loss_terms, recorded_by_parts
 from megatron_ext.checkpoint import inheritance
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError, collect
@@ -27,6 +27,8 @@ def require_a_model(config: Config, parsed: Parsed) -> None:
         is_sized = all(name in parsed.values for name in validation.MODEL_REQUIRED)
         describe(config.model, config.vocab, config.plugins if is_sized else config.plugins.without_blocks())
         loss_terms(config)
+        if is_sized:
+            recorded_by_parts(config)
     except InputError as error:
         # A plugin that did not load has been told of, and would have had the activation.
         raise InputError(*parsed.problems, *([] if "plugin" in parsed.failed else error.problems)) from None

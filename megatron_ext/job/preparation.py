@@ -15,7 +15,7 @@ from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config.backends import LOCAL
 from megatron_ext.config.flag import spell
 from megatron_ext.config.notes import notes
-from megatron_ext.config.parse import parse
+from megatron_ext.config.parse import parse, to_argv
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
 from megatron_ext.config.setting import Parsed
@@ -67,8 +67,7 @@ def prepare(
     if world_size > 1 and typed.get("nproc", world_size) != world_size:
         problems.append(f"--nproc {typed['nproc']} starts ranks, and a launcher has started {world_size}; remove it")
     start = inheritance.with_checkpoint(parsed)
-    if runs_here:
-        _rehearse_on_cpus(parsed)
+    rehearsed = _rehearse_on_cpus(parsed) if runs_here else {}
     config = resolve(parsed.values, typed.get("nproc", world_size))
     if size := inheritance.micro_batch_size(start, config):
         parsed.values["micro_batch_size"] = parsed.inherited["micro_batch_size"] = size
@@ -89,6 +88,7 @@ def prepare(
             machine = hardware.machine_of(gpu, config.world_size)
         with collect(problems):
             config = _auto_parallel(config, parsed, machine)
+    config = replace(config, rehearsed=tuple(rehearsed.items()))
     problems += contradictions(start, config, tokenizer)
     problems += branch.problems(start, config)
     problems += list(_flag_problems(config, parsed)) or decay.problems(start, config, parsed.inherited)
@@ -138,17 +138,20 @@ def prepare(
     )
 
 
-def _rehearse_on_cpus(parsed: Parsed) -> None:
-    """Our own layers compute the same model as a backend that needs a GPU, so a CPU rehearses with those."""
+def _rehearse_on_cpus(parsed: Parsed) -> dict[str, str]:
+    """Our own layers compute the same model as a backend that needs a GPU. Returns the flags that they replace."""
     config = resolve(parsed.values)
     if not (backend := config.kernels.backend).library:
-        return
-    is_installed = importlib.util.find_spec(backend.library)
-    if config.parallel.distributed_backend == "gloo" or not (is_installed or hardware.detect()):
-        parsed.values = parsed.values | {"transformer_impl": LOCAL.name, "fp8_recipe": LOCAL.fp8_recipes[0]}
-        parsed.notes.append(
-            Note(f"{backend.title} needs a GPU, so on CPUs this job uses --transformer-impl {LOCAL.name}")
-        )
+        return {}
+    has_gpus = importlib.util.find_spec(backend.library) or hardware.detect()
+    if has_gpus and config.parallel.distributed_backend != "gloo":
+        return {}
+    changes = {"transformer_impl": LOCAL.name}
+    if config.precision.fp8_format and config.precision.fp8_scaling not in LOCAL.fp8_recipes:
+        changes["fp8_recipe"] = LOCAL.fp8_recipes[0]
+    parsed.values = parsed.values | changes
+    parsed.notes.append(Note(f"{backend.title} needs a GPU, so on CPUs this job uses {' '.join(to_argv(changes))}"))
+    return {name: config.flags()[name] for name in changes}
 
 
 def _is_sized(config: Config, *more: str) -> bool:

@@ -39,6 +39,7 @@ class Buckets(DistributedDataParallel):
 
     def __init__(self, stage: Scheduled, config: Config, groups: CoreGroups) -> None:
         self._waiting: dict[Any, Tensor] = {}
+        self._reported: set[Any] = set()
         parallel, is_sharded = config.parallel, config.memory.zero_stage == 1
         overlaps_gather = is_sharded and parallel.overlap_param_gather
         settings = DistributedDataParallelConfig(
@@ -55,6 +56,16 @@ class Buckets(DistributedDataParallel):
         for parameter in self.params_with_grad:
             del parameter.grad_added_to_main_grad
         patches.replace(self, "params_with_grad", [])
+        self._check_marks()
+
+    def _check_marks(self) -> None:
+        """megatron-core reads a mark only if it is there, so one that it has renamed would be lost in silence."""
+        of_experts = {parameter for buffer in self.expert_parallel_buffers for parameter in buffer.params}
+        for parameter, slot in self.slots():
+            if parameter.allreduce == (parameter in of_experts):
+                raise patches.moved("a parameter's mark `allreduce`")
+            if parameter.shared_embedding and self.ddp_config.use_distributed_optimizer and slot.start:
+                raise patches.moved("a parameter's mark `shared_embedding`")
 
     def _make_backward_post_hook(self, param: Tensor) -> Callable[..., None]:
         return partial(self._take_gradient, param)
@@ -71,6 +82,7 @@ class Buckets(DistributedDataParallel):
             else:
                 parameter.main_grad.add_(gradient)
         if is_due:
+            self._reported.add(parameter)
             buckets.register_grad_ready(parameter, self.force_all_reduce)
 
     def _add_waiting(self) -> None:
@@ -82,6 +94,12 @@ class Buckets(DistributedDataParallel):
 
     def finish_grad_sync(self, *arguments: Any, **options: Any) -> None:
         self._add_waiting()
+        if self.ddp_config.overlap_grad_reduce:
+            # A plugin may leave a weight unused, and its bucket would wait for it.
+            for parameter, buckets in self.param_to_bucket_group.items():
+                if parameter not in self._reported:
+                    buckets.register_grad_ready(parameter, self.force_all_reduce)
+            self._reported.clear()
         super().finish_grad_sync(*arguments, **options)
 
     def await_weights_before(self, units: Iterable[nn.Module]) -> None:
@@ -100,7 +118,7 @@ class Buckets(DistributedDataParallel):
         for bucket in self.bucket_groups + self.expert_parallel_bucket_groups:
             patches.replace(bucket, "param_gather_dispatched", False)
 
-    def slots(self) -> Iterator[tuple[Tensor, Slot]]:
+    def slots(self) -> Iterator[tuple[Any, Slot]]:
         for buffer in self.buffers + self.expert_parallel_buffers:
             for parameter, (start, _, index) in buffer.param_index_map.items():
                 bucket = buffer.buckets[index]

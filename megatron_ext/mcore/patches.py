@@ -8,15 +8,18 @@ from megatron_ext.common.errors import RunError
 SUPPORTED = ">=0.16.1,<0.22"
 
 
+def moved(target: str) -> RunError:
+    return RunError(
+        f"megatron-ext relies on {target}, which megatron-core {version('megatron-core')} does not have; "
+        f"run `pip install 'megatron-core{SUPPORTED}'`"
+    )
+
+
 def require(owner: object, *names: str) -> None:
     """Call it for whatever is overridden, set or read in megatron-core without being part of its interface."""
     for name in names:
         if not hasattr(owner, name):
-            raise RunError(
-                f"megatron-core {version('megatron-core')} has no "
-                f"{getattr(owner, '__name__', type(owner).__name__)}.{name}, which megatron-ext relies on; "
-                f"run `pip install 'megatron-core{SUPPORTED}'`"
-            )
+            raise moved(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
 
 
 def replace(owner: object, name: str, value: Any) -> None:

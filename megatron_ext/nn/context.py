@@ -15,12 +15,21 @@ from torch import Tensor
 from megatron_ext.architecture import Block
 from megatron_ext.architecture.rope import Rope
 from megatron_ext.backends.interface import Backend
+from megatron_ext.common.errors import RunError
 from megatron_ext.nn.attend import CoreAttention
 from megatron_ext.nn.inputs import Microbatch
+from megatron_ext.nn.means import mean_name
 from megatron_ext.nn.rope import Angles, tables
 from megatron_ext.parallel.collectives import gather_tokens
 from megatron_ext.parallel.context import sequences_of
 from megatron_ext.parallel.groups import name_of
+
+
+def require_shape(value: object, first_axes: Sequence[int], source: str, axes: str) -> None:
+    """For what a plugin returns. A wrong shape might be broadcast in silence."""
+    if not isinstance(value, Tensor) or value.shape[: len(first_axes)] != first_axes or value.dim() < 3:
+        found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+        raise RunError(f"{source} gives {found}; give one tensor of {axes}, which here begins with {list(first_axes)}")
 
 
 class Contexts:
@@ -83,6 +92,7 @@ class ForwardContext:
         self._angles: Angles | None = None
         self._mask: Any = None
         self._scale: float | None = None
+        self._recorded: tuple[str, ...] = ()
         self.sums: dict[str, Tensor] = {}
 
     def for_block(self, block: Block) -> "ForwardContext":
@@ -90,6 +100,7 @@ class ForwardContext:
         own, mixer = copy.copy(self), block.mixer
         own._angles = self._all_angles[mixer.rope] if mixer.rope else None
         own._mask, own._scale, own.sums = self._all_masks[mixer.window], mixer.softmax_scale, {}
+        own._recorded = block.records
         return own
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -106,15 +117,33 @@ class ForwardContext:
         The inputs and the result are [tokens, 1, heads, ...], with this rank's tokens.
         """
         shared, count = self._shared, len(inputs[0])
+        if isinstance(weights, Tensor):
+            raise RunError("a plugin gives over_samples a tensor for `weights`; give a list of them")
+        for x in inputs:
+            require_shape(x, (count, 1), "a plugin, as an input of over_samples,", "[tokens, 1, heads, ...]")
+
+        def checked(*arguments: Tensor) -> Tensor:
+            result = function(*arguments)
+            require_shape(result, arguments[0].shape[:2], "a function in over_samples", "[samples, tokens, heads, ...]")
+            return result
+
         is_on_split_stream = count * shared.sequences.ranks < self._samples * shared.sequences.length
         whole = [gather_tokens(x.contiguous(), shared.tp) if is_on_split_stream else x for x in inputs]
-        result = shared.sequences.apply(function, [self._by_sample(x) for x in whole], weights)
+        result = shared.sequences.apply(checked, [self._by_sample(x) for x in whole], weights)
         result = result.reshape(-1, 1, *result.shape[2:])
         return result.narrow(0, shared.tp_rank * count, count) if is_on_split_stream else result
 
-    def record(self, name: str, total: Tensor) -> None:
-        """Adds to the block's row of a value that `StepMetrics` has."""
-        self.sums[name] = self.sums[name] + total.detach() if name in self.sums else total.detach()
+    def record(self, name: str, values: Tensor) -> None:
+        """The mean of `values` becomes a field of the step's record."""
+        if name not in self._recorded:
+            raise RunError(f"a plugin's part records {name!r}; list that name in the part's `records`")
+        total = values.detach().float().sum()
+        self.add_sum(mean_name(name), torch.stack([total, torch.full_like(total, values.numel())]))
+
+    def add_sum(self, name: str, total: Tensor) -> None:
+        """To a value that a `PartState` has declared. An evaluation adds nothing."""
+        if self.training:
+            self.sums[name] = self.sums[name] + total.detach() if name in self.sums else total.detach()
 
     def _by_sample(self, x: Tensor) -> Tensor:
         return x.reshape(self._samples, -1, *x.shape[2:])

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatron_ext.architecture import architecture_of
-from megatron_ext.architecture.terms import loss_terms
+from megatron_ext.architecture.terms import loss_terms, recorded_by_parts
 from megatron_ext.backends.choice import backend_of
 from megatron_ext.config.layout import stage_layers
 from megatron_ext.config.schema import Config, Memory
@@ -17,6 +17,7 @@ from megatron_ext.nn.context import ForwardContext
 from megatron_ext.nn.feed_forward.balance import Balance
 from megatron_ext.nn.feed_forward.experts import ExpertsModule
 from megatron_ext.nn.head import sum_name
+from megatron_ext.nn.means import Means
 from megatron_ext.nn.stage import RunBlocks, Stage, Sums
 from megatron_ext.nn.state import PartState
 from megatron_ext.parallel.groups import Groups
@@ -39,7 +40,7 @@ class LocalModel:
         self._terms = [term.name for term in loss_terms(config)]
         for name in self._terms:
             metrics.declare(sum_name(name))
-        self.states: list[PartState] = []
+        self.states: list[PartState] = [Means(recorded_by_parts(config), metrics)]
         if architecture_of(config).expert_layers:
             routers = {
                 int(number): module.routing

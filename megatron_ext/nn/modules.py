@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from megatron_ext.architecture import MLP, Attention, Experts, LatentAttention, Norm, Part, Wrapper
 from megatron_ext.backends.interface import Backend
-from megatron_ext.nn.context import ForwardContext
+from megatron_ext.nn.context import ForwardContext, require_shape
 from megatron_ext.nn.feed_forward.experts import ExpertsModule
 from megatron_ext.nn.feed_forward.mlp import MLPModule
 from megatron_ext.nn.mixers.attention import AttentionModule
@@ -26,10 +26,12 @@ _MODULES: dict[type, Callable[[Any, Backend], nn.Module]] = {
 class PluginModule(PartModule):
     def __init__(self, part: Part, backend: Backend) -> None:
         super().__init__(part, backend, {"inner": module_of(part.inner, backend)} if isinstance(part, Wrapper) else {})
-        self._part = part
+        self._part, self._name = part, type(part).__name__
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        return self._part.forward(self, hidden, context)
+        output = self._part.forward(self, hidden, context)
+        require_shape(output, hidden.shape, f"a plugin's part {self._name}", "[tokens, 1, hidden size]")
+        return output
 
 
 def module_of(part: Part, backend: Backend) -> nn.Module:

@@ -54,8 +54,8 @@ class StepMetrics:
             self._fields[name] = _Field(slice(start, self._size), (len(layers), *shape), rows)
 
     def add(self, name: str, value: Tensor, layer: int | None = None) -> None:
-        """A rank adds equally often for each of its layers."""
-        self._tensors[name][layer].append(value.detach())
+        """Where the value has a row for each layer, a rank adds equally often to each of its own."""
+        self._tensors[name][layer if layer in self._fields[name].rows else None].append(value.detach())
 
     def give(self, name: str, number: float) -> None:
         """This rank's share of a value that the host knows. Every rank gives one."""

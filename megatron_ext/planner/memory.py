@@ -146,11 +146,8 @@ def estimate(config: Config, stage: StageShare, on_gpu: bool = True) -> MemoryUs
     memory = _under_even_routing(config, stage, usage)
     if config.parallel.ep == 1:
         return memory
-    layers = sum(stage.chunks)
-    again = sum(recomputed_layers(config, chunk) for chunk in stage.chunks)
-    waiting = (layers - again) * microbatches_in_flight(config, stage) + _recomputed_at_once(config, stage)
     routed = sum(block.experts.routed_bytes(usage) * count for block, count in stage.kinds if block.experts)
-    room = UNEVEN_ROUTING * routed / max(1, layers) * waiting * config.microbatch_tokens
+    room = UNEVEN_ROUTING * routed * _share_waiting(config, stage) * config.microbatch_tokens
     return replace(memory, uneven_routing=round(room))
 
 
@@ -233,6 +230,21 @@ def _recomputed_at_once(config: Config, stage: StageShare) -> int:
     return min(_recompute_group(config), recomputed_layers(config, max(stage.chunks)))
 
 
+def _share_waiting(config: Config, stage: StageShare) -> float:
+    """How many times over the rank's layers hold what they keep for the backward pass."""
+    layers, again = sum(stage.chunks), sum(recomputed_layers(config, chunk) for chunk in stage.chunks)
+    waiting = (layers - again) * microbatches_in_flight(config, stage) + _recomputed_at_once(config, stage)
+    return waiting / max(1, layers)
+
+
+def _fp8_weights(config: Config, stage: StageShare) -> float:
+    """Each matrix and its transpose, unsharded: once for the step or, under ZeRO-3, for each waiting microbatch."""
+    zero, matrices = config.memory.zero_stage, stage.parameters - stage.embedding - stage.head
+    if zero > 1 and config.kernels.backend.drops_dense_fp8_weights:
+        matrices = stage.experts
+    return 2 * matrices * (_share_waiting(config, stage) if zero == 3 else 1)
+
+
 def _activations(config: Config, stage: StageShare, usage: Usage) -> int:
     kept = sum(block.saved_bytes(usage) * count for block, count in stage.kinds)
     for blocks in stage.blocks:
@@ -287,8 +299,7 @@ def _workspace(config: Config, stage: StageShare, usage: Usage) -> int:
     backend = config.kernels.backend
     # The head's matmuls are PyTorch's on any backend, and all run in the forward pass.
     buffers: float = _CUBLAS_BYTES * (1 + stage.last if backend.has_own_scratch else 2) * usage.on_gpu
-    if usage.fp8 and backend.keeps_fp8_weights and config.memory.zero_stage < 3:  # each matrix, and its transpose
-        buffers += 2 * (stage.parameters - stage.embedding - stage.head)
+    buffers += _fp8_weights(config, stage) if usage.fp8 and backend.keeps_fp8_weights else 0
     if config.parallel.pp > 1:
         # Each waiting chunk keeps its output, and a few more are on their way.
         buffers += (microbatches_in_flight(config, stage) * config.parallel.vpp + 4) * tokens * usage.residual_bytes

@@ -113,6 +113,8 @@ def shrink(config: Config, ranks: int, on_cluster: bool) -> tuple[Flags, Flags, 
     if on_cluster:
         layout |= {name: given[name] for name in (*schema.names_in(schema.Kernels), *_16_BITS, "distributed_backend")}
         layout["loss_scale"] = 128.0 if config.precision.fp16 else None
+    elif not config.kernels.backend.library:
+        layout["transformer_impl"] = config.kernels.transformer_impl
     if config.model.num_experts:
         layout["expert_model_parallel_size"] = ep
     if cp > 1:
@@ -172,6 +174,7 @@ def _changes(config: Config, small: Config) -> list[str]:
         "no FP8, under which layouts agree only statistically": config.precision.fp8_format,
         "Muon's iteration in the run's precision": config.optimizer.muon and config.optimizer.muon_fp32_matmul_prec,
         "fp32 moments": config.optimizer.use_precision_aware_optimizer,
-        "our own layers, uncompiled": config.kernels != small.kernels,
+        "our own layers, since a CPU cannot run that backend": config.kernels.backend != small.kernels.backend,
+        "uncompiled": config.kernels.compile and not small.kernels.compile,
     }
     return changes + [change for change, applies in others.items() if applies]

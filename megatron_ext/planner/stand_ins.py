@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,10 +21,16 @@ def _form(block: Block) -> tuple[Any, ...]:
     """All but its sizes and other numbers."""
 
     def of(part: Part) -> tuple[Any, ...]:
-        switches = [value if isinstance(value, bool | str) else value is None for value in vars(part).values()]
+        # Its cached properties are no part of it.
+        values = [
+            value
+            for name, value in vars(part).items()
+            if not isinstance(getattr(type(part), name, None), cached_property)
+        ]
+        switches = [value if isinstance(value, bool | str) else value is None for value in values]
         return type(part).__qualname__, *switches, *(weight.name for weight in part.weights())
 
-    return block.parallel, *((name, of(part)) for name, part in block.parts.items())
+    return block.parallel, *((name, *map(of, part.nested)) for name, part in block.parts.items())
 
 
 def real_layers(architecture: Architecture) -> list[int]:

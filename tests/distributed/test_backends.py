@@ -6,7 +6,7 @@ import pytest
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
 from tests.distributed.comparison import assert_same, measure
-from tests.harness import GPT, LLAMA, MEGATRON, assert_same_run, layout, one_process, refusal, train
+from tests.harness import GPT, LLAMA, MEGATRON, argv_of, assert_same_run, command, layout, one_process, refusal, train
 
 SEQUENCE_PARALLEL = GPT | layout(tp=2, sp=True, global_batch_size=6)
 
@@ -29,13 +29,19 @@ def test_its_linear_layers_are_megatron_cores_and_equal_ours_tensor_by_tensor(tm
     assert [len(path.read_text()) for path in tmp_path.iterdir()] == [2 * 4 * 2 * 3] * 4
 
 
-def test_a_row_parallel_layer_that_is_off_would_be_noticed():
-    def scale():
-        real = RowParallelLinear.forward
-        RowParallelLinear.forward = lambda layer, x: real(layer, 1.01 * x)
+def scale_rows():
+    real = RowParallelLinear.forward
+    RowParallelLinear.forward = lambda layer, x: real(layer, 1.01 * x)
 
+
+def test_a_row_parallel_layer_that_is_off_would_be_noticed():
     with pytest.raises(AssertionError, match="the gradient of"):
-        assert_same(measure(SEQUENCE_PARALLEL | MEGATRON, scale), measure(SEQUENCE_PARALLEL))
+        assert_same(measure(SEQUENCE_PARALLEL | MEGATRON, scale_rows), measure(SEQUENCE_PARALLEL))
+
+
+def test_verify_compares_it_with_ours():
+    assert "the gradient of" in command("verify", *argv_of(SEQUENCE_PARALLEL | MEGATRON), status=1, before=scale_rows)
+    command("verify", *argv_of(SEQUENCE_PARALLEL | MEGATRON))
 
 
 def test_a_run_changes_its_backend_at_each_resume(tmp_path):

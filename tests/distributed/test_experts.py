@@ -89,7 +89,7 @@ def test_the_bias_moves_with_an_update_and_with_nothing_else():
         (rows,) = batches(job, trainer, 1)
         trainer.score(rows)
         trainer.compute_gradients(rows, 12, 1)
-        (balance,) = trainer.model.states
+        balance = trainer.model.states[-1]
         before = balance.bias.clone()
         counts = step(trainer, rows).totals.on_device(router.COUNTS)
         return before, balance.bias, balance.load, counts

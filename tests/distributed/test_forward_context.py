@@ -12,14 +12,29 @@ from megatron_ext.nn.context import ForwardContext
 from megatron_ext.nn.inputs import microbatches
 from megatron_ext.parallel.context import GatheringKeys, Sequences
 from tests.distributed.comparison import assert_equals_one_process, assert_same, measure, reference_of
-from tests.harness import DOCUMENTS, EXPERTS, FULL, LLAMA, MEGATRON, ROOT, argv_of, command, layout, on_ranks
+from tests.harness import (
+    DOCUMENTS,
+    EXPERTS,
+    FULL,
+    LLAMA,
+    MEGATRON,
+    OVERLAPS,
+    ROOT,
+    argv_of,
+    batches,
+    command,
+    layout,
+    on_ranks,
+    step,
+    train,
+)
 
 CONVOLUTION, SCAN = ROOT / "examples/convolution.py", ROOT / "tests/plugins/scan.py"
 # With so few tokens, many of the random ones end a document.
 MODEL = LLAMA | DOCUMENTS | {"plugin": (CONVOLUTION, SCAN), "vocab_size": 6, "global_batch_size": 6, "lr": 3e-4}
 ZIGZAG = {"cp_comm_type": "allgather"}
 LAYOUTS = {
-    "tp2sp-cp2": layout(tp=2, sp=True, cp=2, zero=1),
+    "tp2sp-cp2": layout(tp=2, sp=True, cp=2, zero=1, **OVERLAPS),
     "tp2-cp2-zigzag-megatron": layout(tp=2, cp=2) | ZIGZAG | MEGATRON,
     "cp3-heads-do-not-divide": layout(cp=3, zero=3) | ZIGZAG,
     "experts-pp2-ep2-zero3": EXPERTS | FULL | layout(pp=2, cp=2, ep=2, zero=3),
@@ -28,7 +43,45 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_they_equal_one_process(name):
-    assert_equals_one_process(MODEL | LAYOUTS[name])
+    """The comparison includes what the scan records."""
+    assert "scan_input" in assert_equals_one_process(MODEL | LAYOUTS[name]).run.events("start")[0]["terms"]
+
+
+def test_a_recorded_value_is_the_mean_over_the_steps_tokens():
+    def both(job, trainer):
+        seen = []
+        trainer.stages[0].blocks["2"].self_attention.up.register_forward_hook(lambda *call: seen.append(call[2]))
+        trainer.score(rows := batches(job, trainer, 1)[0])
+        seen.clear()
+        return step(trainer, rows).terms["scan_input"], torch.cat(seen).square().mean().item()
+
+    ((recorded, expected),) = on_ranks(MODEL, both)
+    assert recorded == pytest.approx(expected, rel=1e-6)
+
+
+INNER, PLACED = "        return weights.inner", "attention=Convolved(block.attention, flags.hidden_size, flags.taps)"
+# What is replaced in the example, by what, the exit status, and the message.
+SLIPS = {
+    "one-key-twice": ("(block.attention,", "(Convolved(block.attention, 48, 2),", 2, "saved as self_attention.taps"),
+    "unlisted-record": (INNER, f"        context.record('x', hidden)\n{INNER}", 1, "list that name"),
+    "taken-name": ("    taps: int\n", "    taps: int\n    records = ('loss',)\n", 2, "'loss', which is a field"),
+    "no-branch": (PLACED, "attention=None, feed_forward=None", 2, "neither attention nor feed_forward"),
+    "nothing-to-wrap": ("(block.attention,", "(None,", 2, "must wrap a Part"),
+    "weights-overridden": ("def own_weights", "def weights", 2, "lists its weights in own_weights"),
+    "inner-called-directly": ("weights.inner(", "self.inner.forward(weights, ", 1, "by weights.inner("),
+    "broadcast-result": ("]), context)", "]), context)[..., :1]", 1, "Convolved gives [36, 1, 1]"),
+    "tokens-lost": ("return total", "return total[:, 1:]", 1, "a function in over_samples gives [3, 11, 48]"),
+    "weight-as-input": ("weights=[weights.taps]", "weights.taps", 1, "as an input of over_samples"),
+    "bare-weight": ("[weights.taps]", "weights.taps", 1, "give a list"),
+}
+
+
+@pytest.mark.parametrize("name", SLIPS)
+def test_a_slip_gets_one_message(tmp_path, name):
+    old, new, status, message = SLIPS[name]
+    (plugin := tmp_path / "slip.py").write_text(CONVOLUTION.read_text().replace(old, new))
+    output = train(LLAMA | {"plugin": plugin}, status).output
+    assert message in output and "Traceback" not in output
 
 
 def test_tokens_left_in_the_order_of_the_ranks_would_be_noticed():
@@ -90,7 +143,7 @@ def test_a_wrapper_that_adds_nothing_changes_no_key_no_cost_and_no_value():
 @pytest.mark.slow
 def test_plan_and_verify_know_them():
     flags = argv_of(MODEL | EXPERTS | {"plugin": CONVOLUTION})
-    assert "best" in command("plan", *flags, "--gpus", 2, "--gpu", "h100").lower()
+    assert "layouts fit" in command("plan", *flags, "--gpus", 2, "--gpu", "h100")
     command("verify", *argv_of(MODEL | EXPERTS | layout(tp=2, sp=True, cp=2)))
 
     def offsets_in_the_sample():

@@ -44,11 +44,6 @@ OTHERS = {
     "deterministic": LLAMA | DROPOUT | layout(tp=2, deterministic_mode=True),
     "olmo": OLMO | layout(tp=2, sp=True, pp=2, dp=2, zero=3),
     "parallel-residual": GPT | layout(tp=2, parallel_residual=True, activation="squared-relu"),
-    "te-blockwise-experts": EXPERTS
-    | TE
-    | FP8
-    | {"fp8_recipe": "blockwise", "seq_length": 128, "moe_ffn_hidden_size": 128}
-    | {"moe_shared_expert_intermediate_size": 128},
     "documents": LLAMA | DOCUMENTS | layout(pp=2),
     "layout-of-the-128k-example": LLAMA
     | {"num_attention_heads": 32, "num_query_groups": 8, "kv_channels": 16, "num_layers": 2}

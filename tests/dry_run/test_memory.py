@@ -83,6 +83,7 @@ VARIANTS = {
     "tp-overlap": {"tensor_model_parallel_size": 8, "tp_comm_overlap": True},
     "te-fp8": TE | FP8,
     "te-fp8-zero-3": TE | FP8 | {"zero_stage": 3},
+    "te-fp8-zero-2-selective": TE | FP8 | {"zero_stage": 2, "recompute_granularity": "selective"},
     "te-eager": TE | {"compile": False},
     "te-selective": TE | {"recompute_granularity": "selective"},
     "te-full": TE | {"recompute_granularity": "full"},
@@ -93,6 +94,12 @@ VARIANTS = {
 def test_llama3_8b_with_other_flags(name):
     flags, size = EXAMPLES["llama3-8b"]
     assert_as_planned(flags | VARIANTS[name], size)
+
+
+@pytest.mark.parametrize("more", [{}, {"zero_stage": 3, "expert_model_parallel_size": 1}], ids=["zero-1", "zero-3"])
+def test_experts_in_fp8(more):
+    flags, size = EXAMPLES["olmoe-1b-7b"]
+    assert_as_planned(flags | TE | FP8 | more, size)
 
 
 def test_offload_pins_what_the_planner_counts_and_updates_the_pinned_weights():

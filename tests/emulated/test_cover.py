@@ -92,6 +92,11 @@ OTHERS = {
     "te-fp8-experts-kept-weights": FP8_EXPERTS
     | TE
     | {"disable_bias_linear": None, "recompute_granularity": "selective"},
+    "te-blockwise-experts": FP8_EXPERTS
+    | TE
+    | MASKED
+    | {"fp8_recipe": "blockwise", "seq_length": 128, "kv_channels": 64}
+    | {"moe_ffn_hidden_size": 128, "moe_shared_expert_intermediate_size": 128},
     "documents-and-windows": GEMMA | DOCUMENTS | MASKED | COMPILED | {"seq_length": 160},
     "gathered-keys": LLAMA | MASKED | layout(cp=2, cp_comm_type="allgather"),
 }

@@ -17,11 +17,13 @@ class Scan(Part):
 
     hidden: int
     heads: int
+    records = ("scan_input",)
 
     def weights(self):
         return [
             *linear("up", self.hidden, self.heads * CHANNELS, Split.OUTPUTS),
             Weight("rate", (self.heads,), Role.GAIN, Split.OUTPUTS, lambda random, shape: random.uniform(0, 1, shape)),
+            *linear("unused", self.hidden, 8),
             *linear("down", self.heads * CHANNELS, self.hidden, Split.INPUTS),
         ]
 
@@ -38,6 +40,7 @@ class Scan(Part):
             return (factors[..., None] * values[:, None]).sum(2)
 
         values = weights.up(hidden).unflatten(2, (-1, CHANNELS))
+        context.record("scan_input", values.square())
         return weights.down(context.over_samples(scan, values, weights=[weights.rate]).flatten(2))
 
 

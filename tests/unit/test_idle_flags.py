@@ -112,6 +112,15 @@ def test_experts_are_balanced_unless_the_user_says_otherwise():
     assert weights(moe_router_enable_expert_bias=True, moe_router_score_function="sigmoid") == (0.0,)
 
 
+def test_a_rehearsal_leaves_the_run_its_backend_and_its_recipe(tmp_path):
+    asked = {"transformer_impl": "transformer_engine", "fp8_recipe": "blockwise"}
+    kept = {"save": tmp_path, "load": tmp_path, "exit_interval": 1}
+    train(GPT | kept | asked | {"bf16": True, "fp8_format": "hybrid"})
+    output = train(kept).output
+    assert "this job uses --transformer-impl local --fp8-recipe tensorwise" in output and "changed" not in output
+    assert asked.items() <= prepare(argv_of(kept), runs_here=False).config.flags().items()
+
+
 def test_a_cpu_rehearses_a_script_for_transformer_engine_and_a_gpu_needs_it(monkeypatch):
     flags = GPT | {"transformer_impl": "transformer_engine"}
     run = train(flags)

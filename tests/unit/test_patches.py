@@ -19,11 +19,28 @@ from tests.harness import GPT, MEGATRON, ROOT, layout, on_ranks, train
 
 def test_a_patch_whose_target_has_moved_fails_by_its_name(monkeypatch):
     monkeypatch.delattr(DistributedDataParallel, "_make_backward_post_hook")
-    with pytest.raises(RunError, match=r"has no DistributedDataParallel._make_backward_post_hook.*pip install"):
+    with pytest.raises(RunError, match=r"relies on DistributedDataParallel._make_backward_post_hook.*pip install"):
         runpy.run_path(buffers.__file__)
     monkeypatch.delattr(schedules, "torch")
     with pytest.raises(RunError, match=r"schedules\.torch"):
         cpu_shim.redirect(schedules)
+
+
+@pytest.mark.parametrize("mark", ["allreduce", "shared_embedding"])
+def test_a_mark_that_megatron_core_no_longer_reads_fails_by_its_name(mark):
+    def hide_it():
+        real = DistributedDataParallel.__init__
+
+        def init(self, config, settings, module, **options):
+            marks = {parameter: vars(parameter).pop(mark) for parameter in module.parameters()}
+            real(self, config, settings, module, **options)
+            for parameter, value in marks.items():
+                setattr(parameter, mark, value)
+
+        DistributedDataParallel.__init__ = init
+
+    flags = GPT | layout(pp=2, zero=1, num_experts=2)
+    assert f"relies on a parameter's mark `{mark}`" in train(flags, status=1, before=hide_it).output
 
 
 def test_the_advice_names_the_releases_that_installing_takes():

@@ -30,6 +30,8 @@ class MLP(Part):
         if usage.fp8 and not usage.selective:
             # The second matmul's input is kept in one byte. The compiler works it out again instead.
             kept -= self.width * (usage.width if usage.compiled else usage.width - 1)
+        elif usage.fp8 and usage.copies_inputs:  # the layer keeps its own copy, which is never recomputed
+            kept += self.width
         return kept / usage.tp
 
     def values_kept(self, usage: Usage) -> int:

@@ -34,7 +34,7 @@ class TransformerEngine(Megatron):
     def __init__(self, config: Config, groups: Groups, device: torch.device) -> None:
         precision = config.precision
         fp8 = {"fp8": precision.fp8_format, "fp8_recipe": precision.fp8_scaling} if precision.fp8_format else {}
-        # A weight is rounded to FP8 once in a step, unless ZeRO-3 is there to hold no copy of it.
+        # It may then round a weight once in a step. Under ZeRO-3 a copy must not outlive its layer's backward pass.
         self._keeps_fp8_weights = bool(fp8) and config.memory.zero_stage < 3
         super().__init__(
             config,

@@ -14,6 +14,7 @@ from megatron_ext.architecture.terms import FULLEST_EXPERT, IDLE_EXPERTS, router
 from megatron_ext.backends.interface import Backend
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.nn.feed_forward.router import COUNTS, NEAR_TIES, RouterState, Routing
+from megatron_ext.nn.state import PartState
 from megatron_ext.parallel.step_metrics import StepMetrics, Totals
 from megatron_ext.runtime.device import HOST
 
@@ -31,7 +32,7 @@ def _forced_logits(backend: Backend, experts: int) -> Tensor:
     return logits.chunk(config.parallel.tp)[groups.tp.rank()].to(backend.device)
 
 
-class Balance:
+class Balance(PartState):
     def __init__(self, routers: Mapping[int, Routing], backend: Backend, metrics: StepMetrics) -> None:
         """`routers` are this rank's, by layer."""
         config, device = backend.config, backend.device

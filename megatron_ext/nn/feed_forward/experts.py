@@ -79,7 +79,7 @@ class ExpertsModule(PartModule):
         tokens = hidden.flatten(0, 1)
         routes = self.routing.route(tokens, self.router.weight, context.training)
         for name, total in routes.sums.items():
-            context.record(name, total)
+            context.add_sum(name, total)
         output = self._routed(tokens, routes).view(hidden.shape)
         if self.has_shared:
             shared = self.shared_experts(hidden, context)

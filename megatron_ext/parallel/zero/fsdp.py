@@ -157,7 +157,9 @@ class FSDP(DataParallel):
             parameter.grad = None
 
     def gradients(self) -> list[Tensor]:
-        return [parameter.grad.to_local().view(-1) for parameter in self._owners]
+        """A weight that a plugin leaves unused has none."""
+        pairs = zip(self._owners, self.shards, strict=True)
+        return [torch.zeros_like(s.master) if p.grad is None else p.grad.to_local().view(-1) for p, s in pairs]
 
     def sync_parameters(self) -> None:
         for unit in self._units:
