@@ -19,8 +19,8 @@ def embedding(config: CoreConfig, vocab: int, positions: int, tp: dist.ProcessGr
     return LanguageModelEmbedding(config, vocab, positions, "learned_absolute" if positions else "none", tp_group=tp)
 
 
-def frequencies(rope: Rope) -> RotaryEmbedding:
-    """On the host, and without YaRN."""
+def frequencies(rope: Rope, alone: dist.ProcessGroup) -> RotaryEmbedding:
+    """On the host, for whole samples, and without YaRN."""
     return RotaryEmbedding(
         rope.channels,
         rotary_percent=1.0,
@@ -29,6 +29,7 @@ def frequencies(rope: Rope) -> RotaryEmbedding:
         rope_scaling=rope.llama3_factor is not None,
         rope_scaling_factor=rope.llama3_factor,
         use_cpu_initialization=True,
+        cp_group=alone,
     )
 
 

@@ -42,8 +42,9 @@ class Contexts:
         self.tp, self.tp_rank = name_of(backend.groups.tp, "tp"), backend.groups.tp.rank()
         self._resets_positions = config.data.reset_position_ids
         self._windows = {block.mixer.window for block in blocks}
+        length = config.model.seq_length
         self._tables = {
-            rope: [self._own_rows(table).to(backend.device) for table in tables(rope, config.model.seq_length)]
+            rope: [self._own_rows(table).to(backend.device) for table in tables(rope, length, backend.groups.alone)]
             for rope in {block.mixer.rope for block in blocks}
             if rope
         }

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.architecture.rope import Rope, Yarn
@@ -21,9 +22,9 @@ def rotate(x: Tensor, angles: Angles) -> Tensor:
     return torch.cat([*turned, rest] if rest.shape[-1] else turned, dim=-1)
 
 
-def tables(rope: Rope, length: int) -> tuple[Tensor, Tensor]:
+def tables(rope: Rope, length: int, alone: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
     """Each is [tokens, 1, rotated channels / 2], on the host."""
-    core = frequencies(rope)
+    core = frequencies(rope, alone)
     if rope.yarn:
         core.inv_freq = torch.lerp(core.inv_freq, core.inv_freq / rope.yarn.factor, _stretched_share(rope, rope.yarn))
     cos, sin = core.get_cos_sin(length)

@@ -51,3 +51,11 @@ FIRST_SAMPLES_MASK = Fault(
     "(visible, samples,",
     "(lambda sample, head, q, k: visible(0 * sample, head, q, k), samples,",
 )
+
+# A call to Transformer Engine is wrong.
+_TE = "megatron_ext.backends.transformer_engine"
+TE_WINDOW = Fault(f"{_TE}.attention:FusedAttention._build", "(kind.window, 0)", "(kind.window - 1, 0)")
+TE_DOCUMENTS = Fault(f"{_TE}.attention:FusedAttention.attend", "boundaries.documents is not None", "False")
+TE_PADDING = Fault(f"{_TE}.experts:_places", "(padding.cumsum(0) - padding)", "(0 * padding)")
+TE_STALE_WEIGHTS = Fault(f"{_TE}.backend:TransformerEngine.start_step", "in self._linears", "in ()")
+TE_OVERWRITTEN = Fault(f"{_TE}.backend:TransformerEngine.accumulate_gradients", "self._keeps_fp8_weights", "False")

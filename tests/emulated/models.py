@@ -1,6 +1,8 @@
 """The dry run's models, smaller still, since here each kernel takes time."""
 
+from benchmarks.comparisons import FIXED_ROUTES
 from tests.dry_run import models
+from tests.harness import DOCUMENTS
 
 SMALL = {"num_layers": 2, "vocab_size": 250, "global_batch_size": 4, "seq_length": 32, "lr": 1e-4}
 GPT, LLAMA, OLMO, GEMMA = (model | SMALL for model in (models.GPT, models.LLAMA, models.OLMO, models.GEMMA))
@@ -10,3 +12,6 @@ FP16 = {"fp16": True, "initial_loss_scale": 1024}
 ODD = {"kv_channels": 20, "seq_length": 38}
 # FlexAttention is slow to interpret, so these have one microbatch of few heads.
 MASKED = {"global_batch_size": 2, "num_attention_heads": 2, "num_query_groups": 1, "eval_iters": 0}
+# With so few tokens, many of the random ones end a document.
+SHORT_DOCUMENTS = DOCUMENTS | {"vocab_size": 12}
+FP8_EXPERTS = EXPERTS | FIXED_ROUTES | models.FP8 | {"moe_shared_expert_intermediate_size": 32}

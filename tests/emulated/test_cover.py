@@ -7,7 +7,7 @@ import pytest
 from benchmarks.comparisons import FIXED_ROUTES
 from tests.covers import pairwise
 from tests.dry_run.models import BF16, COMPILED, FP8, LATENT, MUON, PLUGIN, TE
-from tests.emulated.models import EXPERTS, FP16, GEMMA, GPT, LLAMA, MASKED, ODD, OLMO
+from tests.emulated.models import EXPERTS, FP8_EXPERTS, FP16, GEMMA, GPT, LLAMA, MASKED, ODD, OLMO, SHORT_DOCUMENTS
 from tests.emulated.runs import assert_equals_cpu
 from tests.harness import DOCUMENTS, MEGATRON, OVERLAPS, ROOT, layout
 
@@ -57,9 +57,6 @@ def test_each_pair_of_choices(flags):
     assert_equals_cpu(with_experts_spread(flags) if "num_experts" in flags else flags)
 
 
-# With so few tokens, many of the random ones end a document.
-SHORT_DOCUMENTS = DOCUMENTS | {"vocab_size": 12}
-FP8_EXPERTS = EXPERTS | FIXED_ROUTES | FP8 | {"moe_shared_expert_intermediate_size": 32}
 # What is too slow to meet every other choice, and what needs particular ones.
 OTHERS = {
     "hybrid-zero-3": LLAMA | layout(dp=4, zero=3, zero_shard_size=2, global_batch_size=16),

@@ -2,12 +2,14 @@
 
 import pytest
 
+from benchmarks import commands
 from benchmarks.comparisons import FIXED_ROUTES
-from tests.dry_run.models import BF16, FP8
+from megatron_ext.backends.megatron import Megatron
+from tests.dry_run.models import BF16, FP8, TE
 from tests.emulated import faults
-from tests.emulated.models import EXPERTS, LLAMA, MASKED, ODD
-from tests.emulated.runs import assert_equals_cpu
-from tests.harness import DOCUMENTS, OVERLAPS, layout
+from tests.emulated.models import EXPERTS, FP8_EXPERTS, LLAMA, MASKED, ODD, SHORT_DOCUMENTS
+from tests.emulated.runs import assert_equals_cpu, on_gpu
+from tests.harness import DOCUMENTS, OVERLAPS, ROOT, layout
 
 OVERLAPPED_ZERO_1 = LLAMA | layout(dp=2, zero=1, global_batch_size=8, **OVERLAPS)
 BY_THE_HOST = "the host touches what a copy to the host writes"
@@ -28,6 +30,10 @@ WRONG_VALUES = {
     "PADDED_SCALE": LLAMA | ODD | BF16,
     "GROUP_ORDER": LLAMA,
     "FIRST_SAMPLES_MASK": LLAMA | DOCUMENTS | MASKED | {"num_layers": 1},
+    "TE_WINDOW": LLAMA | TE | BF16 | {"window_size": (3, 0)},
+    "TE_DOCUMENTS": LLAMA | TE | BF16 | SHORT_DOCUMENTS,
+    "TE_PADDING": FP8_EXPERTS | TE,
+    "TE_OVERWRITTEN": LLAMA | TE | FP8 | {"plugin": ROOT / "tests/plugins/twice.py"},
 }
 
 
@@ -44,3 +50,16 @@ def test_a_wrong_value_shows_in_a_gradient(name):
     assert_equals_cpu(WRONG_VALUES[name])
     with pytest.raises(RuntimeError, match=r"the gradient of .* is off by"):
         assert_equals_cpu(WRONG_VALUES[name], getattr(faults, name))
+
+
+def test_fp8_weights_that_are_kept_follow_each_update():
+    """FP8's own error would hide stale ones from a comparison with a CPU."""
+
+    def keep_none():
+        real = Megatron.__init__
+        Megatron.__init__ = lambda *given, **more: real(*given, **more | {"disable_parameter_transpose_cache": True})
+
+    def losses(before=None):
+        return commands.values(on_gpu(FP8_EXPERTS | TE | {"eval_interval": 1}, before).records, "loss")
+
+    assert losses() == losses(keep_none) != losses(faults.TE_STALE_WEIGHTS)

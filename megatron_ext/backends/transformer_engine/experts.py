@@ -14,6 +14,12 @@ def read_counts(counts: Tensor) -> list[int]:
     return counts.tolist()
 
 
+def _places(counts: Tensor, padding: Tensor, rows: int) -> Tensor:
+    """Where each row lies once every expert's rows are followed by their padding."""
+    shifts = (padding.cumsum(0) - padding).repeat_interleave(counts, output_size=rows)
+    return torch.arange(rows, device=counts.device) + shifts
+
+
 class CountedRows(ExpertRows):
     """The layer takes the counts from the host. In FP8 each must be a multiple of the recipe's alignment."""
 
@@ -22,8 +28,7 @@ class CountedRows(ExpertRows):
         self.counts, self._places = [count + -count % unit for count in real], None
         if self.counts != real:
             padding = -counts % unit
-            shifts = (padding.cumsum(0) - padding).repeat_interleave(counts, output_size=sum(real))
-            self._places, counts = torch.arange(sum(real), device=counts.device) + shifts, counts + padding
+            self._places, counts = _places(counts, padding, sum(real)), counts + padding
         super().__init__(counts)
 
     def padded(self, rows: Tensor) -> Tensor:
