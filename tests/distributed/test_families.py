@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from megatron_ext.architecture import Role, activations, architecture_of
+from megatron_ext.architecture import Role, architecture_of
+from megatron_ext.architecture.feed_forward import activations
 from megatron_ext.backends.local import backend
 from megatron_ext.common.errors import InputError
 from megatron_ext.config.resolve import resolve
