@@ -211,8 +211,8 @@ def swap_one_choice_with_the_first_seed():
     """On a layout, one token of the first seed takes another expert, as if the two had tied."""
     real = router.Routing.__init__
 
-    def init(routing, part, config):
-        real(routing, part, config)
+    def init(routing, part, config, groups):
+        real(routing, part, config, groups)
         router.NEAR_TIE, choose = 0.01, routing._choose
         if config.model.seed == 1234 and config.world_size > 1:
             routing._choose = lambda scores: choose(torch.cat([-scores[:1], scores[1:]]))
