@@ -36,15 +36,18 @@ def model_file(name_or_folder: str, file: str, along: Collection[str] = ()) -> P
         # The cache first: compute nodes often have no network, and a thousand ranks should not all ask the Hub.
         if cached := try_to_load_from_cache(name_or_folder, file):
             return Path(cached) if isinstance(cached, str) else None
-        path = Path(hf_hub_download(name_or_folder, file))
+        # The others first, since a later start that finds this file in the cache does not ask for them again.
         for other in along:
             model_file(name_or_folder, other)
-        return path
+        return Path(hf_hub_download(name_or_folder, file))
     except errors.RemoteEntryNotFoundError:
         return None
     except InputError:
         raise
     except Exception as error:  # its errors share no base class
+        # A mirror may answer a missing file with a bare 404, which the library takes for a failed connection.
+        if isinstance(cause := error.__cause__, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            return None
         raise _not_on_hub(name_or_folder, error) from None
 
 

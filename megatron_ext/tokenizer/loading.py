@@ -14,7 +14,7 @@ from megatron_ext.tokenizer.sentence_piece import SENTENCEPIECE_FILE, SentencePi
 def _load_hugging_face(name: str, eod_token: str) -> Tokenizer:
     try:
         if not (tokenizer := open_pretrained(name, eod_token)):
-            raise InputError(f"{name} has no {HUGGING_FACE_FILE}, and no {SENTENCEPIECE_FILE}")
+            raise InputError(f"{name} has no {HUGGING_FACE_FILE}, and no {SENTENCEPIECE_FILE}; check the name")
         return tokenizer
     except InputError as error:
         raise InputError(f"--tokenizer-model {error}") from None
