@@ -57,4 +57,8 @@ def grouped_layer(experts: int, inputs: int, outputs: int, config: CoreConfig, g
 
 def multiply(layer: nn.Module, rows: Tensor, weights: Tensor, experts: CountedRows) -> Tensor:
     views = {f"weight{index}": weight for index, weight in enumerate(weights.unbind())}
-    return torch.func.functional_call(layer, views, (rows, experts.counts), tie_weights=False)[0]
+    output = torch.func.functional_call(layer, views, (rows, experts.counts), tie_weights=False)[0]
+    # Release 2.11 holds its FP8 operands for as long as the graph lives, which is through the next forward pass.
+    if operands := getattr(output.grad_fn, "tensor_objects", None):
+        output.grad_fn.register_hook(lambda *_: operands.clear())
+    return output
