@@ -136,11 +136,9 @@ def notes(start: Start, config: Config, given: Mapping[str, Any]) -> Iterator[No
         yield warning("another --seq-length cuts other samples, so text from the current epoch may come again")
     asked = given.get("eval_iters", 0) * config.batch.global_batch_size
     if asked not in (0, evaluation.eval_samples) and not ("eval_samples" in given or evaluation.full_validation):
-        yield (
-            Note(
-                f"an evaluation keeps the run's {evaluation.eval_samples:,} samples, whatever --eval-iters and the "
-                "batch are now, so that its losses can be compared; --eval-samples changes that"
-            )
+        yield Note(
+            f"an evaluation keeps the run's {evaluation.eval_samples:,} samples, whatever --eval-iters and the "
+            "batch are now, so that its losses can be compared; --eval-samples changes that"
         )
     if start.way is Way.RESUME and config.checkpoint.keep_checkpoints and not manifest.flags["keep_checkpoints"]:
         kept = list(retention.reasons(Folder(config.checkpoint.save)).values()).count(retention.Kept.FOR_GOOD)

@@ -20,9 +20,7 @@ def obstacle(old: Tokenizer, new: Tokenizer) -> str | None:
 
 def notes(manifest: Manifest | None, config: Config) -> Iterator[Note]:
     if manifest and config.vocab > manifest.vocab:
-        yield (
-            Note(
-                f"the vocabulary grows from {manifest.vocab:,} to {config.vocab:,}; "
-                "each new token starts as the mean of the old ones"
-            )
+        yield Note(
+            f"the vocabulary grows from {manifest.vocab:,} to {config.vocab:,}; "
+            "each new token starts as the mean of the old ones"
         )

@@ -34,11 +34,9 @@ def unseparated(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[Not
         names += [file.prefix for file in files[:_PROBED_FILES] if not file.info and marks.isdisjoint(_edges(file))]
     if names:
         more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-        yield (
-            Note(
-                f"no end token separates the documents of {', '.join(names[:_MOST_NAMED])}{more}; "
-                "preprocess their text again to add one"
-            )
+        yield Note(
+            f"no end token separates the documents of {', '.join(names[:_MOST_NAMED])}{more}; "
+            "preprocess their text again to add one"
         )
 
 

@@ -148,9 +148,7 @@ def _other_samples(stored: dict[str, Any], config: Config) -> Iterator[Note]:
 def _cost(selection: Selection, config: Config) -> Iterator[Note]:
     flags, asked = config.evaluation, config.evaluation.eval_samples
     if not (flags.full_validation or flags.multiple_validation_sets) and (own := selection.own.sum()) > 2 * asked:
-        yield (
-            Note(
-                f"an evaluation reads {own:,} samples for its sources' own losses, and only {asked:,} for valid_loss; "
-                "lower --eval-samples-per-source to spend less"
-            )
+        yield Note(
+            f"an evaluation reads {own:,} samples for its sources' own losses, and only {asked:,} for valid_loss; "
+            "lower --eval-samples-per-source to spend less"
         )

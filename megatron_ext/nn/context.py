@@ -21,7 +21,7 @@ from megatron_ext.nn.inputs import Microbatch
 from megatron_ext.nn.means import mean_name
 from megatron_ext.nn.rope import Angles, tables
 from megatron_ext.parallel.collectives import gather_tokens
-from megatron_ext.parallel.context import sequences_of
+from megatron_ext.parallel.context import sequences_of, take_runs
 from megatron_ext.parallel.groups import name_of
 
 
@@ -54,8 +54,7 @@ class Contexts:
 
     def _own_rows(self, table: Tensor) -> Tensor:
         """Where positions are counted by document, a token may need any row."""
-        runs = self.sequences.runs
-        return table if self._resets_positions else torch.cat([table[run.start : run.stop] for run in runs])
+        return table if self._resets_positions else take_runs(table, self.sequences.runs)
 
     def of(self, batch: Microbatch, training: bool) -> "ForwardContext":
         angles = {

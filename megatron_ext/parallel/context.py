@@ -19,6 +19,11 @@ Mix = Callable[[Tensor, Tensor, Tensor, Any], Tensor]
 MaskOf = Callable[[range], Any]
 
 
+def take_runs(whole: Tensor, runs: Sequence[range], axis: int = 0) -> Tensor:
+    """Those runs of the tokens along `axis`, one after another."""
+    return torch.cat([whole.narrow(axis, run.start, len(run)) for run in runs], dim=axis)
+
+
 class Sequences:
     """One rank has the whole sample."""
 
@@ -42,7 +47,7 @@ class Sequences:
             return function(*inputs, *weights)
         if any(heads % self.ranks for heads in [*(x.shape[2] for x in inputs), *map(len, weights)]):
             whole = function(*(self._in_order(_all_gather(x, self.group)) for x in inputs), *weights)
-            return torch.cat([whole[:, run.start : run.stop] for run in self.runs], dim=1)
+            return take_runs(whole, self.runs, axis=1)
         own_rows = (weight.chunk(self.ranks)[self.rank] for weight in weights)
         return self._own_tokens(function(*(self._own_heads(x)[0] for x in inputs), *own_rows))
 

@@ -37,11 +37,9 @@ def choices(given: Mapping[str, Any], best: Plan, machine: Machine) -> Iterator[
 def backing(best: Plan, machine: Machine) -> Iterator[Note]:
     if best.held_back > 1:
         speed = published.best_speed(best.config, machine.gpu)
-        yield (
-            Note(
-                f"speeds are held to the best published run of this job, {speed:,.0f} tokens/s per GPU; "
-                f"the model alone gives {best.held_back - 1:.0%} more"
-            )
+        yield Note(
+            f"speeds are held to the best published run of this job, {speed:,.0f} tokens/s per GPU; "
+            f"the model alone gives {best.held_back - 1:.0%} more"
         )
     if not published.backs(machine.gpu):
         yield Note(f"no published run backs the speeds on {machine.gpu.name}: they come from its data sheet alone")

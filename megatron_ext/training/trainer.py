@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_ext.architecture import architecture_of
+from megatron_ext.architecture.context import own_runs
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config.schema import Config
 from megatron_ext.data.loader import Rows
@@ -88,7 +89,7 @@ class Trainer:
             or (config.data.reset_position_ids and config.model.rope)
             or architecture_of(config).has_plugin_parts
         )
-        self._own_runs = self.stages[0].contexts.sequences.runs
+        self._own_runs = own_runs(config, world.groups.cp.rank())
         self.state_bytes = 0
         self.pace = Pace(world.device)
         self._elements = sum(len(shard.span) for shard in self.weights.shards)

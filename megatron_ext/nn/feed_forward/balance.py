@@ -15,6 +15,7 @@ from megatron_ext.backends.interface import Backend
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.nn.feed_forward.router import COUNTS, NEAR_TIES, RouterState, Routing
 from megatron_ext.nn.state import PartState
+from megatron_ext.parallel.context import take_runs
 from megatron_ext.parallel.step_metrics import StepMetrics, Totals
 from megatron_ext.runtime.device import HOST
 
@@ -27,8 +28,7 @@ def _forced_logits(backend: Backend, experts: int) -> Tensor:
     config, groups = backend.config, backend.groups
     generator = torch.Generator().manual_seed(derive_seed(config.model.seed, "forced routes"))
     by_place = torch.randn(config.model.seq_length, experts, generator=generator, device=HOST)
-    runs = own_runs(config, groups.cp.rank()) * config.batch.micro_batch_size
-    logits = torch.cat([by_place[run.start : run.stop] for run in runs])
+    logits = take_runs(by_place, own_runs(config, groups.cp.rank()) * config.batch.micro_batch_size)
     return logits.chunk(config.parallel.tp)[groups.tp.rank()].to(backend.device)
 
 
