@@ -68,15 +68,58 @@ WITH_EXPERTS = {
     ),
     "moonlight": ("deepseek_v3", DEEPSEEK | {"n_group": 1, "topk_group": 1, "q_lora_rank": None, "v_head_dim": 12}),
 }
+GLM = GROUPS | ROUTED | {"n_routed_experts": 12, "head_dim": 20, "n_group": 3, "topk_group": 2}
+WITH_EXPERTS |= {
+    "glm-4.5": ("glm4_moe", GLM | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5}),
+    "minimax-m2": (
+        "minimax_m2",
+        GROUPS | {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 10, "rotary_dim": 6},
+    ),
+    # Its limit is low enough to act.
+    "gpt-oss": (
+        "gpt_oss",
+        GROUPS
+        | {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 10, "sliding_window": 5, "swiglu_limit": 0.7}
+        | {"rope_scaling": YARN | {"truncate": False}},
+    ),
+}
+DELTA_NET = {
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+}
+# Where a query is at right angles to the keys, the norm after the scan magnifies rounding by 1 / sqrt(epsilon).
+QWEN3_5 = GROUPS | DELTA_NET | {"head_dim": 24, "linear_conv_kernel_dim": 3, "rms_norm_eps": 1e-3}
+GATED_SHARED = ROUTED | {"num_experts": 6, "shared_expert_intermediate_size": 18}
+MAMBA = GROUPS | {"head_dim": 10, "mamba_num_heads": 6, "mamba_head_dim": 5, "n_groups": 3, "ssm_state_size": 7}
+HYBRIDS = {
+    "qwen3.5": ("qwen3_5_text", QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN3_5 | GATED_SHARED | {"full_attention_interval": 3}),
+    "qwen3-next": ("qwen3_next", QWEN3_5 | GATED_SHARED | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "olmo-hybrid": ("olmo_hybrid", GROUPS | DELTA_NET),
+    "olmo-hybrid-without-rope": ("olmo_hybrid", {"rope_parameters": {"rope_theta": None}}),
+    "nemotron-h": ("nemotron_h", MAMBA | {"hybrid_override_pattern": "M-*M"}),
+    "nemotron-3": (
+        "nemotron_h",
+        MAMBA
+        | ROUTED
+        | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 6, "moe_shared_expert_intermediate_size": 18},
+    ),
+}
 
 
 def random_model(kind, fields):
     """Gains of one and biases of zero would hide a mix-up, so they are random too."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **copy.deepcopy(SIZES | fields)))
-    for tensor in model.state_dict().values():
-        if tensor.dim() == 1:
+    for name, tensor in model.state_dict().items():
+        if tensor.dim() == 1 or name.endswith("_bias"):
             tensor.add_(torch.randn_like(tensor) * 0.1)
+        if name.endswith("A_log"):  # else the state would be forgotten from one token to the next
+            tensor.sub_(4)
+        if name.endswith("o_norm.weight"):  # OLMo Hybrid fixes that epsilon, so here the gain keeps rounding down
+            tensor.mul_(0.1)
     return model
 
 

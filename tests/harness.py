@@ -75,6 +75,19 @@ EXPERTS |= {"moe_router_bias_update_rate": 1e-2}
 LATENT = {"multi_latent_attention": True, "qk_layernorm": True, "q_lora_rank": 12, "kv_lora_rank": 10}
 LATENT |= {"qk_head_dim": 6, "qk_pos_emb_head_dim": 4, "v_head_dim": 8, "kv_channels": None}
 LATENT |= {"group_query_attention": None, "num_query_groups": None}
+# Where a query is at right angles to the keys, the norm after the scan magnifies rounding by 1 / sqrt(epsilon).
+DELTA_NET = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_norm_epsilon": 1e-2}
+DELTA_NET |= {"linear_key_head_dim": 18, "linear_value_head_dim": 20}
+HYBRID = DELTA_NET | {
+    "experimental_attention_variant": "gdn",
+    "linear_attention_freq": 3,
+    "attention_output_gate": True,
+}
+MAMBA = {"mamba_num_groups": 2, "mamba_num_heads": 6, "mamba_head_dim": 20, "mamba_state_dim": 18}
+SINKS = {"softmax_type": "learnable"}
+CLAMPED = {"swiglu": None, "activation": "quick-geglu", "activation_func_clamp_value": 1.0, "glu_linear_offset": 1}
+# It is low enough to act on some heads.
+CLIPPED = {"qk_clip": True, "qk_clip_threshold": 1.5, "qk_clip_alpha": 0.3}
 UNTIED = {"untie_embeddings_and_output_weights": True}
 DROPOUT = {"attention_dropout": 0.1, "hidden_dropout": 0.1}
 OVERLAPS = {"overlap_grad_reduce": True, "overlap_param_gather": True, "ddp_bucket_size": 5000}

@@ -5,7 +5,9 @@ from megatron_ext.architecture.feed_forward.experts import Experts
 from megatron_ext.architecture.feed_forward.mlp import MLP
 from megatron_ext.architecture.from_flags import architecture_of, describe
 from megatron_ext.architecture.mixers.attention import Attention
+from megatron_ext.architecture.mixers.delta_net import DeltaNet
 from megatron_ext.architecture.mixers.latent_attention import LatentAttention
+from megatron_ext.architecture.mixers.mamba import Mamba
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.part import Part
 from megatron_ext.architecture.usage import Usage
@@ -20,9 +22,11 @@ __all__ = [
     "Architecture",
     "Attention",
     "Block",
+    "DeltaNet",
     "Experts",
     "Init",
     "LatentAttention",
+    "Mamba",
     "Norm",
     "Part",
     "Role",

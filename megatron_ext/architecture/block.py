@@ -5,6 +5,7 @@ from functools import cached_property
 
 from megatron_ext.architecture.feed_forward.experts import Experts
 from megatron_ext.architecture.mixers.attention import keys_seen
+from megatron_ext.architecture.mixers.recurrent import Recurrent
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.part import Part
 from megatron_ext.architecture.usage import Usage
@@ -64,6 +65,16 @@ class Block:
     def mixer(self) -> Part:
         """The part whose RoPE, window and scale `attend` has."""
         return self.branches[0].part
+
+    @property
+    def recurrent(self) -> Recurrent | None:
+        part = self.attention and self.attention.unwrapped
+        return part if isinstance(part, Recurrent) else None
+
+    @property
+    def attends(self) -> bool:
+        """Whether it may call `attend`, as any plugin's part may."""
+        return bool(self.plugin_parts or (self.attention and not self.recurrent))
 
     @cached_property
     def weights(self) -> list[Weight]:

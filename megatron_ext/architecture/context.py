@@ -7,7 +7,7 @@ from megatron_ext.config.schema import Config
 def heads_divide(config: Config) -> bool:
     """Among TP × CP ranks. A plugin's part that does not tell its `heads` is taken to have one."""
     ranks = config.parallel.tp * config.parallel.cp
-    parts = [block.attention for block, _ in architecture_of(config).kinds if block.attention]
+    parts = [block.attention for block, _ in architecture_of(config).kinds if block.attention and not block.recurrent]
     return all(getattr(part, "heads", getattr(part.unwrapped, "heads", 1)) % ranks == 0 for part in parts)
 
 

@@ -76,6 +76,10 @@ class Part(ABC):
         """One token's forward pass, beside the matmuls with weights. Left as it is, `Block` works out attention's."""
         return 0
 
+    def gathers_under_cp(self, usage: Usage) -> bool:
+        """Else the CP ranks trade tokens for heads."""
+        return usage.gathers_keys
+
     def attended_widths(self, usage: Usage) -> tuple[float, float]:
         """What context parallelism sends of a token, from one TP rank: its queries, and its keys and values."""
         queries = self.attended_width
@@ -105,6 +109,13 @@ class Part(ABC):
         sizes = [(w.name, width) for w in self.weights() if w.split is Split.OUTPUTS for width in w.section_widths]
         sizes += [(w.name, w.shape[-1]) for w in self.weights() if w.split is Split.INPUTS]
         return {name: size for name, size in sizes if size % tp}
+
+    def logit_rows(self, alpha: float) -> dict[str, list[tuple[int, float]]]:
+        """For --qk-clip, by a weight's name: the runs of rows of one head or group, each with a power.
+
+        Multiplying each run by a factor to its power multiplies that head's or group's logits by the factor.
+        """
+        return {}
 
     def shrunk(self, tp: int, small_tp: int) -> dict[str, Any]:
         """Flags for a tiny part of the same kind, on `small_tp` ranks in the place of `tp`, for `verify`."""

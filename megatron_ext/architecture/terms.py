@@ -24,6 +24,17 @@ SEQUENCE_BALANCE, GLOBAL_BALANCE, ROUTER_Z = "seq_balance_loss", "global_balance
 FULLEST_EXPERT, IDLE_EXPERTS = "fullest_expert", "idle_experts"
 _OF_ROUTERS = (SEQUENCE_BALANCE, GLOBAL_BALANCE, ROUTER_Z, FULLEST_EXPERT, IDLE_EXPERTS)
 _BALANCES = {"aux_loss": SEQUENCE_BALANCE, "seq_aux_loss": SEQUENCE_BALANCE, "global_aux_loss": GLOBAL_BALANCE}
+# The largest attention logit of the step, under --qk-clip.
+MAX_LOGIT = "max_attention_logit"
+
+
+def prediction_terms(config: Config) -> list[str]:
+    """For each layer of multi-token prediction, the field with its cross-entropy."""
+    return [f"mtp_{depth}_loss" for depth in range(1, config.model.mtp_num_layers + 1)]
+
+
+def _own_fields(config: Config) -> tuple[str, ...]:
+    return (*FIELDS, *_OF_ROUTERS, *prediction_terms(config), *[MAX_LOGIT] * config.optimizer.qk_clip)
 
 
 def router_terms(config: Config) -> dict[str, float]:
@@ -42,7 +53,7 @@ def loss_terms(config: Config) -> list[Term]:
     values = dict(config.plugins.values)
     for source, plugin in config.plugins.loaded().items():
         for name, (function, weight) in plugin.terms.items():
-            if name in (*FIELDS, *_OF_ROUTERS, *(term.name for term in terms)):
+            if name in (*_own_fields(config), *(term.name for term in terms)):
                 raise InputError(f"--plugin {source} records {name!r}, which is a field already; rename it")
             number = values.get(weight.removeprefix("--").replace("-", "_")) if isinstance(weight, str) else weight
             if not isinstance(number, int | float):
@@ -54,6 +65,6 @@ def loss_terms(config: Config) -> list[Term]:
 def recorded_by_parts(config: Config) -> list[str]:
     """Several parts and layers may record under one name."""
     names = list(dict.fromkeys(name for block, _ in architecture_of(config).kinds for name in block.records))
-    for name in set(names).intersection((*FIELDS, *_OF_ROUTERS, *(term.name for term in loss_terms(config)))):
+    for name in set(names).intersection((*_own_fields(config), *(term.name for term in loss_terms(config)))):
         raise InputError(f"a plugin's part records {name!r}, which is a field already; rename it")
     return names

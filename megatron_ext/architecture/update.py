@@ -29,7 +29,7 @@ def rule_of(weight: Weight, optimizer: Optimizer) -> Rule:
     if optimizer.muon and weight.role is Role.MATRIX and len(weight.own_shape) > 1:
         state = (("momentum_buffer", "fp32"),)
         return Rule("muon", state, optimizer.weight_decay, is_vocabulary=False, lr_factor=weight.lr_factor)
-    undecayed = [Role.BIAS, Role.GAIN]
+    undecayed = [Role.BIAS, Role.GAIN, Role.RECURRENCE]
     if optimizer.no_embedding_weight_decay:
         undecayed += [Role.EMBEDDING, Role.POSITIONS]
     return Rule(

@@ -21,6 +21,10 @@ class Role(Enum):
     BIAS = auto()
     GAIN = auto()
     ROUTER = auto()
+    # A short convolution's taps, as [channels, taps].
+    FILTER = auto()
+    # A recurrent layer's rates and gains. They never decay, and --apply-layernorm-1p leaves them as they are.
+    RECURRENCE = auto()
     # No gradient moves it, and it is no parameter: a router's bias.
     STATE = auto()
 

@@ -7,13 +7,15 @@ from functools import cached_property
 
 from megatron_ext.architecture.block import Block
 from megatron_ext.architecture.feed_forward.experts import Experts
+from megatron_ext.architecture.mixers.recurrent import Recurrent
 from megatron_ext.architecture.norm import Norm
+from megatron_ext.architecture.part import Part
 from megatron_ext.architecture.weight import Init, Role, Split, Weight
 
 EMBEDDING = "embedding.word_embeddings.weight"
 POSITIONS = "embedding.position_embeddings.weight"
 OUTPUT = "output_layer.weight"
-LAYERS = "decoder.layers."
+LAYERS, PREDICTORS = "decoder.layers.", "mtp.layers."
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ def count_kinds(blocks: Iterable[Block]) -> list[tuple[Block, int]]:
 @dataclass(frozen=True)
 class Architecture:
     blocks: tuple[Block, ...]
+    # The layers for multi-token prediction. Their numbers follow the blocks'.
+    predictors: tuple[Block, ...]
     final_norm: Norm
     hidden: int
     # Rows in the table of learned positions.
@@ -56,8 +60,12 @@ class Architecture:
     standard_deviations: dict[Init, float] = field(compare=False)
 
     @cached_property
+    def layers(self) -> tuple[Block, ...]:
+        return self.blocks + self.predictors
+
+    @cached_property
     def kinds(self) -> list[tuple[Block, int]]:
-        return count_kinds(self.blocks)
+        return count_kinds(self.layers)
 
     @property
     def embedding(self) -> Weight:
@@ -78,23 +86,26 @@ class Architecture:
 
     def sharing_stages(self, stages: int) -> dict[str, tuple[int, ...]]:
         """For each weight that several of a pipeline's `stages` hold, by its key: those stages."""
-        return {EMBEDDING: (0, stages - 1)} if self.tied and stages > 1 else {}
+        keys = [EMBEDDING, POSITIONS] if self.predictors else [EMBEDDING] if self.tied else []
+        return dict.fromkeys(keys if stages > 1 else (), (0, stages - 1))
 
     @cached_property
     def stacks_layers(self) -> bool:
         """As megatron-core does where all layers have the same tensors. Else each has its number in its keys."""
-        return len({tuple((w.key, w.shape) for w in block.weights) for block, _ in self.kinds}) == 1
+        return len({tuple((w.key, w.shape) for w in block.weights) for block, _ in count_kinds(self.blocks)}) == 1
 
     def stored(self, weight: Weight, layer: int | None = None) -> Stored:
         if layer is None:
             return Stored(weight, None, weight.key, weight.shape)
+        if (depth := layer - len(self.blocks)) >= 0:
+            return Stored(weight, layer, f"{PREDICTORS}{depth}.{weight.key}", weight.shape)
         if self.stacks_layers:
             return Stored(weight, layer, LAYERS + weight.key, (len(self.blocks), *weight.shape), (layer,))
         return Stored(weight, layer, f"{LAYERS}{layer}.{weight.key}", weight.shape)
 
     def all_stored(self) -> Iterator[Stored]:
         yield from map(self.stored, self.outer_weights)
-        for layer, block in enumerate(self.blocks):
+        for layer, block in enumerate(self.layers):
             yield from (self.stored(weight, layer) for weight in (*block.weights, *block.state))
 
     @cached_property
@@ -118,11 +129,22 @@ class Architecture:
 
     @cached_property
     def expert_layers(self) -> dict[int, Experts]:
-        return {layer: block.experts for layer, block in enumerate(self.blocks) if block.experts}
+        return {layer: block.experts for layer, block in enumerate(self.layers) if block.experts}
 
     @property
     def has_plugin_parts(self) -> bool:
         return any(block.plugin_parts for block, _ in self.kinds)
+
+    @property
+    def recurrent_parts(self) -> list[Recurrent]:
+        """One of each kind of block."""
+        return [block.recurrent for block, _ in self.kinds if block.recurrent]
+
+    @cached_property
+    def clipped_layers(self) -> dict[int, Part]:
+        """The attention of those that --qk-clip can act on."""
+        parts = {layer: block.attention for layer, block in enumerate(self.layers)}
+        return {layer: part for layer, part in parts.items() if part and part.logit_rows(1)}
 
     def size_in_words(self, show: Callable[[int], str] = "{:,}".format) -> str:
         active = f" ({show(self.active_parameters)} active)" if self.expert_layers else ""
@@ -137,7 +159,7 @@ class Architecture:
         """In a text of that length: forward and backward, without recomputation. It is the numerator of MFU."""
         if length not in self._flops:
             blocks = sum(n * (2 * b.matmul_parameters + b.mixing_flops(length)) for b, n in self.kinds)
-            self._flops[length] = 3 * (blocks + 2 * self.output.size)
+            self._flops[length] = 3 * (blocks + 2 * self.output.size * (1 + len(self.predictors)))
         return self._flops[length]
 
     @cached_property

@@ -80,6 +80,9 @@ class Wrapper(Part):
     def attended_width(self) -> int:
         return self.inner.attended_width
 
+    def gathers_under_cp(self, usage: Usage) -> bool:
+        return self.inner.gathers_under_cp(usage)
+
     def attended_widths(self, usage: Usage) -> tuple[float, float]:
         return self.inner.attended_widths(usage)
 
@@ -93,6 +96,9 @@ class Wrapper(Part):
 
     def not_split_by(self, tp: int) -> dict[str, int]:
         return self.inner.not_split_by(tp) | self.added.not_split_by(tp)
+
+    def logit_rows(self, alpha: float) -> dict[str, list[tuple[int, float]]]:
+        return {f"inner.{name}": runs for name, runs in self.inner.logit_rows(alpha).items()}
 
     def shrunk(self, tp: int, small_tp: int) -> dict[str, Any]:
         return self.inner.shrunk(tp, small_tp)

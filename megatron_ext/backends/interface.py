@@ -54,9 +54,20 @@ class Backend(ABC):
 
     @abstractmethod
     def attention(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float, scale: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Any,
+        dropout: float,
+        scale: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Causal, with grouped queries. Tensors are [samples, tokens, heads, channels]."""
+        """Causal, with grouped queries. Tensors are [samples, tokens, heads, channels]. Each head may have a sink."""
+
+    @abstractmethod
+    def max_logits(self, query: Tensor, key: Tensor, mask: Any, scale: float | None) -> Tensor:
+        """The largest that `attention` would see in each head, in fp32."""
 
     # What those take.
 

@@ -119,6 +119,9 @@ def notes(start: Start, config: Config, given: Mapping[str, Any]) -> Iterator[No
         return
     if not set(differences(config.model, manifest.section(schema.Model), config.plugins)).isdisjoint(STRETCH_FLAGS):
         yield Note("RoPE changes, so expect the loss to rise at first")
+    if more := config.model.mtp_num_layers - manifest.flags["mtp_num_layers"]:
+        change = "initializes" if more > 0 else "leaves out"
+        yield Note(f"this run {change} {text.plural(abs(more), 'layer')} for multi-token prediction")
     if not (start.trains_on and start.progress):
         return
     position, evaluation = start.progress["position"], config.evaluation

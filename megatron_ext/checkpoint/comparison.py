@@ -35,7 +35,10 @@ def contradictions(start: Start, config: Config, tokenizer: Tokenizer | None) ->
             f"--use-checkpoint-opt_param-scheduler: the schedule of {start.path} goes with {there}; give the run's "
             "length that way, or remove the flag and give the schedule"
         )
-    yield from _against_the_model(config, manifest.section(schema.Model), start.path)
+    stored = manifest.section(schema.Model)
+    if start.way is Way.FINETUNE:
+        stored = replace(stored, mtp_num_layers=config.model.mtp_num_layers)
+    yield from _against_the_model(config, stored, start.path)
     for name, (here, there) in _unequal_plugin_flags(manifest, config).items():
         yield _unequal(name, here, there, start.path)
     yield from plugin_records.problems(manifest.plugins, config, start.path, start.trains_on)
@@ -86,4 +89,5 @@ def _against_the_model(config: Config, model: schema.Model, path: Path) -> Itera
 
 
 def _unequal(name: str, here: Any, there: Any, path: Path) -> str:
-    return f"{spell(name)} is {shown(here)} here, and {shown(there)} in {path}; leave the flag out, or use that value"
+    fix = "give --finetune to change it" if name == "mtp_num_layers" else "use that value"
+    return f"{spell(name)} is {shown(here)} here, and {shown(there)} in {path}; leave the flag out, or {fix}"

@@ -25,21 +25,23 @@ _RENAMED = {
 _ALSO_TAKEN = ("group_query_attention", "seq_length", "attention_dropout", "hidden_dropout")
 # Arguments that make another model of the same tensors, or that add tensors, and that we have no flag for.
 _NOT_BUILT = """
-    rotary_interleaved qk_l2_norm softmax_type attention_output_gate experimental_attention_variant
-    activation_func_clamp_value glu_linear_offset apply_residual_connection_post_layernorm enable_mhc_connections
+    rotary_interleaved qk_l2_norm apply_residual_connection_post_layernorm enable_mhc_connections
     moe_latent_size moe_apply_probs_on_input moe_expert_capacity_factor moe_expert_rank_capacity_factor
     moe_router_topk_limited_devices moe_router_force_biased moe_mlp_glu_interleave_size
-    moe_shared_expert_glu_interleave_size mtp_num_layers use_mup spec retro_add_retriever
+    moe_shared_expert_glu_interleave_size use_mup spec retro_add_retriever
     attn_logit_softcapping activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear wide_residual
     moe_shortcut_connection moe_num_hash_layers
     heterogeneous_layers_config_path heterogeneous_layers_config_encoded_json
 """
+# We have these, but lay their tensors out in another way.
+_OTHER_TENSORS = "experimental_attention_variant mtp_num_layers"
+_CONVERT = "convert this one to Hugging Face's format and run `megatron-ext import-hf`"
 _OF_HYBRID_MODELS = """
     hybrid_layer_pattern hybrid_override_pattern hybrid_attention_ratio hybrid_mlp_ratio is_hybrid_model
 """
 HYBRID_MODEL = (
-    "holds megatron-core's HybridModel or MambaModel, in which attention and the MLP are separate layers; "
-    "give a checkpoint of its GPTModel, or convert this one to Hugging Face's format and run `megatron-ext import-hf`"
+    "holds megatron-core's HybridModel or MambaModel, whose tensors lie otherwise than ours; "
+    f"give a checkpoint of its GPTModel, or {_CONVERT}"
 )
 _OTHER_ROUTERS = ("sinkhorn", "quantile_balancing")
 # What its latent attention never reads, since it makes a RoPE of its own.
@@ -141,6 +143,9 @@ def doubts(args: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
     """What the arguments ask for that `model_flags` cannot give."""
     if _asked_for(args, _OF_HYBRID_MODELS):
         yield HYBRID_MODEL
+        return
+    if other := _asked_for(args, _OTHER_TENSORS):
+        yield f"was trained with {' '.join(other)}, whose tensors lie otherwise than ours; {_CONVERT}"
         return
     lacking = _asked_for(args, _NOT_BUILT)
     balancing = str(args.get("moe_router_load_balancing_type")) if args.get("num_experts") else ""

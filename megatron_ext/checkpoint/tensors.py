@@ -26,6 +26,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from megatron_ext.architecture import EMBEDDING, OUTPUT, architecture_of
 from megatron_ext.checkpoint import pickles
 from megatron_ext.checkpoint.folder import INDEX
+from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.megatron_args import HYBRID_MODEL
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.common.errors import InputError
@@ -186,8 +187,14 @@ class Reader:
                 self.fill([slab := Piece(key, shape, offset, torch.empty(size, device=HOST))])
                 yield slab
 
-    def check_shapes(self, config: Config) -> None:
-        """A checkpoint of stock megatron-core has no flags of ours to compare, only shapes."""
+    def check_shapes(self, config: Config, manifest: Manifest | None) -> None:
+        """A checkpoint of stock megatron-core has no flags of ours to compare, only shapes.
+
+        A fine-tune may change the vocabulary and the layers for multi-token prediction.
+        """
+        if manifest:
+            model = replace(config.model, mtp_num_layers=manifest.flags["mtp_num_layers"])
+            config = replace(config, model=model, vocab=manifest.vocab)
         wanted, found = architecture_of(config).shapes, self.weight_shapes()
         if "decoder.final_norm.weight" in found:  # which GPTModel calls final_layernorm
             raise InputError(f"{self.folder} {HYBRID_MODEL}")

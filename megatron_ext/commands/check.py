@@ -86,7 +86,7 @@ def _checkpoint_notes(job: Job) -> list[Note]:
         from megatron_ext.checkpoint.tensors import Reader
 
         reader = Reader(job.start.path)
-        reader.check_shapes(job.config)
+        reader.check_shapes(job.config, job.start.manifest)
         return reader.padding_notes(job.config.vocab)
     faults: list[str] = []
     for path in job.start.candidates:

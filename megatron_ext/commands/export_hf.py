@@ -47,6 +47,8 @@ def main(argv: Sequence[str]) -> None:
 
     with unwinding_on_term():
         form = export_model(path, manifest, options.output, DTYPES.get(options.dtype), options.servers)
-    print(printable(f"exported {path} to {options.output}, as {form.family.class_name}"))
+    print(printable(f"exported {path} to {options.output}, as {form.class_name}"))
+    if form.left_out:
+        print(f"note: {form.what_it_leaves_out()}")
     if form.limits:
         print(printable(f"warning: {form.where_it_runs()}"))

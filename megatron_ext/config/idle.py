@@ -5,8 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_ext.config.flag import spell
+from megatron_ext.config.patterns import DELTA_NET, MAMBA
 from megatron_ext.config.resolve import PIPELINE_FLAGS
-from megatron_ext.config.schema import EXPERT_FLAGS, FLAGS, LATENT_FLAGS, MUON_FLAGS, YARN_FLAGS, Config
+from megatron_ext.config.schema import (
+    DELTA_NET_FLAGS,
+    EXPERT_FLAGS,
+    FLAGS,
+    LATENT_FLAGS,
+    MAMBA_FLAGS,
+    MUON_FLAGS,
+    YARN_FLAGS,
+    Config,
+)
 
 # bf16 keeps 8 bits: a moment that changes by less than 1/256 in a step is rounded back to where it was.
 _BF16_SAFE_BETA = 0.99
@@ -106,6 +116,21 @@ def idle_flags(config: Config) -> list[Idle]:
             not model.multi_latent_attention, LATENT_FLAGS, "without --multi-latent-attention", "multi_latent_attention"
         ),
         Idle(model.multi_latent_attention, ("kv_channels", "rotary_percent", "add_qkv_bias"), "with latent attention"),
+        Idle(
+            not model.experimental_attention_variant,
+            ("linear_attention_freq", *(() if DELTA_NET in model.hybrid_layer_pattern else DELTA_NET_FLAGS)),
+            "without --experimental-attention-variant gated_delta_net",
+            "experimental_attention_variant",
+        ),
+        Idle(
+            MAMBA not in model.hybrid_layer_pattern,
+            MAMBA_FLAGS,
+            "without an M in --hybrid-layer-pattern",
+            "hybrid_layer_pattern",
+        ),
+        Idle(model.hybrid_layer_pattern, ("moe_layer_freq", "parallel_residual"), "with --hybrid-layer-pattern"),
+        Idle(not model.mtp_num_layers, ("mtp_loss_scaling_factor",), "without --mtp-num-layers"),
+        Idle(not config.optimizer.qk_clip, ("qk_clip_threshold", "qk_clip_alpha"), "without --qk-clip", "qk_clip"),
         Idle(config.parallel.cp == 1, ("cp_comm_type",), "without context parallelism"),
         Idle(not config.data.reset_attention_mask, ("mean_document_length",), "without --reset-attention-mask"),
         Idle(not precision.bf16, ("grad_reduce_in_bf16",), "without --bf16"),

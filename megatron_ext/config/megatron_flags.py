@@ -42,6 +42,7 @@ RENAMED = {
     "pad-vocab-size-to": "padded-vocab-size",
     "wandb-name": "wandb-exp-name",
     "null-tokenizer-eod-id": "eod-token",
+    "hybrid-override-pattern": "hybrid-layer-pattern",
     "muon-nesterov": "muon-use-nesterov",
     "original-max-position-embeddings": "yarn-original-max-position-embeddings",
 }
@@ -79,7 +80,8 @@ IGNORED = {
         muon-no-concurrent-groups triton-autotune-mode triton-autotune-modules triton-autotune-config-invariant
         triton-autotune-table-path triton-autotune-record-path triton-autotune-on-miss triton-autotune-verify-every
         triton-autotune-verify-strict triton-autotune-enumerate-autotuners triton-autotune-chaos
-        triton-autotune-block-sizes
+        triton-autotune-block-sizes gdn-kernel-backend gdn-pre-gated-delta-rule-fusion gdn-gated-output-norm-fusion
+        gdn-conv-pad-alignment mamba-kernel-backend disable-mamba-mem-eff-path
         """,
     "how tokens reach their experts": """
         moe-grouped-gemm moe-use-legacy-grouped-gemm moe-token-dispatcher-type moe-flex-dispatcher-backend
@@ -101,7 +103,7 @@ IGNORED = {
         no-pad-vocab-size disable-pad-vocab-size mlp-chunks-for-training eval-micro-batch-size
         use-contiguous-buffers-in-local-ddp no-contiguous-buffers-in-local-ddp use-contiguous-parameters-in-local-ddp
         no-initialization eval-empty-cuda-cache external-gpu-device-mapping max-seq-length-per-sample
-        residual-stream-recompute-num-layers
+        residual-stream-recompute-num-layers mtp-loss-early-backward
         """,
     "how communication is scheduled": """
         DDP-impl ddp-num-buckets ddp-pad-buckets-for-high-nccl-busbw ddp-reduce-scatter-with-fp32-accumulation
@@ -122,7 +124,7 @@ IGNORED = {
         suggested-communication-unit-size torch-fsdp2-no-reshard-after-forward no-use-layer-wise-param-layout
         overlap-dispatch-backward-with-experts-wgrad layer-wise-param-layout create-separate-param-all-gather-groups
         attention-cp-layout no-check-optimizer-step-success disable-check-optimizer-step-success
-        skip-sync-grad-norm-across-mp
+        skip-sync-grad-norm-across-mp linear-cp-layout
         """,
     "how data is indexed": """
         data-impl data-cache-path dataloader-type dataloader-defer-npy-index-mmap dataloader-fast-cache-load
@@ -151,7 +153,7 @@ IGNORED = {
         ckpt-drop-redundant-extra-state ckpt-fully-parallel-load-per-rank-objects ckpt-pg-tensors-cache-create
         ckpt-pg-tensors-cache-path async-write-results-mp-mode stream-ckpt-dequant
         """,
-    "what is always so here": "moe-router-skip-muon",
+    "what is always so here": "moe-router-skip-muon is-hybrid-model",
     "logging and self-checks": """
         log-memory-to-tensorboard log-timers-to-tensorboard log-validation-ppl-to-tensorboard
         log-world-size-to-tensorboard log-batch-size-to-tensorboard no-log-loss-scale-to-tensorboard
@@ -218,15 +220,14 @@ REFUSED = {
     "steps in the learning rate": "step-lr-rescale-schedule",
     "another batch size in evaluation; change --eval-iters": "eval-global-batch-size",
     "other attention": """
-        cache-mla-latents experimental-attention-variant *dsa-* linear-* softmax-type qk-l2-norm qk-clip*
-        attention-output-gate attn-logit-softcapping
+        cache-mla-latents *dsa-* linear-* qk-l2-norm attn-logit-softcapping
         """,
     "other position encodings": """
         rotary-interleaved mrope-section relative-attention-*
         """,
     "other layers": """
-        mtp-* *mamba-* is-hybrid-model hybrid-* heterogeneous-layers-* spec fp32-residual-connection embed-layernorm
-        apply-residual-connection-post-layernorm glu-linear-offset activation-func-clamp-value xielu
+        mtp-* *mamba-* hybrid-* heterogeneous-layers-* spec fp32-residual-connection embed-layernorm
+        apply-residual-connection-post-layernorm keep-mtp-in-bf16 xielu
         enable-mhc-connections activation-func-tanh-clamp-scale* wide-residual freeze-base-model-for-mtp
         """,
     "other initialisation": """

@@ -10,13 +10,18 @@ weights = partial(of_model, defines_weights=True)
 
 @dataclass(frozen=True)
 class SizeFlags:
-    num_layers: int = weights(0, "Number of transformer layers. Required.", below=10_000)
+    num_layers: int = weights(0, "Number of layers. Required, unless --hybrid-layer-pattern lists them.", below=10_000)
     hidden_size: int = weights(0, "Width of the residual stream. Required.", below=2**20)
     num_attention_heads: int = weights(0, "Number of query heads. Required.", below=2**16)
     seq_length: int = of_model(0, "Number of tokens in a sample. Required.", below=2**24)
     untie_embeddings_and_output_weights: bool = weights(False, "Give the output layer its own weights.")
     embedding_scale: float = weights(1.0, "Multiply the embedding's output by this.", least=1e-30)
     make_vocab_size_divisible_by: int = of_model(128, "Pad the vocabulary to a multiple of this times TP.", below=2**24)
+    mtp_num_layers: int = weights(
+        0,
+        "Multi-token prediction: the number of layers after the last, each of which looks one token further.",
+        below=17,
+    )
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,53 @@ class AttentionFlags:
     window_attn_skip_freq: str = weights(
         "", "With a number N, every Nth layer has no window. In a list, 1 marks each layer that has one.", pattern=True
     )
+    attention_output_gate: bool = weights(False, "Multiply attention's output by a learned sigmoid gate.")
+    softmax_type: str = weights(
+        "vanilla",
+        "Give each head's softmax a sink: one more logit, which is learned, or with off-by-one is 0.",
+        choices=("vanilla", "learnable", "off-by-one"),
+    )
+
+
+@dataclass(frozen=True)
+class HybridFlags:
+    experimental_attention_variant: str = weights(
+        "", "Put a gated delta net in the place of attention in some layers.", choices=("gated_delta_net", "gdn")
+    )
+    linear_attention_freq: str = weights(
+        "",
+        "With a number N, every Nth layer keeps its attention. In a list, 1 marks each gated delta net.",
+        pattern=True,
+    )
+    hybrid_layer_pattern: str = weights(
+        "",
+        "Layers of one part each, by a letter: M for Mamba-2, G for a gated delta net, * for attention, - for an MLP, "
+        "and E for experts.",
+    )
+
+
+@dataclass(frozen=True)
+class DeltaNetFlags:
+    linear_num_key_heads: int = weights(16, "Number of query and key heads.", below=2**16)
+    linear_num_value_heads: int = weights(32, "Number of value heads, a multiple of the key heads.", below=2**16)
+    linear_key_head_dim: int = weights(128, "Channels of each query and key head.", below=2**20)
+    linear_value_head_dim: int = weights(128, "Channels of each value head.", below=2**20)
+    linear_conv_kernel_dim: int = weights(4, "Number of tokens that the short convolution sees.", below=65)
+    linear_allow_neg_eigval: bool = weights(
+        False, "Let the delta rule's step reach 2, so that it can reflect the state."
+    )
+    linear_norm_epsilon: float | None = weights(None, "Epsilon of the output norm. The default is --norm-epsilon.")
+    linear_norm_placement: str = weights(
+        "", "--norm-placement for the layers with a gated delta net.", choices=("pre", "post", "sandwich")
+    )
+
+
+@dataclass(frozen=True)
+class MambaFlags:
+    mamba_num_heads: int = weights(0, "Number of heads. By default they are twice the hidden size wide.", below=2**16)
+    mamba_head_dim: int = weights(64, "Channels of each head.", below=2**20)
+    mamba_num_groups: int = weights(8, "Number of groups of heads that share B and C.", below=2**16)
+    mamba_state_dim: int = weights(128, "Size of the state of each channel.", below=2**20)
 
 
 @dataclass(frozen=True)
@@ -123,6 +175,10 @@ class MLPFlags:
         "The formula of GELU and GeGLU. As in Megatron-LM, it is tanh, or exact under --disable-bias-linear.",
         choices=("tanh", "exact"),
     )
+    activation_func_clamp_value: float | None = weights(
+        None, "In a gated MLP, clamp the gate from above to this, and the values on both sides.", least=1e-30
+    )
+    glu_linear_offset: float = weights(0.0, "In a gated MLP, add this to the values before the gate multiplies them.")
     disable_bias_linear: bool = weights(False, "Leave the biases out of the linear layers.")
     add_qkv_bias: bool = weights(False, "Keep the query, key and value bias under --disable-bias-linear.")
 
@@ -153,6 +209,7 @@ class ExpertFlags:
     moe_router_group_score_topk: int = weights(
         0, "Score a group by the sum of this many of its best experts. The default is top-k over group top-k."
     )
+    moe_router_bias: bool = weights(False, "Add a learned bias to the router's logits.")
     moe_router_enable_expert_bias: bool = weights(False, "Balance the load with a bias on the choice of experts.")
 
 
@@ -160,7 +217,8 @@ class ExpertFlags:
 class RandomnessFlags:
     seed: int = of_model(1234, "The seed of the initial weights, the data order and dropout.", least=0)
     init_method_std: float = of_model(
-        0.02, "Standard deviation of the initial weights. For output projections it is divided by sqrt(2 × layers)."
+        0.02,
+        "Standard deviation of the initial weights. For output projections it is divided by sqrt(residual branches).",
     )
     output_init_method_std: float | None = of_model(
         None, "Standard deviation of the output projections' initial weights, in place of the scaled one."

@@ -24,9 +24,7 @@ NEUTRAL_VALUES: dict[str, str | float] = {
     "muon-scalar-optimizer": "adam",
     "head-lr-mult": 1,
     "spec": "local",
-    "softmax-type": "vanilla",
-    "glu-linear-offset": 0,
-    "mtp-num-layers": 0,
+    "linear-cp-mode": "headwise",
     "hybrid-attention-ratio": 0,
     "hybrid-mlp-ratio": 0,
     "vocab-extra-ids": 0,
@@ -65,16 +63,6 @@ SETTINGS = {
     "--moe-router-load-balancing-type quantile_balancing": """
         moe-router-quantile-balancing-ema moe-router-quantile-balancing-estimation-scope moe-router-qb-num-bins
         """,
-    "--mtp-num-layers 1": """
-        mtp-loss-scaling-factor mtp-ce-loss-weight mtp-kl-loss-weight mtp-kd-logit-temperature mtp-kd-loss-scale
-        mtp-loss-early-backward keep-mtp-in-bf16
-        """,
-    "--qk-clip": "qk-clip-alpha qk-clip-threshold",
-    "--experimental-attention-variant gated_delta_net": """
-        linear-conv-kernel-dim linear-key-head-dim linear-value-head-dim linear-num-key-heads linear-num-value-heads
-        linear-cp-mode linear-cp-layout gdn-kernel-backend gdn-pre-gated-delta-rule-fusion gdn-gated-output-norm-fusion
-        gdn-conv-pad-alignment
-        """,
     "--experimental-attention-variant dsa": """
         dsa-indexer-skip-topk-offset dsa-indexer-topk-freq dsa-kernel-backend dsa-indexer-mode
         dsa-indexer-weights-proj-output-dtype dsa-indexer-kpool
@@ -83,9 +71,8 @@ SETTINGS = {
         csa-window-size csa-compress-rotary-base csa-compress-ratios csa-dense-mode output-projection-groups
         output-projection-lora-rank
         """,
-    "--hybrid-layer-pattern M": """
-        mamba-head-dim mamba-num-groups mamba-num-heads mamba-state-dim gdp-num-householder gdp-cutedsl-kernel
-        gdp-num-chunk-states-to-recompute gdp-g-clamp-value mamba-kernel-backend
+    "--spec gdp_stack_spec": """
+        gdp-num-householder gdp-cutedsl-kernel gdp-num-chunk-states-to-recompute gdp-g-clamp-value
         """,
     "--enable-mhc-connections": """
         mhc-num-residual-streams mhc-sinkhorn-iterations mhc-init-gating-factor mhc-recompute-layer-num
@@ -143,6 +130,8 @@ def asks_for_nothing(name: str, words: Sequence[str]) -> bool:
     match [_value(word) for word in words]:
         case [float(number)] if name in _OFF_BELOW_ZERO:
             return number < 0
+        case [_, "mamba_stack_spec" | "hybrid_stack_spec"]:
+            return name == "spec"
         case [value]:
             return value == NEUTRAL_VALUES.get(name)
     return False

@@ -67,6 +67,8 @@ def parse(argv: Sequence[str]) -> Parsed:
         elif "plugin" not in parsed.failed:  # else it may be that plugin's
             known = flags if len(parsed.problems) < _MOST_SUGGESTIONS else ()
             parsed.problems.append(setting.origin + _unknown(name, known))
+    if (pattern := parsed.values.get("hybrid_layer_pattern")) and all(one.name != "num_layers" for one in settings):
+        parsed.values["num_layers"] = len(pattern.partition("/")[0].replace("|", "")) or 1
     _judge_bad_values(bad, parsed)
     if refused:
         features = "".join(f"\n      {' '.join(names)}: {feature}" for feature, names in refused.items())

@@ -4,6 +4,8 @@ import ast
 import functools
 
 _MOST_ITEMS = 10_000
+# The letters of --hybrid-layer-pattern.
+MAMBA, DELTA_NET, ATTENTION, DENSE, ROUTED = LETTERS = ("M", "G", "*", "-", "E")
 
 
 @functools.lru_cache(maxsize=64)
@@ -43,6 +45,7 @@ def _layers(name: str, text: str, count: int) -> tuple[bool, ...]:
 # What N means for each flag that takes a pattern: the list that it stands for.
 _OF_A_NUMBER = {
     "window_attn_skip_freq": lambda layer, n: (layer + 1) % n != 0,
+    "linear_attention_freq": lambda layer, n: (layer + 1) % n != 0,
     "no_rope_freq": lambda layer, n: (layer + 1) % n == 0,
     "moe_layer_freq": lambda layer, n: layer % n == 0,
 }
@@ -58,3 +61,8 @@ def write_pattern(name: str, marks: list[bool]) -> str:
     numbers = (str(n) for n in range(1, len(marks) + 1))
     listed = str([int(mark) for mark in marks]).replace(" ", "")
     return next((n for n in numbers if _layers(name, n, len(marks)) == tuple(marks)), listed)
+
+
+def predictor_letters(hybrid_pattern: str) -> str:
+    """The parts of each layer for multi-token prediction that follows such a pattern."""
+    return ATTENTION + (ROUTED if ROUTED in hybrid_pattern else DENSE)

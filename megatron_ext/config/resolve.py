@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from megatron_ext.config.patterns import predictor_letters
 from megatron_ext.config.plugins import Plugins
 from megatron_ext.config.schema import FLAGS, SECTIONS, Config, names_in
 
@@ -17,6 +18,7 @@ def resolve(given: Mapping[str, Any], world_size: int = 1, vocab: int = 0) -> Co
     """Never fails: `validation` reports what is missing or does not fit."""
     values = _DEFAULTS | dict(given)
     _resolve_model(values)
+    _resolve_hybrid(values)
     _resolve_layout(values, world_size)
     _resolve_memory(values, "zero_stage" in given)
     _resolve_run(values)
@@ -49,6 +51,14 @@ def _resolve_model(v: dict[str, Any]) -> None:
     v["max_position_embeddings"] = v["max_position_embeddings"] or v["seq_length"]
     v["gelu_form"] = v["gelu_form"] or ("exact" if v["disable_bias_linear"] else "tanh")
     v["add_qkv_bias"] = v["add_qkv_bias"] or not v["disable_bias_linear"]
+
+
+def _resolve_hybrid(v: dict[str, Any]) -> None:
+    v["experimental_attention_variant"] = v["experimental_attention_variant"].replace("gdn", "gated_delta_net")
+    # Megatron-LM lists the layers for multi-token prediction too, each after a slash.
+    layers, *predictors = v["hybrid_layer_pattern"].split("/")
+    if set(predictors) == {predictor_letters(layers)} and v["mtp_num_layers"] in (0, len(predictors)):
+        v["hybrid_layer_pattern"], v["mtp_num_layers"] = layers, len(predictors)
 
 
 def _resolve_layout(v: dict[str, Any], world_size: int) -> None:

@@ -28,6 +28,9 @@ class Model(
     model_flags.MLPFlags,
     model_flags.NormFlags,
     model_flags.PositionFlags,
+    model_flags.MambaFlags,
+    model_flags.DeltaNetFlags,
+    model_flags.HybridFlags,
     model_flags.LatentAttentionFlags,
     model_flags.AttentionFlags,
     model_flags.SizeFlags,
@@ -50,10 +53,17 @@ class Model(
     def yarn(self) -> bool:
         return self.rope_type == "yarn" and self.rotary_scaling_factor > 1
 
+    @property
+    def has_sinks(self) -> bool:
+        return self.softmax_type != "vanilla"
+
 
 @dataclass(frozen=True)
 class Loss:
     z_loss_coeff: float = of_run(0.0, "Add this times the squared log-sum-exp of each token's logits to the loss.")
+    mtp_loss_scaling_factor: float = of_run(
+        0.1, "The weight of multi-token prediction's loss, averaged over its layers."
+    )
     moe_router_load_balancing_type: tuple[str, ...] = of_run(
         ("aux_loss",),
         "Balance the experts' load over each sample, over the global batch, or both. aux_loss means seq_aux_loss.",
@@ -220,6 +230,9 @@ class Optimizer:
         "Accepted for Megatron-LM's scripts. Matrices are always orthogonalized whole.",
         choices=("blockwise", "duplicated", "distributed", "auto", "layer_sharded"),
     )
+    qk_clip: bool = of_run(False, "After each update, shrink the queries and keys of heads whose logits are too large.")
+    qk_clip_threshold: float = of_run(100.0, "The largest attention logit that --qk-clip allows.", least=1e-30)
+    qk_clip_alpha: float = of_run(0.5, "The queries' share of --qk-clip's factor, as a power. The keys take the rest.")
 
     @property
     def muon(self) -> bool:
@@ -693,4 +706,5 @@ STRETCH_FLAGS += ("rotary_seq_len_interpolation_factor", "rope_type", *YARN_FLAG
 MUON_FLAGS = tuple(name for name in FLAGS if name.startswith("muon_"))
 DATA_FLAGS = (*_ALL_SPLITS, *_BY_SPLIT)
 EXPERT_FLAGS = tuple(name for name in FLAGS if name.startswith("moe_"))
-LATENT_FLAGS = tuple(name for name in FLAGS if name.endswith(("_lora_rank", "_head_dim", "latent_norm_epsilon")))
+LATENT_FLAGS = tuple(name for name in names_in(model_flags.LatentAttentionFlags) if name != "multi_latent_attention")
+DELTA_NET_FLAGS, MAMBA_FLAGS = tuple(names_in(model_flags.DeltaNetFlags)), tuple(names_in(model_flags.MambaFlags))

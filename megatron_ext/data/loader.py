@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +23,12 @@ class Rows:
     loss_mask: np.ndarray
     # Rises by one at each document's start, through all rows. None unless attention stays inside documents.
     documents: np.ndarray | None
+    # True at each document's last token.
+    ends: np.ndarray | None = None
+    # For multi-token prediction. A last axis counts its layers, and in the latter two the next token comes first.
+    later_tokens: np.ndarray | None = None
+    all_labels: np.ndarray | None = None
+    all_loss_masks: np.ndarray | None = None
 
     def attended_lengths(self) -> list[int]:
         """Of the runs of tokens that attention stays inside: documents, cut at each sample's end, or else samples."""
@@ -42,7 +48,19 @@ def make_rows(samples: np.ndarray, eod: int, data: Data) -> Rows:
         positions -= np.maximum.accumulate(positions * starts, axis=1)
     loss_mask = (~ends if data.eod_mask_loss else np.ones_like(ends)).astype(np.float32)
     documents = starts.cumsum(dtype=np.int32).reshape(tokens.shape) if data.reset_attention_mask else None
-    return Rows(tokens, np.ascontiguousarray(samples[:, 1:]), positions, loss_mask, documents)
+    return Rows(tokens, np.ascontiguousarray(samples[:, 1:]), positions, loss_mask, documents, ends)
+
+
+def looking_ahead(rows: Rows, depths: int) -> Rows:
+    """At depth k, a place is given the token k further on, and has its label, if both lie within its own document."""
+
+    def ahead(array: np.ndarray) -> np.ndarray:
+        return np.lib.stride_tricks.sliding_window_view(np.pad(array, ((0, 0), (0, depths))), depths + 1, axis=1).copy()
+
+    labels, masks = ahead(rows.labels), ahead(rows.loss_mask)
+    if rows.ends is not None:
+        masks[..., 1:] *= ahead(rows.ends).cumsum(-1)[..., 1:] == 0
+    return replace(rows, later_tokens=labels[..., :-1].copy(), all_labels=labels, all_loss_masks=masks)
 
 
 def load(

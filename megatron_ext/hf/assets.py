@@ -13,10 +13,13 @@ from megatron_ext.tokenizer.templates import TEMPLATE_PATTERNS
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 # These go out as they came. The older tokenizers of transformers 4 read the first two.
-UNCHANGED = (VOCAB_FILE, MERGE_FILE, "LICENSE*", "NOTICE*", "USE_POLICY*")
+UNCHANGED = (VOCAB_FILE, MERGE_FILE, "LICENSE*", "NOTICE*", "USE_POLICY*", "tiktoken.model")
+# Of a model that also sees images: the tensors that are not trained here, and the settings for its inputs.
+VISION_TOWER = "vision_tower.safetensors"
+PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 PATTERNS = (
     *(CONFIG, GENERATION_CONFIG, HUGGING_FACE_FILE, HUGGING_FACE_CONFIG, SENTENCEPIECE_FILE),
-    *(ADDED_TOKENS, SPECIAL_TOKENS, *TEMPLATE_PATTERNS, *UNCHANGED),
+    *(ADDED_TOKENS, SPECIAL_TOKENS, *TEMPLATE_PATTERNS, *UNCHANGED, *PROCESSORS),
 )
 
 

@@ -8,10 +8,11 @@ from megatron_ext.checkpoint.manifest import HF_ASSETS_FOLDER
 from megatron_ext.checkpoint.plugin_records import records_of
 from megatron_ext.checkpoint.start import Start
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.text import plural
 from megatron_ext.config.schema import Config, Model
 from megatron_ext.hf import assets
 from megatron_ext.hf.config import choose, text_config
-from megatron_ext.hf.family import Family
+from megatron_ext.hf.family import Family, Multimodal
 from megatron_ext.hf.servers import SERVERS, Limit, limits
 from megatron_ext.hf.tokenizer import sentencepiece_model
 from megatron_ext.tokenizer import HUGGING_FACE_CONFIG, Tokenizer
@@ -23,6 +24,17 @@ class Form:
     # The same function as the run's model, with the flags that the family's config gives.
     model: Model
     limits: list[Limit]
+    # Where a vision tower came in with the model, and goes out again.
+    multimodal: Multimodal | None = None
+    # What the family has no place for.
+    left_out: tuple[str, ...] = ()
+
+    @property
+    def class_name(self) -> str:
+        return (self.multimodal or self.family).class_name
+
+    def what_it_leaves_out(self) -> str:
+        return f"it has no place for {' or '.join(self.left_out)}, which the checkpoint keeps" if self.left_out else ""
 
     def _reasons(self, servers: Collection[str]) -> str:
         return "; ".join(f"{limit.server} {limit.reason}" for limit in self.limits if limit.server in servers)
@@ -38,7 +50,8 @@ class Form:
 
     def describe(self) -> str:
         command = "export-hf" if self._right_in else "export-hf --for transformers"
-        return "; ".join(filter(None, (f"`{command}` gives a {self.family.class_name}", self.where_it_runs())))
+        remarks = filter(None, (self.what_it_leaves_out(), self.where_it_runs()))
+        return "; ".join([f"`{command}` gives a {self.class_name}", *remarks])
 
     def require_right_in(self, wanted: Collection[str]) -> None:
         """In each server that is named, or else in at least one."""
@@ -46,7 +59,7 @@ class Form:
         if reasons := self._reasons([server for server in SERVERS if server.lower() in wanted] if wanted else unnamed):
             others = " ".join(["transformers", *self._right_in]).lower()
             raise InputError(
-                f"as a {self.family.class_name}, this would be another model where it is served: {reasons}. "
+                f"as a {self.class_name}, this would be another model where it is served: {reasons}. "
                 f"To export it for where it is right, give --for {others}"
             )
 
@@ -58,8 +71,15 @@ def export_form(model: Model, tokenizer: Tokenizer, imported: Path | None, neede
         raise InputError(f"the model is made by the plugin {names}, which transformers does not have")
     own = tokenizer.files()
     is_qwen = not own or b"Qwen2Tokenizer" in own.get(HUGGING_FACE_CONFIG, b"")
-    family, form = choose(model, is_qwen, text_config(assets.settings(imported, assets.CONFIG)).get("model_type", ""))
-    return Form(family, form, limits(family, model, tokenizer, sentencepiece_model(tokenizer, imported)))
+    came_as = text_config(assets.settings(imported, assets.CONFIG)).get("model_type", "")
+    family, form = choose(model, is_qwen, came_as)
+    has_tower = bool(imported and (imported / assets.VISION_TOWER).is_file())
+    multimodal = family.multimodal if has_tower and family.model_type == came_as else None
+    left_out = ["the vision tower"] * (has_tower and not multimodal)
+    if dropped := model.mtp_num_layers - form.mtp_num_layers:
+        left_out.append(f"{plural(dropped, 'layer')} for multi-token prediction")
+    found = limits(family, model, tokenizer, sentencepiece_model(tokenizer, imported))
+    return Form(family, form, found, multimodal, tuple(left_out))
 
 
 def export_line(config: Config, tokenizer: Tokenizer, start: Start) -> str:

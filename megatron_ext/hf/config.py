@@ -16,10 +16,39 @@ from megatron_ext.hf.rescaling import rescaled
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """Of a model that also sees images, the language model."""
     inner = config.get("text_config")
-    if config.get("model_type") != "gemma3" or not isinstance(inner, dict):
+    held = (f for f in FAMILIES.values() if f.multimodal and f.multimodal.model_type == config.get("model_type"))
+    if not ((family := next(held, None)) and isinstance(inner, dict)):
         return config
-    shared = {key: value for key, value in config.items() if key.endswith("_token_id") or key == "quantization_config"}
-    return inner | shared | {"model_type": "gemma3_text"}
+    outer = ("quantization_config", "tie_word_embeddings")
+    shared = {key: value for key, value in config.items() if key.endswith("_token_id") or key in outer}
+    return inner | shared | {"model_type": family.model_type}
+
+
+def around(text: dict[str, Any], imported: dict[str, Any]) -> dict[str, Any]:
+    """The config of an imported model that also sees images, with `text` for its language model."""
+    rope = imported["text_config"].get("rope_parameters") or {}
+    if for_images := {key: value for key, value in rope.items() if key.startswith("mrope")}:
+        text = text | {"rope_parameters": text["rope_parameters"] | for_images}
+    shared = ("dtype", "torch_dtype", "tie_word_embeddings", *(key for key in imported if key.endswith("_token_id")))
+    outer = {key: value for key, value in imported.items() if key != "quantization_config"}
+    inner = {key: value for key, value in text.items() if key != "architectures"}
+    return outer | {key: text[key] for key in shared if key in text} | {"text_config": inner}
+
+
+def fp8_block(config: dict[str, Any]) -> list[int] | None:
+    """The rows and columns that share a scale, if config.json says. Raises for a quantization that is not read."""
+    if not (settings := config.get("quantization_config")):
+        return None
+    settings = settings if isinstance(settings, dict) else {}
+    method, form = settings.get("quant_method"), settings.get("format") or settings.get("quant_algo")
+    if method not in ("fp8", "mxfp4") and form not in ("float-quantized", "FP8"):
+        raise InputError("cannot be imported: it is quantized, and only FP8 and MXFP4 are read; import the original")
+    groups = settings.get("config_groups") or {}
+    blocks = [settings.get("weight_block_size"), *(one["weights"].get("block_structure") for one in groups.values())]
+    block = next(filter(None, blocks), None)
+    if block and not (len(block) == 2 and all(type(size) is int and size > 0 for size in block)):
+        raise ValueError(f"the blocks of FP8 are {block!r}")
+    return block
 
 
 def from_hugging_face(config: dict[str, Any]) -> tuple[dict[str, Any], int]:
@@ -27,10 +56,9 @@ def from_hugging_face(config: dict[str, Any]) -> tuple[dict[str, Any], int]:
     config = text_config(config)
     if (kind := config.get("model_type")) not in list(FAMILIES):
         raise InputError(f"cannot be imported: its model_type is {kind!r}, and only {', '.join(FAMILIES)} are read")
-    if config.get("quantization_config"):
-        raise InputError("cannot be imported: it is quantized; import the original")
     config = FAMILIES[kind].defaults | config
     try:
+        fp8_block(config)
         flags = FAMILIES[kind].read(config) | {"init_method_std": config.get("initializer_range") or 0.02}
         flags["untie_embeddings_and_output_weights"] = not config.get("tie_word_embeddings")
         return {name: value for name, value in flags.items() if value is not None}, config["vocab_size"]
@@ -41,13 +69,14 @@ def from_hugging_face(config: dict[str, Any]) -> tuple[dict[str, Any], int]:
 
 
 def to_hugging_face(model: Model, vocab: int, family: Family) -> dict[str, Any]:
-    return family.write(model) | {
+    config = {
         "model_type": family.model_type,
         "architectures": [family.class_name],
         "vocab_size": vocab,
         "tie_word_embeddings": model.tied,
         "initializer_range": model.init_method_std,
     }
+    return config | family.write(model) | ({family.predictors.count: model.mtp_num_layers} if family.predictors else {})
 
 
 def what_it_lacks(family: Family, model: Model) -> list[str]:
@@ -56,7 +85,9 @@ def what_it_lacks(family: Family, model: Model) -> list[str]:
     So a new flag or activation cannot be exported as something else: it is refused until a family writes it.
     """
     parsed = parse(to_argv(from_hugging_face(to_hugging_face(model, 1, family))[0]))
-    again = replace(resolve(parsed.values).model, apply_layernorm_1p=model.apply_layernorm_1p)
+    # The first only shifts the gains. An import counts the second by the tensors.
+    same = {"apply_layernorm_1p": model.apply_layernorm_1p, "mtp_num_layers": model.mtp_num_layers}
+    again = resolve(parsed.values | same).model
     lost = [_as_typed(name, getattr(model, name)) for name in differences(model, again)]
     if family.needs_whole_heads and model.hidden_size % model.num_attention_heads:
         lost.append("--hidden-size that its heads do not divide")
@@ -69,24 +100,30 @@ def _as_typed(name: str, value: Any) -> str:
     )
 
 
-def with_biases(model: Model) -> Model:
-    return replace(model, disable_bias_linear=False, add_qkv_bias=True)
+def _forms(model: Model) -> list[Model]:
+    """The same function, with more and more biases."""
+    biased = replace(rescaled(model), disable_bias_linear=False, add_qkv_bias=True)
+    return [rescaled(model), biased, *[replace(biased, moe_router_bias=True)] * bool(model.num_experts)]
 
 
 def choose(model: Model, qwen_tokenizer: bool = True, preferred: str = "") -> tuple[Family, Model]:
     """The family to export as, and the model in that family's form.
 
-    Biases that only that form has are zeros, and `rescaling.factors` gives the rest of its weights.
+    Biases that only that form has are zeros, and `rescaling.factors` gives the rest of its weights. It has only those
+    layers for multi-token prediction that the family has a place for.
     """
     # transformers rebuilds any Qwen2 model's tokenizer in Qwen's way. With another tokenizer, Llama is the safe form.
     families = [family for kind, family in FAMILIES.items() if kind != "qwen2" or qwen_tokenizer or kind == preferred]
-    families = [family for family in families if family.has_experts == bool(model.num_experts)]
+    families = [
+        family for family in families if family.has_experts == bool(model.num_experts) or family.experts_optional
+    ]
     families.sort(key=lambda family: family.model_type != preferred)
     misses = []
-    for form in (rescaled(model), with_biases(rescaled(model))):
+    for form in _forms(model):
         for family in families:
             if not (lacking := what_it_lacks(family, form)):
-                return family, form
+                most = family.predictors.most if family.predictors else 0
+                return family, replace(form, mtp_num_layers=min(most, form.mtp_num_layers))
             misses.append((family, lacking))
     family, lacking = min(misses, key=lambda miss: len(miss[1]))
     raise InputError(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from collections.abc import Collection
 from dataclasses import replace
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from megatron_ext.architecture import EMBEDDING, OUTPUT, Role
@@ -19,9 +20,9 @@ from megatron_ext.common.errors import InputError, RunError
 from megatron_ext.config import schema
 from megatron_ext.hf import assets, rescaling
 from megatron_ext.hf.choice import Form, export_form
-from megatron_ext.hf.config import to_hugging_face
+from megatron_ext.hf.config import around, to_hugging_face
 from megatron_ext.hf.generation import generation_settings
-from megatron_ext.hf.names import Link, links
+from megatron_ext.hf.names import Link, copies, links
 from megatron_ext.hf.staging import staged
 from megatron_ext.hf.tokenizer import model_files
 from megatron_ext.hf.weights import WEIGHTS, WEIGHTS_INDEX
@@ -41,6 +42,11 @@ class _Tensors:
         if model.tied and form.family.stores_tied_head:
             head = next(name.theirs for name in form.family.ends if OUTPUT.startswith(name.ours))
             self.links += [replace(link, name=f"{head}weight") for link in self.links if link.key == EMBEDDING]
+        whole = {link.key: link for link in self.links if link.key in (EMBEDDING, OUTPUT)}
+        self.links += [replace(whole[key], name=name) for name, key in copies(form.model, form.family).items()]
+        if form.multimodal:
+            old, new = form.multimodal.prefix
+            self.links = [replace(link, name=re.sub(f"^{re.escape(old)}", new, link.name)) for link in self.links]
 
     def read(self, link: Link) -> torch.Tensor:
         tensor = torch.zeros(link.shape, device=HOST)
@@ -57,7 +63,8 @@ class _Tensors:
         return tensor.to(self.dtype)
 
 
-def _write_weights(tensors: _Tensors, folder: Path) -> None:
+def _write_weights(tensors: _Tensors, folder: Path, tower: Path | None) -> None:
+    """`tower` is a file of tensors that goes out as it is."""
     files: list[list[Link]] = [[]]
     held = total = 0
     for link in tensors.links:
@@ -68,13 +75,21 @@ def _write_weights(tensors: _Tensors, folder: Path) -> None:
         files[-1].append(link)
         held, total = held + size, total + size
     where: dict[str, str] = {}
-    for number, part in enumerate(files, 1):
-        name = WEIGHTS if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
+    count = len(files) + bool(tower)
+    names = (
+        [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)] if count > 1 else [WEIGHTS]
+    )
+    if tower:
+        shutil.copyfile(tower, folder / names[-1])
+        with safe_open(tower, "pt") as file:
+            where = dict.fromkeys(file.keys(), names[-1])
+            total += sum(file.get_tensor(key).nbytes for key in where)
+    for name, part in zip(names, files, strict=False):
         save_file({link.name: tensors.read(link) for link in part}, folder / name, {"format": "pt"})
         # safetensors makes its files for their owner alone, whatever the umask.
         shutil.copymode(folder / assets.CONFIG, folder / name)
         where |= {link.name: name for link in part}
-    if len(files) > 1:
+    if count > 1:
         (folder / WEIGHTS_INDEX).write_bytes(_json({"metadata": {"total_size": total}, "weight_map": where}))
 
 
@@ -108,17 +123,20 @@ def export_model(
     ids, generation = generation_settings(tokenizer, settings, end, imported, length)
     config = ids | to_hugging_face(form.model, manifest.vocab, form.family)
     config |= dict.fromkeys(("dtype", "torch_dtype"), str(tensors.dtype).removeprefix("torch."))
+    if form.multimodal:
+        config = around(config, assets.settings(imported, assets.CONFIG))
+        files |= assets.read(imported, assets.PROCESSORS)
     files |= {assets.CONFIG: _json(config), assets.GENERATION_CONFIG: _json(generation)}
     if form.limits:  # for whoever gets the folder
         files["README.md"] = (
-            f"# {form.family.class_name}\n\nWhen you serve this model, know that {form.where_it_runs()}.\n".encode()
+            f"# {form.class_name}\n\nWhen you serve this model, know that {form.where_it_runs()}.\n".encode()
         )
     try:
         with staged(output) as folder:
             for name, content in files.items():
                 (folder / name).parent.mkdir(exist_ok=True)
                 (folder / name).write_bytes(content)
-            _write_weights(tensors, folder)
+            _write_weights(tensors, folder, imported / assets.VISION_TOWER if form.multimodal else None)
     except SafetensorError as error:
         raise RunError(f"{output}: {error}") from None
     return form

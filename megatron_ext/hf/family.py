@@ -13,12 +13,44 @@ Flags = dict[str, Any]
 
 @dataclass(frozen=True)
 class Name:
-    """Their module and ours, as the start of a tensor's name. A bias follows its weight, and {} is an expert."""
+    """Their module and ours, as the start of a tensor's name, or else two whole names.
+
+    A bias follows its weight. {} is an expert, and a name of experts without it holds them all.
+    """
 
     theirs: str
     ours: str
-    # Which of our rows theirs are: all, "gate" or "up", or some of the letters "qkv".
+    # Which of our rows theirs are: all; "gate", "up", or the two "alternating"; or some letters for the runs of a fused
+    # matrix: q, k, v, the gates z, and in a recurrent layer the decay's numbers a and the delta rule's step b.
     rows: str = ""
+    # Their rows run through those letters once for each "group" or "head". Else they do so once.
+    by: str = ""
+
+
+@dataclass(frozen=True)
+class Predictors:
+    """Where a family keeps its layers for multi-token prediction. {layer} stands for such a layer's number."""
+
+    # The field of config.json that counts them.
+    count: str
+    prefix: str
+    # Of the parts that no other layer has, in full.
+    names: tuple[Name, ...]
+    most: int = 1
+    # For the second branch, where that counts as a layer of its own.
+    feed_forward_prefix: str = ""
+    # The model's embedding and output layer, where each such layer has them again.
+    copies: tuple[Name, ...] = ()
+
+
+@dataclass(frozen=True)
+class Multimodal:
+    """The model that holds a family's beside a vision tower."""
+
+    model_type: str
+    class_name: str
+    # The start of the language model's tensors' names, and what takes its place there.
+    prefix: tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -46,8 +78,19 @@ class Family:
     # Their last word of a tensor's name, where it is not ours.
     endings: dict[str, str] = field(default_factory=dict)
 
+    predictors: Predictors | None = None
+    multimodal: Multimodal | None = None
+    # Some of its models have experts, and others have none.
+    experts_optional: bool = False
+    # Other words that its files may have in a tensor's name, each with the word that the names above have.
+    synonyms: dict[str, str] = field(default_factory=dict)
+
     @property
     def has_experts(self) -> bool:
+        return any(name.ours.startswith("mlp.experts.") for name in self.layer)
+
+    @property
+    def names_each_expert(self) -> bool:
         return any("{}" in name.theirs for name in self.layer)
 
 

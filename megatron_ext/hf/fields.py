@@ -12,7 +12,12 @@ from megatron_ext.hf.family import Fields, Flags, refuse
 
 # megatron-core fixes all of Llama 3.1's scaling but its factor.
 _LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-WINDOWED, FULL = "sliding_attention", "full_attention"
+WINDOWED, FULL, RECURRENT = "sliding_attention", "full_attention", "linear_attention"
+# These have our flags' names.
+_DELTA_NET = tuple(
+    f"linear_{name}"
+    for name in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+)
 
 
 def read_activation(name: object, gated: bool) -> Flags:
@@ -141,6 +146,20 @@ def write_rope(model: Model) -> Fields:
     return {"rope_theta": float(rope.base), "rope_scaling": _scaling(rope, model)}
 
 
+def read_partial_rope(config: Fields) -> Flags:
+    return read_rope(rope_settings(config), may_be_partial=True)
+
+
+def write_partial_rope(model: Model) -> Fields:
+    return write_rope(model) | {"partial_rotary_factor": model.rotary_percent}
+
+
+def rope_parameters(model: Model) -> Fields:
+    """transformers 5's spelling."""
+    fields = write_rope(model)
+    return {"rope_type": "default"} | (fields["rope_scaling"] or {}) | {"rope_theta": fields["rope_theta"]}
+
+
 def read_rope_by_layer_type(config: Fields, windowed_base: float) -> Flags:
     """For a family whose windowed layers have a RoPE of their own, which is never scaled."""
     by_type = config.get("rope_parameters") or {}
@@ -151,10 +170,8 @@ def read_rope_by_layer_type(config: Fields, windowed_base: float) -> Flags:
 
 
 def write_rope_by_layer_type(model: Model) -> Fields:
-    fields, plain = write_rope(model), {"rope_type": "default"}
-    full = plain | (fields["rope_scaling"] or {}) | {"rope_theta": fields["rope_theta"]}
-    windowed = plain | {"rope_theta": float(model.window_rotary_base or model.rotary_base)}
-    return fields | {"rope_parameters": {FULL: full, WINDOWED: windowed}}
+    windowed = {"rope_type": "default", "rope_theta": float(model.window_rotary_base or model.rotary_base)}
+    return write_rope(model) | {"rope_parameters": {FULL: rope_parameters(model), WINDOWED: windowed}}
 
 
 def read_window(config: Fields, usual_layers: Sequence[bool]) -> Flags:
@@ -174,6 +191,28 @@ def read_window(config: Fields, usual_layers: Sequence[bool]) -> Flags:
 def write_window(model: Model) -> Fields:
     types = [FULL if block.mixer.window is None else WINDOWED for block in describe(model, 0).blocks]
     return {"sliding_window": model.window_size[0] + 1 if WINDOWED in types else None, "layer_types": types}
+
+
+def read_delta_net(config: Fields, period: int) -> Flags:
+    """Where `layer_types` does not say, every `period`th layer attends."""
+    layers = range(config["num_hidden_layers"])
+    types = config.get("layer_types") or [RECURRENT if (layer + 1) % period else FULL for layer in layers]
+    refuse({f"layers of the type {kind!r}": kind not in (RECURRENT, FULL) for kind in types})
+    refuse(
+        {"gated delta net with another activation than SiLU": config.get("hidden_act", "silu") not in ("silu", "swish")}
+    )
+    pattern = write_pattern("linear_attention_freq", [kind == RECURRENT for kind in types])
+    flags = {"experimental_attention_variant": "gated_delta_net", "linear_attention_freq": pattern}
+    return flags | {name: config[name] for name in _DELTA_NET}
+
+
+def write_delta_net(model: Model) -> Fields:
+    """The convolution shares `hidden_act` with the MLP."""
+    recurs = [bool(block.recurrent) for block in describe(model, 0).blocks]
+    config = {name: getattr(model, name) for name in _DELTA_NET} | {"hidden_act": "silu"}
+    if (pattern := write_pattern("linear_attention_freq", recurs)).isdigit():  # llama.cpp reads only this
+        config["full_attention_interval"] = int(pattern)
+    return config | {"layer_types": [RECURRENT if one else FULL for one in recurs]}
 
 
 def read_experts(config: Fields, width_field: str, routed_layers: Sequence[bool] = ()) -> Flags:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
+import safetensors.torch
 import torch
+from torch import Tensor
 
 from megatron_ext import validation
-from megatron_ext.architecture import EMBEDDING, OUTPUT
+from megatron_ext.architecture import EMBEDDING, OUTPUT, Role
 from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.pieces import Piece
@@ -19,10 +22,10 @@ from megatron_ext.config.parse import parse, to_argv
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
 from megatron_ext.hf import assets
-from megatron_ext.hf.config import from_hugging_face, text_config
+from megatron_ext.hf.config import fp8_block, from_hugging_face, text_config
 from megatron_ext.hf.families import FAMILIES
-from megatron_ext.hf.family import Family
-from megatron_ext.hf.names import Link, links
+from megatron_ext.hf.family import Family, Fields
+from megatron_ext.hf.names import Link, copies, links
 from megatron_ext.hf.weights import WEIGHTS, WEIGHTS_INDEX, Weights, file_names, short_name
 from megatron_ext.tokenizer import NullTokenizer, Tokenizer, read_json_object
 from megatron_ext.tokenizer.folder import open_pretrained
@@ -79,6 +82,34 @@ def _settle_the_head(config: Config, family: Family, weights: Weights, say: Say)
     return config
 
 
+def _settle_the_predictors(config: Config, family: Family, settings: Fields, weights: Weights, say: Say) -> Config:
+    """The tensors count them. A config.json may not tell of them, or tell of some that a fine-tune has lost."""
+    if not (predictors := family.predictors):
+        return config
+    first = next(name.theirs for name in predictors.names if name.ours == "merge.eh_proj.")
+    names = (short_name(first.format(layer=config.model.num_layers + depth)) for depth in range(predictors.most))
+    count = len(list(takewhile(lambda name: f"{name}weight" in weights.places, names)))
+    if isinstance(stated := settings.get(predictors.count), int) and stated > count:
+        say(Note(f"config.json's {predictors.count} is {stated}, but the model has the tensors of {count}"))
+    model = replace(config.model, mtp_num_layers=count)
+    ends = {link.key: short_name(link.name) for link in links(config.model, config.vocab, family)}
+    for name, key in ((short_name(name), key) for name, key in copies(model, family).items()):
+        if name in weights.places and ends[key] in weights.places:
+            is_equal, place = torch.equal(weights.read(name), weights.read(ends[key])), weights.places.pop(name)
+            if not is_equal:
+                weights.left_out["of multi-token prediction, where the model's own takes its place"].append(place.key)
+    return replace(config, model=model)
+
+
+def _filter(link: Link, table: list[Link], weights: Weights) -> Tensor:
+    """transformers joins the parts of a convolution as it loads them, and cuts it evenly as it saves it."""
+    parts = [one for one in table if (one.key, one.index) == (link.key, link.index)]
+    tensors, rows = [weights.read(short_name(one.name)) for one in parts], [one.shape[0] for one in parts]
+    if all(tensor.shape[1:] == link.shape[1:] for tensor in tensors) and sum(map(len, tensors)) == sum(rows):
+        tensors = list(torch.cat(tensors).split(rows))
+    return tensors[parts.index(link)]
+
+
 def _pieces(source: str, weights: Weights, table: list[Link], new_tokens: int) -> Iterator[Piece]:
     wanted = {short_name(link.name): link for link in table}
     if odd := sorted(weights.places.keys() ^ wanted.keys()):
@@ -86,7 +117,7 @@ def _pieces(source: str, weights: Weights, table: list[Link], new_tokens: int) -
             f"{source} does not match its config.json: it {'lacks' if odd[0] in wanted else 'has'} {odd[0]}"
         )
     for name, link in wanted.items():
-        tensor = weights.read(name)
+        tensor = _filter(link, table, weights) if link.weight.role is Role.FILTER else weights.read(name)
         if tensor.shape != link.shape or not tensor.is_floating_point():
             raise InputError(
                 f"{source}: {name} is {tensor.dtype} {list(tensor.shape)}; its config.json gives {list(link.shape)}"
@@ -106,13 +137,19 @@ def import_model(source: str, save: str, say: Say) -> tuple[Config, Tokenizer]:
     folder = model_folder(source, [*assets.PATTERNS, WEIGHTS_INDEX])
     config = _config(source, folder)
     tokenizer, files = _tokenizer(source, folder, config.vocab, say), assets.read(folder)
-    weights = Weights(source, model_folder(source, {WEIGHTS, *file_names(folder)}))
     settings = text_config(assets.settings(folder, assets.CONFIG))
     family = FAMILIES[settings["model_type"]]
-    if settings.get("num_nextn_predict_layers"):
-        weights.leave_out(f"layers.{config.model.num_layers}.", "for multi-token prediction")
-    weights.unstack_experts(family)
-    config = _settle_the_head(config, family, weights, say)
+    weights = Weights(source, model_folder(source, {WEIGHTS, *file_names(folder)}), family, fp8_block(settings))
+    if weights.is_quantized:
+        say(Note("its quantized weights are multiplied by their scales, and stored in bf16"))
+    if (
+        family.multimodal
+        and "text_config" in assets.settings(folder, assets.CONFIG)
+        and (tower := weights.take_vision_tower())
+    ):
+        say(Note(f"{text.plural(len(tower), 'tensor')} for images will not be trained, and an export gives them back"))
+        files[assets.VISION_TOWER] = safetensors.torch.save(tower, {"format": "pt"})
+    config = _settle_the_predictors(_settle_the_head(config, family, weights, say), family, settings, weights, say)
     for reason, names in weights.left_out.items():
         say(Note(f"left out {text.plural(len(names), 'tensor')} {reason}: {names[0]}{', ...' if names[1:] else ''}"))
     vocab = max(config.vocab, tokenizer.size)

@@ -15,10 +15,15 @@ from megatron_ext.config.schema import Model
 LATENT_EPSILON = 1e-6
 _BRANCH_OUTPUTS = (
     "self_attention.linear_proj.weight",
+    "merge.eh_proj.weight",
     "mlp.linear_fc2.weight",
     "mlp.experts.linear_fc2.weight",
     "mlp.shared_experts.linear_fc2.weight",
 )
+
+
+def _is_all_latent(model: Model) -> bool:
+    return all(isinstance(block.attention, LatentAttention) for block, _ in describe(model, 0).kinds)
 
 
 def _attention(model: Model) -> LatentAttention:
@@ -28,7 +33,7 @@ def _attention(model: Model) -> LatentAttention:
 
 
 def rescaled(model: Model) -> Model:
-    if not model.multi_latent_attention:
+    if not _is_all_latent(model):
         return model
     attention = _attention(model)
     if 0 in (model.norm_epsilon, model.latent_norm_epsilon):
@@ -45,7 +50,7 @@ def rescaled(model: Model) -> Model:
 
 def factors(model: Model, form: Model) -> dict[str, list[float]]:
     """By a weight's name, what takes it from `model` to `rescaled(model)`: one factor, or one for each row."""
-    if not model.multi_latent_attention:
+    if not _is_all_latent(model):
         return {}
     old, new = _attention(model), _attention(form)
     assert old.norm and new.norm and old.softmax_scale and new.softmax_scale and old.rope
@@ -56,6 +61,7 @@ def factors(model: Model, form: Model) -> dict[str, list[float]]:
     queries = old.softmax_scale / new.softmax_scale
     return {name: [stream] for name in ("embedding.word_embeddings.weight", *_BRANCH_OUTPUTS)} | {
         "decoder.final_layernorm.weight": [1 / stream if model.tied else 1.0],
+        "final_layernorm.weight": [1 / stream if model.tied else 1.0],
         "self_attention.linear_q_proj.weight": [queries],
         "self_attention.linear_q_up_proj.weight": [queries],
         "self_attention.linear_q_down_proj.weight": [latent],

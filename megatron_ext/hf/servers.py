@@ -21,6 +21,9 @@ SERVERS = (VLLM, SGLANG, LLAMA_CPP)
 # Families, as llama.cpp's converter groups them.
 _LLAMAS = ("llama", "mistral", "mixtral", "smollm3")
 _QWENS = ("qwen2", "qwen3")
+# Those of the published models, where that is not SwiGLU.
+_ACTIVATIONS = {"gpt2": "gelu", "gpt_neox": "gelu", "gemma3_text": "geglu"}
+_ACTIVATIONS |= {"gpt_oss": "quick-geglu", "nemotron_h": "squared-relu"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Limit:
 
 def limits(family: Family, model: Model, tokenizer: Tokenizer, sentencepiece: bytes | None) -> list[Limit]:
     """`sentencepiece` is the export's tokenizer.model."""
-    kind = family.model_type
+    kind = family.model_type.replace("kimi_k2", "deepseek_v3")
     found = [limit for check in (_layers, _rope, _mlp, _others) for limit in check(kind, model)]
     return found + [Limit(LLAMA_CPP, reason) for reason in _splitting(kind, tokenizer, sentencepiece)]
 
@@ -48,7 +51,7 @@ def _all_but_every(period: int, model: Model) -> list[bool]:
 def _layers(kind: str, model: Model) -> Iterator[Limit]:
     attentions = [block.mixer for block in describe(model, 0).blocks]
     windowed = [attention.window is not None for attention in attentions]
-    if period := {"gemma3_text": 6, "olmo3": 4}.get(kind):
+    if period := {"gemma3_text": 6, "olmo3": 4, "gpt_oss": 2}.get(kind):
         if any(windowed) and windowed != _all_but_every(period, model):
             yield Limit(LLAMA_CPP, f"places the windows as --window-attn-skip-freq {period} does")
     elif any(windowed) and model.window_size[0] + 1 < model.max_position_embeddings:
@@ -86,7 +89,7 @@ def _rope(kind: str, model: Model) -> Iterator[Limit]:
 
 def _mlp(kind: str, model: Model) -> Iterator[Limit]:
     # The two forms of GELU differ by less than bf16 rounds, so they count as one.
-    usual = {"gpt2": "gelu", "gpt_neox": "gelu", "gemma3_text": "geglu"}.get(kind, "swiglu")
+    usual = _ACTIVATIONS.get(kind, "swiglu")
     if not activation_of(model).name.startswith(usual):
         in_vllm = bool(model.num_experts) or kind in ("mistral", "qwen3")
         servers = {VLLM: in_vllm, SGLANG: kind not in ("gpt_neox", "smollm3"), LLAMA_CPP: True}

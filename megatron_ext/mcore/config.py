@@ -23,8 +23,9 @@ def core_config(config: Config, on_gpu: bool, **changes: Any) -> CoreConfig:
     settings = {
         "num_layers": model.num_layers,
         "hidden_size": model.hidden_size,
-        "num_attention_heads": model.num_attention_heads,
-        "num_query_groups": model.num_query_groups,
+        # Only a layer of attention reads these, and it is given its own.
+        "num_attention_heads": parallel.tp,
+        "num_query_groups": parallel.tp,
         "kv_channels": model.kv_channels,
         "hidden_dropout": model.hidden_dropout,
         "tensor_model_parallel_size": parallel.tp,

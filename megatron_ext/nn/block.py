@@ -25,3 +25,11 @@ class BlockModule(nn.Module):
                 branch = getattr(self, name)(branch, context)
             hidden = hidden + (F.dropout(branch, self.dropout) if self.training and self.dropout else branch)
         return hidden
+
+
+class PredictorModule(BlockModule):
+    merge: nn.Module
+    final_layernorm: nn.Module
+
+    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        return self.final_layernorm(super().forward(self.merge(hidden, context), context))

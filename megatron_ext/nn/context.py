@@ -14,6 +14,7 @@ from torch import Tensor
 
 from megatron_ext.architecture import Block
 from megatron_ext.architecture.rope import Rope
+from megatron_ext.architecture.terms import MAX_LOGIT
 from megatron_ext.backends.interface import Backend
 from megatron_ext.common.errors import RunError
 from megatron_ext.nn.attend import CoreAttention
@@ -41,7 +42,8 @@ class Contexts:
         self.attention: Callable[..., Tensor] = CoreAttention(backend, self.sequences)
         self.tp, self.tp_rank = name_of(backend.groups.tp, "tp"), backend.groups.tp.rank()
         self._resets_positions = config.data.reset_position_ids
-        self._windows = {block.mixer.window for block in blocks}
+        self._windows = {block.mixer.window for block in blocks if block.attends}
+        self.clips = config.optimizer.qk_clip
         length = config.model.seq_length
         self._tables = {
             rope: [self._own_rows(table).to(backend.device) for table in tables(rope, length, backend.groups.alone)]
@@ -87,26 +89,31 @@ class ForwardContext:
     ) -> None:
         self.positions, self.loss_mask, self.training = batch.positions, batch.loss_mask, training
         self._shared, self._samples = shared, batch.boundaries.samples
+        # Each token's document, of whole samples. None unless parts must stay inside documents.
+        self.documents = batch.boundaries.documents
         self._all_angles, self._all_masks = angles, masks
         # The rest is for one block.
         self._angles: Angles | None = None
         self._mask: Any = None
         self._scale: float | None = None
         self._recorded: tuple[str, ...] = ()
+        self._measures_logits = False
         self.sums: dict[str, Tensor] = {}
 
     def for_block(self, block: Block) -> "ForwardContext":
         """It is chosen outside the block's graph, which thus serves every layer of its kind."""
         own, mixer = copy.copy(self), block.mixer
         own._angles = self._all_angles[mixer.rope] if mixer.rope else None
-        own._mask, own._scale, own.sums = self._all_masks[mixer.window], mixer.softmax_scale, {}
-        own._recorded = block.records
+        own._mask = self._all_masks[mixer.window] if block.attends else None
+        own._scale, own._recorded, own.sums = mixer.softmax_scale, block.records, {}
+        own._measures_logits = self._shared.clips and self.training and bool(mixer.logit_rows(1))
         return own
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
         """Causal attention over three of [tokens, 1, heads, channels], with the block's RoPE, window and scale."""
         query, key, value = (self._by_sample(x) for x in (query, key, value))
-        mixed = self._shared.attention(query, key, value, self._angles, self._mask, self._scale, self.training)
+        settings = self._angles, self._mask, self._scale, self.training, sinks
+        mixed = self._shared.attention(query, key, value, *settings, self._keep_max if self._measures_logits else None)
         return mixed.reshape(-1, 1, *mixed.shape[2:])
 
     __call__ = attend
@@ -144,6 +151,9 @@ class ForwardContext:
         """To a value that a `PartState` has declared. An evaluation adds nothing."""
         if self.training:
             self.sums[name] = self.sums[name] + total.detach() if name in self.sums else total.detach()
+
+    def _keep_max(self, logits: Tensor) -> None:
+        self.sums[MAX_LOGIT] = torch.maximum(self.sums[MAX_LOGIT], logits) if MAX_LOGIT in self.sums else logits
 
     def _by_sample(self, x: Tensor) -> Tensor:
         return x.reshape(self._samples, -1, *x.shape[2:])

@@ -7,11 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megatron_ext.architecture.terms import loss_terms
+from megatron_ext.architecture.terms import loss_terms, prediction_terms
 from megatron_ext.architecture.usage import loss_chunk_tokens
 from megatron_ext.backends.interface import Backend
 from megatron_ext.mcore.public import mappings
 from megatron_ext.nn.inputs import Microbatch
+from megatron_ext.nn.means import mean_name
 from megatron_ext.parallel.step_metrics import StepMetrics
 from megatron_ext.parallel.zero import accumulation
 
@@ -60,6 +61,10 @@ class Head(nn.Module):
         self.real_columns = max(0, config.vocab - self.first_column)
         # Beside the cross-entropy, and where their sums go.
         self.terms, self.metrics = loss_terms(config), metrics
+        self.predictions = prediction_terms(config)
+        if depths := len(self.predictions):
+            factors = [1.0, *[config.loss.mtp_loss_scaling_factor / depths] * depths]
+            self.by_depth = torch.tensor([factors, [1.0] + [0.0] * depths], device=backend.device)
         self.statistics: Callable[..., Tensor] = _statistics
         self.into_gradient: Callable[..., None] = _into_gradient
         if config.kernels.compiles(self.on_gpu):
@@ -85,11 +90,12 @@ class Head(nn.Module):
 
         The scale is applied before the gradient is rounded to 16 bits, where fp16 would lose it.
         """
-        return _Loss.apply(hidden, weight, self._targets(batch), batch.loss_mask.flatten(), self, scale)
+        labels, mask = (batch.all_labels, batch.all_loss_masks) if self.predictions else (batch.labels, batch.loss_mask)
+        return _Loss.apply(hidden, weight, self._targets(labels), mask.flatten(), self, scale)
 
     def score(self, hidden: Tensor, weight: Tensor, batch: Microbatch) -> Tensor:
         """Each token's cross-entropy, and below it a 1 where its label is not the likeliest."""
-        scores, targets = [], self._targets(batch)
+        scores, targets = [], self._targets(batch.labels)
         for rows, logits in self._logits(hidden, weight):
             log_sum, picked = self._across_ranks(self.statistics(logits.detach(), targets[rows]))
             highest, column = logits.max(1)
@@ -99,8 +105,8 @@ class Head(nn.Module):
             scores.append(torch.stack([log_sum - picked, missed]))
         return torch.cat(scores, dim=1).view(2, *batch.labels.shape)
 
-    def _targets(self, batch: Microbatch) -> Tensor:
-        return batch.labels.flatten() - self.first_column
+    def _targets(self, labels: Tensor) -> Tensor:
+        return labels.flatten() - self.first_column
 
     def _logits(self, hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """A chunk of tokens at a time, in one buffer."""
@@ -118,23 +124,41 @@ class Head(nn.Module):
     ) -> tuple[Tensor, list[Tensor]]:
         """Taking the gradients now saves computing the logits a second time."""
         grads = [torch.empty_like(tensor) for tensor in ([hidden] if self.accumulates else [hidden, weight])]
-        losses = []
+        losses, (weighted, next_only) = [], self._masks(mask)
         for rows, logits in self._logits(hidden, weight):
             log_sum, picked = self._across_ranks(self.statistics(logits.detach(), targets[rows]))
             losses.append(log_sum - picked)
-            slopes = self._slopes(log_sum, picked, mask[rows], scale)
+            slopes = self._slopes(log_sum, picked, weighted[rows], next_only[rows], scale)
             self.into_gradient(logits.detach(), targets[rows], log_sum, *slopes)
             torch.mm(logits, weight, out=grads[0][rows])
             if self.accumulates:
                 accumulation.add_matmul(weight, logits.T, hidden[rows])
             else:
                 grads[1].addmm_(logits.T, hidden[rows], beta=min(rows.start, 1))
-        return (torch.cat(losses) * mask).sum(), grads
+        return self._next_tokens_sum(torch.cat(losses) * mask, mask), grads
 
-    def _slopes(self, log_sum: Tensor, picked: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor | None]:
+    def _masks(self, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """What each row's cross-entropy counts for, and what its other terms do: they are the next token's alone."""
+        if not self.predictions:
+            return mask, mask
+        weighted, next_only = (mask.view(-1, self.by_depth.shape[1]) * self.by_depth[:, None]).flatten(1)
+        return weighted, next_only
+
+    def _next_tokens_sum(self, losses: Tensor, mask: Tensor) -> Tensor:
+        """The sums of the later tokens are recorded."""
+        if not self.predictions:
+            return losses.sum()
+        by_depth = torch.stack([losses, mask], dim=1).view(-1, 1 + len(self.predictions), 2).sum(0)
+        for name, sum_and_count in zip(self.predictions, by_depth[1:], strict=True):
+            self.metrics.add(mean_name(name), sum_and_count)
+        return by_depth[0, 0].clone()
+
+    def _slopes(
+        self, log_sum: Tensor, picked: Tensor, weighted: Tensor, mask: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor | None]:
         """The loss's slope in each token's log-sum and picked logit. The second is None if it is minus the first."""
         if not self.terms:
-            return mask * scale, None
+            return weighted * scale, None
         with torch.enable_grad():
             log_sum, picked = (x.detach().requires_grad_() for x in (log_sum, picked))
             loss = log_sum - picked
@@ -145,6 +169,9 @@ class Head(nn.Module):
                 if term.weight:
                     loss = loss + term.weight * values
             by_log_sum, by_picked = torch.autograd.grad(loss, (log_sum, picked), mask * scale)
+        if self.predictions:
+            later = (weighted - mask) * scale
+            return by_log_sum + later, by_picked - later
         return by_log_sum, by_picked
 
     def _across_ranks(self, statistics: Tensor) -> tuple[Tensor, Tensor]:

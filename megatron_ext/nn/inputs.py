@@ -20,11 +20,15 @@ class Microbatch:
     labels: Any = None
     positions: Any = None
     loss_mask: Any = None
+    # As in `Rows`, on the stage that has the layers for multi-token prediction.
+    later_tokens: Any = None
+    all_labels: Any = None
+    all_loss_masks: Any = None
 
 
 def cut(rows: Rows, runs: list[range]) -> Rows:
     """A CP rank's tokens. The documents' numbers stay whole, since its queries see the other ranks' keys."""
-    fields = {name: array for name, array in vars(rows).items() if name != "documents"}
+    fields = {name: array for name, array in vars(rows).items() if name != "documents" and array is not None}
     own = {name: np.hstack([array[:, run.start : run.stop] for run in runs]) for name, array in fields.items()}
     return replace(rows, **own)
 
@@ -33,7 +37,8 @@ def microbatches(rows: Rows | None, count: int, config: Config, device: torch.de
     if rows is None:
         return [Microbatch(Boundaries(config.batch.micro_batch_size, config.model.seq_length, device))] * count
     samples = Boundaries(len(rows.tokens) // count, config.model.seq_length, device)
-    fields = {k: upload(torch.from_numpy(v), device).chunk(count) for k, v in vars(rows).items() if v is not None}
+    arrays = {name: array for name, array in vars(rows).items() if name != "ends" and array is not None}
+    fields = {name: upload(torch.from_numpy(array), device).chunk(count) for name, array in arrays.items()}
     boundaries = [samples] * count
     if rows.documents is not None:
         pairs = zip(fields.pop("documents"), np.split(rows.documents, count), strict=True)

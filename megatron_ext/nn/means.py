@@ -1,4 +1,7 @@
-"""The values that a plugin's parts record. Each one's mean over all layers and ranks is a field of the records."""
+"""The values that a plugin's parts record, and the losses of multi-token prediction.
+
+Each one's mean over all layers and ranks is a field of the records.
+"""
 
 from megatron_ext.nn.state import PartState
 from megatron_ext.parallel.step_metrics import StepMetrics, Totals

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatron_ext.architecture import architecture_of
-from megatron_ext.architecture.terms import loss_terms, recorded_by_parts
+from megatron_ext.architecture.terms import loss_terms, prediction_terms, recorded_by_parts
 from megatron_ext.backends.choice import backend_of
 from megatron_ext.config.layout import stage_layers
 from megatron_ext.config.schema import Config, Memory
@@ -17,6 +17,7 @@ from megatron_ext.nn.context import ForwardContext
 from megatron_ext.nn.feed_forward.balance import Balance
 from megatron_ext.nn.feed_forward.experts import ExpertsModule
 from megatron_ext.nn.head import sum_name
+from megatron_ext.nn.max_logits import MaxLogits
 from megatron_ext.nn.means import Means
 from megatron_ext.nn.stage import RunBlocks, Stage, Sums
 from megatron_ext.nn.state import PartState
@@ -33,19 +34,21 @@ class LocalModel:
         for index, numbers in enumerate(chunks):
             is_first, is_last = pp.rank() == index == 0, pp.rank() == pp.size() - 1 and index == len(chunks) - 1
             self.stages.append(stage := Stage(numbers, is_first, is_last, self.backend, self.core, metrics))
-            for block in stage.blocks.values():
+            for block in stage.layers.values():
                 self.backend.prepare(block)
             if config.memory.recompute_granularity == "full":
                 stage.run_blocks = partial(_recomputing, config.memory, stage.run_blocks)
         self._terms = [term.name for term in loss_terms(config)]
         for name in self._terms:
             metrics.declare(sum_name(name))
-        self.states: list[PartState] = [Means(recorded_by_parts(config), metrics)]
+        self.states: list[PartState] = [Means(prediction_terms(config) + recorded_by_parts(config), metrics)]
+        if config.optimizer.qk_clip:
+            self.states.append(MaxLogits(config, metrics))
         if architecture_of(config).expert_layers:
             routers = {
-                int(number): module.routing
+                number: module.routing
                 for stage in self.stages
-                for number, block in stage.blocks.items()
+                for number, block in stage.layers.items()
                 for module in block.modules()
                 if isinstance(module, ExpertsModule)
             }

@@ -5,18 +5,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from megatron_ext.architecture import MLP, Attention, Experts, LatentAttention, Norm, Part, Wrapper
+from megatron_ext.architecture import MLP, Attention, DeltaNet, Experts, LatentAttention, Mamba, Norm, Part, Wrapper
+from megatron_ext.architecture.predictor import Merge
 from megatron_ext.backends.interface import Backend
 from megatron_ext.nn.context import ForwardContext, require_shape
 from megatron_ext.nn.feed_forward.experts import ExpertsModule
 from megatron_ext.nn.feed_forward.mlp import MLPModule
 from megatron_ext.nn.mixers.attention import AttentionModule
+from megatron_ext.nn.mixers.delta_net import DeltaNetModule
 from megatron_ext.nn.mixers.latent_attention import LatentAttentionModule
+from megatron_ext.nn.mixers.mamba import MambaModule
 from megatron_ext.nn.part import PartModule
+from megatron_ext.nn.predictor import MergeModule
 
 _MODULES: dict[type, Callable[[Any, Backend], nn.Module]] = {
     Attention: AttentionModule,
     LatentAttention: LatentAttentionModule,
+    DeltaNet: DeltaNetModule,
+    Mamba: MambaModule,
+    Merge: MergeModule,
     MLP: MLPModule,
     Experts: ExpertsModule,
     Norm: lambda part, backend: backend.norm(part),

@@ -35,6 +35,10 @@ class Sequences:
         """What `attend` takes."""
         return mask_of(range(self.length))
 
+    def mixed_heads(self, heads: int) -> range:
+        """Which of its TP rank's `heads` this rank's `mix` is given."""
+        return range(heads)
+
     def attend(self, mix: Mix, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
         return mix(query, key, value, mask)
 
@@ -73,6 +77,9 @@ class Sequences:
 
 class TradingHeads(Sequences):
     """An all-to-all gives each rank some heads of the whole sample, and another brings the result back."""
+
+    def mixed_heads(self, heads: int) -> range:
+        return range(self.rank * heads // self.ranks, (self.rank + 1) * heads // self.ranks)
 
     def attend(self, mix: Mix, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
         if (copies := self.ranks // math.gcd(key.shape[2], self.ranks)) > 1:

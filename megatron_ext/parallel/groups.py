@@ -69,7 +69,7 @@ def create(config: Config, timeout: timedelta, host_backend: str) -> Groups:
     pipelines, dp = grid.groups(grid.ranks_per_stage, grid.pp), own(grid.groups(grid.tp, grid.weight_copies))
     sharing = {
         stages: own([ranks[stage] for stage in stages] for ranks in pipelines)
-        for stages in architecture_of(config).sharing_stages(grid.pp).values()
+        for stages in dict.fromkeys(architecture_of(config).sharing_stages(grid.pp).values())
     }
     return Groups(
         alone,

@@ -19,6 +19,7 @@ class _Field:
     # A row for each layer that has the value, or just one.
     shape: tuple[int, ...]
     rows: dict[int | None, int]
+    largest: bool
 
 
 class Totals:
@@ -46,12 +47,15 @@ class StepMetrics:
         self._numbers: dict[str, float] = {}
         self._tensors: dict[str, dict[int | None, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
 
-    def declare(self, name: str, *shape: int, layers: Sequence[int | None] = (None,)) -> None:
-        """All ranks declare the same values in the same order, whether or not they add to them."""
+    def declare(self, name: str, *shape: int, layers: Sequence[int | None] = (None,), largest: bool = False) -> None:
+        """All ranks declare the same values in the same order, whether or not they add to them.
+
+        With `largest` it is the maximum of 0 and all that is added, which takes an all-reduce of its own.
+        """
         if name not in self._fields:
             start, self._size = self._size, self._size + len(layers) * math.prod(shape)
             rows = {layer: row for row, layer in enumerate(layers)}
-            self._fields[name] = _Field(slice(start, self._size), (len(layers), *shape), rows)
+            self._fields[name] = _Field(slice(start, self._size), (len(layers), *shape), rows, largest)
 
     def add(self, name: str, value: Tensor, layer: int | None = None) -> None:
         """Where the value has a row for each layer, a rank adds equally often to each of its own."""
@@ -74,7 +78,8 @@ class StepMetrics:
         values = devices.upload(torch.from_numpy(on_host), self._device)
         targets, sums = [], []
         for name, by_layer in self._tensors.items():
-            field = self._fields[name]
+            if (field := self._fields[name]).largest:
+                continue
             table = values[field.span].view(field.shape)
             targets += [table[field.rows[layer]] for layer in by_layer]
             sums += _sums(list(by_layer.values()))
@@ -82,7 +87,17 @@ class StepMetrics:
             torch._foreach_add_(targets, sums)
         if dist.get_world_size() > 1:
             dist.all_reduce(values)
+        for name, field in self._fields.items():
+            if field.largest:
+                self._put_largest(values[field.span].view(field.shape), field, self._tensors[name])
         return Totals(self._fields, values)
+
+    @staticmethod
+    def _put_largest(table: Tensor, field: _Field, by_layer: dict[int | None, list[Tensor]]) -> None:
+        for layer, tensors in by_layer.items():
+            table[field.rows[layer], : len(tensors[0])] = torch.stack(tensors).amax(0).clamp(min=0)
+        if dist.get_world_size() > 1:
+            dist.all_reduce(table, dist.ReduceOp.MAX)
 
 
 def _sums(lists: list[list[Tensor]]) -> list[Tensor]:

@@ -56,7 +56,7 @@ class StageShare:
     """One pipeline rank's share of the model."""
 
     rank: int
-    # The layers in each of its chunks.
+    # The layers in each of its chunks. Each layer for multi-token prediction counts as one more chunk.
     chunks: list[int]
     first: bool
     last: bool
@@ -74,6 +74,10 @@ class StageShare:
     # Of `parameters`, those of experts.
     experts: int
 
+    @property
+    def head_is_embedding(self) -> bool:
+        return self.last and not self.head
+
     def share(self, whole_bytes: int, ranks: int, expert_ranks: int) -> int:
         """One rank's share of some state of all its parameters. Experts are shared among ranks of their own."""
         of_experts = whole_bytes * self.experts // max(1, self.parameters)
@@ -89,6 +93,7 @@ def stages(config: Config) -> list[StageShare]:
     found: dict[object, StageShare] = {}
     for rank, chunks in enumerate(stage_layers(config.model.num_layers, config.parallel) or []):
         blocks = [architecture.blocks[chunk.start : chunk.stop] for chunk in chunks]
+        blocks += [(predictor,) for predictor in architecture.predictors if rank == pp - 1]
         kinds = count_kinds(block for chunk in blocks for block in chunk)
         likeness = (rank == 0, rank == pp - 1, frozenset((id(block), count) for block, count in kinds))
         if likeness not in found:
@@ -100,9 +105,10 @@ def _stage(config: Config, rank: int, blocks: list[tuple[Block, ...]], kinds: li
     architecture, tp, ep = architecture_of(config), config.parallel.tp, config.parallel.ep
     first, last = rank == 0, rank == config.parallel.pp - 1
     table = config.padded_vocab // tp * architecture.hidden
-    embedding = [(architecture.embedding, table, 1)] if first else []
-    head = [(architecture.output, table, 1)] if last and not (first and architecture.tied) else []
-    embedding += [(w, w.size, 1) for w in architecture.outer_weights if first and w.role is Role.POSITIONS]
+    embeds = first or (last and bool(architecture.predictors))
+    embedding = [(architecture.embedding, table, 1)] if embeds else []
+    head = [(architecture.output, table, 1)] if last and not (embeds and architecture.tied) else []
+    embedding += [(w, w.size, 1) for w in architecture.outer_weights if embeds and w.role is Role.POSITIONS]
     weights = [(w, w.local_size(tp, ep), count) for block, count in kinds for w in block.weights]
     weights += [*embedding, *head, *((w, w.size, 1) for w in architecture.final_norm.weights() if last)]
     return StageShare(
@@ -186,7 +192,7 @@ def _fullest_moment(config: Config, stage: StageShare, sharded_gradient_bytes: i
     """Whole weights, and all gradients, when ZeRO 2 or 3 holds the most: as a unit's backward pass ends."""
     width = BYTES[config.precision.name]
     # An embedding that is also the output layer stays whole through the backward pass.
-    shared = stage.embedding if stage.first and stage.last and config.model.tied else 0
+    shared = stage.embedding if stage.head_is_embedding else 0
     layer = stage.layer
     # Each moment: whole weights, whole gradients, and the parameters whose gradients the first microbatch has reduced.
     moments = [
@@ -251,6 +257,8 @@ def _activations(config: Config, stage: StageShare, usage: Usage) -> int:
         if again := recomputed_layers(config, len(blocks)):
             kept += -(-again // _recompute_group(config)) * usage.residual_bytes
             kept -= sum(block.saved_bytes(usage) * count for block, count in count_kinds(blocks[:again]))
+    if stage.last and recomputed_layers(config, 1):  # a layer for multi-token prediction has two inputs
+        kept += config.model.mtp_num_layers * usage.residual_bytes
     token = kept * microbatches_in_flight(config, stage)
     if stage.last:
         token += architecture_of(config).final_norm.copies_kept(usage) * usage.residual_bytes
@@ -288,14 +296,14 @@ def _workspace(config: Config, stage: StageShare, usage: Usage) -> int:
     backward: float = width * (tokens * (2 * widest / tp + 3 * hidden) + weights)
     if at_once := _recomputed_at_once(config, stage):
         backward += at_once * tokens * max(block.saved_bytes(usage) for block, _ in stage.kinds)
-    if stage.first and stage.last and config.model.tied:
+    if stage.head_is_embedding:
         backward += of_head  # which waits for the embedding's
     loss = 0
     if stage.last:
         # A chunk of logits, which turn into their gradient, and the gradients of the head's input and its weight.
-        logit = width if usage.fused else width + 4
-        loss = logit * loss_chunk_tokens(tokens, columns, usage.on_gpu) * columns
-        loss += width * hidden * 2 * tokens + of_head
+        logit, rows = width if usage.fused else width + 4, tokens * (1 + config.model.mtp_num_layers)
+        loss = logit * loss_chunk_tokens(rows, columns, usage.on_gpu) * columns
+        loss += width * hidden * 2 * rows + of_head
     backend = config.kernels.backend
     # The head's matmuls are PyTorch's on any backend, and all run in the forward pass.
     buffers: float = _CUBLAS_BYTES * (1 + stage.last if backend.has_own_scratch else 2) * usage.on_gpu

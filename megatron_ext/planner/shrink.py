@@ -50,6 +50,8 @@ def _model(config: Config, tp: int, cp: int, layers: int) -> Flags:
     # Our own parts first: a plugin's may be built from the flags of a part that it replaces.
     plain = describe(model, config.vocab, config.plugins.without_blocks())
     flags |= dict(config.plugins.values)
+    if not plain.clipped_layers:  # attention would set these
+        flags |= {"hidden_size": 32 * tp, "num_attention_heads": 2, "num_query_groups": 2, "kv_channels": 16}
     for block, _ in (*plain.kinds, *architecture.kinds):
         for branch in block.branches:
             flags |= branch.part.shrunk(config.parallel.tp, tp)
@@ -74,6 +76,8 @@ def _patterns(config: Config, layers: int) -> Flags:
         if FLAGS[name].pattern and text:
             marks = marked_layers(name, text, model.num_layers)
             flags[name] = write_pattern(name, [marks[firsts[layer % len(firsts)]] for layer in range(layers)])
+    if pattern := model.hybrid_layer_pattern:
+        flags["hybrid_layer_pattern"] = "".join(pattern[firsts[layer % len(firsts)]] for layer in range(layers))
     return flags
 
 
@@ -103,6 +107,8 @@ def shrink(config: Config, ranks: int, on_cluster: bool) -> tuple[Flags, Flags, 
     kept = [name for name in schema.names_in(schema.Optimizer, schema.Loss, schema.Extensions) if name not in _ROUNDING]
     kept += ["reset_position_ids", "reset_attention_mask", "eod_mask_loss"]
     common = _model(config, tp, cp, pipeline["num_layers"]) | {name: given[name] for name in kept}
+    if config.optimizer.qk_clip:
+        common["qk_clip_threshold"] = 1.0
     if config.model.num_experts:
         common["num_experts"] = math.lcm(common["num_experts"], ep)
         # A GPU's rounding would send some tokens to other experts than the CPU's.
@@ -170,6 +176,7 @@ def _changes(config: Config, small: Config) -> list[str]:
         "no dropout, which repeats only on one layout": config.model.attention_dropout or config.model.hidden_dropout,
         "larger initial weights, under which a fault in attention shows": True,
         "fixed routes, which rounding cannot change": config.loss != small.loss,
+        "a low --qk-clip-threshold, so that it acts": config.optimizer.qk_clip,
         "fp32, to compare closely": config.precision.name != small.precision.name,
         "no FP8, under which layouts agree only statistically": config.precision.fp8_format,
         "Muon's iteration in the run's precision": config.optimizer.muon and config.optimizer.muon_fp32_matmul_prec,

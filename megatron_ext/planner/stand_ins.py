@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from megatron_ext.architecture import Architecture, Block, Part, architecture_of
+from megatron_ext.architecture.whole import count_kinds
 from megatron_ext.common.errors import InputError
 from megatron_ext.config import plugins
 from megatron_ext.config.schema import Config
@@ -35,7 +36,7 @@ def _form(block: Block) -> tuple[Any, ...]:
 
 def real_layers(architecture: Architecture) -> list[int]:
     """The first of each kind. Where a plugin makes many kinds, the first and the last kind of each form."""
-    firsts = [architecture.blocks.index(block) for block, _ in architecture.kinds]
+    firsts = [architecture.blocks.index(block) for block, _ in count_kinds(architecture.blocks)]
     if len(firsts) <= _MOST_KINDS:
         return firsts
     by_form: dict[tuple[Any, ...], list[int]] = {}

@@ -8,7 +8,9 @@ import math
 from dataclasses import dataclass
 
 from megatron_ext.architecture import Block, Experts, Usage, architecture_of, muon
+from megatron_ext.architecture.mixers.recurrent import CHUNK
 from megatron_ext.architecture.usage import BYTES, overlap_pieces
+from megatron_ext.architecture.whole import count_kinds
 from megatron_ext.config.schema import Config
 from megatron_ext.planner import memory
 from megatron_ext.planner.hardware import Machine
@@ -31,6 +33,8 @@ HIDDEN_TRANSFER_COST, ROUND_COST = 0.05, 0.0088
 ALL_TO_ALL_SHARE = 0.7
 # A layer with experts launches this many times the kernels of a dense one.
 EXPERT_LAUNCHES = 1.5
+# A scan's passes over its heads' keys and values and its chunks' states: forward, forward again, and backward.
+SCAN_PASSES = 20
 FP32_SHARE = 1 / 15
 # The share of FP8's higher peak that is left once the tensors are scaled and cast.
 FP8_SHARE = 0.83
@@ -98,7 +102,7 @@ def _context(config: Config, machine: Machine, block: Block, usage: Usage, again
     """Context parallelism's transfers, forward and backward. Nothing hides them."""
     queries, keys_and_values = block.attention.attended_widths(usage) if block.attention else (0, 0)
     size = usage.width * config.microbatch_tokens
-    if usage.gathers_keys:
+    if block.mixer.gathers_under_cp(usage):
         whole = size * keys_and_values * usage.cp
         return (1 + again) * _ring(machine, whole, usage.cp, usage.tp) + _all_to_all(machine, whole, usage.cp, usage.tp)
     trips = (_all_to_all(machine, size * width, usage.cp, usage.tp) for width in (queries + keys_and_values, queries))
@@ -119,6 +123,16 @@ def _saved_by_fp8(config: Config, machine: Machine, block: Block) -> float:
     return (block.matmul_parameters - (0 if config.kernels.backend.fp8_experts else routed)) * (1 - 1 / gain)
 
 
+def _beside_mixing(config: Config, machine: Machine, block: Block, again: float) -> float:
+    """Seconds for one token: --qk-clip's pass over the logits, or a scan's traffic, which is what limits it."""
+    if part := block.recurrent:
+        states = part.heads * part.key_channels * part.value_channels / CHUNK
+        moved = SCAN_PASSES * (1 + again / 4) * (states + part.heads * (part.key_channels + part.value_channels))
+        return BYTES[config.precision.name] * moved / (machine.gpu.memory_bandwidth * 1e9)
+    logits = config.optimizer.qk_clip * block.mixing_flops(attended_length(config)) / 2
+    return (1 + again) * logits / ATTENTION_SHARE / _matmul_speed(config, machine, config.model.seq_length / 2)
+
+
 def _layer(config: Config, machine: Machine, block: Block, again: float) -> tuple[float, float]:
     """Compute and TP communication of one layer on one microbatch, of which the share `again` is recomputed."""
     model, usage, tokens = config.model, memory.usage_of(config, machine.on_gpu), config.microbatch_tokens
@@ -128,6 +142,7 @@ def _layer(config: Config, machine: Machine, block: Block, again: float) -> tupl
     mixing = block.mixing_flops(attended_length(config))
     token += mixing / ATTENTION_SHARE / _matmul_speed(config, machine, model.seq_length / 2)
     compute = (3 + again) * tokens * token / tp
+    compute += tokens * _beside_mixing(config, machine, block, again) / tp
     passes = (PASSES_COMPILED if usage.fused else PASSES_EAGER) + again + (0.5 if usage.selective else 0)
     attention_width, feed_forward_width = block.inner_widths
     activations = 6 * usage.residual_bytes + width * (attention_width + 2 * feed_forward_width) / tp
@@ -161,13 +176,18 @@ def _head(config: Config, machine: Machine) -> float:
     tokens, columns = config.microbatch_tokens, config.padded_vocab / config.parallel.tp
     matmuls = 6 * config.model.hidden_size / _matmul_speed(config, machine, min(tokens, config.model.hidden_size))
     moved = 8 if config.kernels.compiles(machine.on_gpu) else 40
-    return tokens * columns * (matmuls + moved / (machine.gpu.memory_bandwidth * 1e9))
+    rows = tokens * (1 + config.model.mtp_num_layers)
+    return rows * columns * (matmuls + moved / (machine.gpu.memory_bandwidth * 1e9))
 
 
 def head_in_layers(config: Config, machine: Machine) -> float:
-    """How many layers the output layer and the loss are worth."""
-    layers = sum(sum(_layer(config, machine, block, 0)) * count for block, count in architecture_of(config).kinds)
-    return _head(config, machine) * config.model.num_layers / layers
+    """How many layers the output layer, the loss and multi-token prediction are worth."""
+    architecture = architecture_of(config)
+    layers, predictors = (
+        sum(sum(_layer(config, machine, block, 0)) * count for block, count in count_kinds(blocks))
+        for blocks in (architecture.blocks, architecture.predictors)
+    )
+    return (_head(config, machine) + predictors) * config.model.num_layers / layers
 
 
 def _data_parallel(config: Config, machine: Machine, stage: StageShare, microbatch: float) -> tuple[float, float]:
@@ -232,7 +252,7 @@ def muon_seconds(config: Config, machine: Machine, stage: StageShare) -> float:
 
 def _tied_embedding(config: Config, machine: Machine) -> float:
     """The first and the last stage sum their gradients of it."""
-    if config.parallel.pp == 1 or not config.model.tied:
+    if not architecture_of(config).sharing_stages(config.parallel.pp):
         return 0
     size = 4 * config.padded_vocab * config.model.hidden_size / config.parallel.tp / config.shard_size
     return size / _between_stages(config, machine)

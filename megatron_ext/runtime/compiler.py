@@ -6,6 +6,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+from megatron_ext.architecture import architecture_of
 from megatron_ext.config.schema import Config
 from megatron_ext.validation.kernels import can_mask_documents, sparse_mask_flag
 
@@ -14,6 +15,10 @@ def compiler_problems(config: Config, on_gpu: bool) -> Iterator[str]:
     """On a GPU, Triton builds its launchers with a C compiler. On a CPU, the kernels themselves are C++."""
     if on_gpu and (flag := sparse_mask_flag(config)):
         user, way_out = f"on a GPU, {flag}", ""
+    elif on_gpu and config.optimizer.qk_clip:
+        user, way_out = "on a GPU, --qk-clip", ""
+    elif on_gpu and architecture_of(config).recurrent_parts:
+        user, way_out = "on a GPU, a recurrent layer", ""
     elif on_gpu and config.evaluation.eval_tasks and can_mask_documents(config, on_gpu):
         user, way_out = "on a GPU, --eval-tasks", ""
     elif config.kernels.compiles(on_gpu):

@@ -12,6 +12,7 @@ from megatron_ext.common.errors import InputError
 from megatron_ext.config.schema import Config
 from megatron_ext.runtime.compiler import compiler_problems
 from megatron_ext.runtime.ranks import Ranks, rank_cores
+from megatron_ext.runtime.recurrent_kernels import missing_kernels, wrong_kernels
 from megatron_ext.validation import gpu_problems
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -35,6 +36,9 @@ def configure(config: Config) -> None:
     # NVIDIA's containers set this, and fp32 matmuls then keep 10 bits. torch may have read it already.
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     torch.set_float32_matmul_precision("highest")
+    # Triton's own default would do the same to the recurrent layers' kernels.
+    if config.precision.name == "fp32":
+        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     if config.parallel.tp > 1 and config.memory.zero_stage < 2:
         # One queue starts a TP transfer before the product that hides it. FSDP needs its streams to run apart.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
@@ -78,7 +82,10 @@ def select(config: Config, ranks: Ranks) -> torch.device:
         raise InputError(
             f"--transformer-impl {config.kernels.transformer_impl} needs a GPU; use --transformer-impl local"
         )
-    if problems := [*(gpu_problems(config) if on_gpu else ()), *compiler_problems(config, on_gpu)]:
+    if problems := [
+        *((*gpu_problems(config), *missing_kernels(config)) if on_gpu else ()),
+        *compiler_problems(config, on_gpu),
+    ]:
         raise InputError(*problems)
     _set_threads(config, ranks)
     if not on_gpu:
@@ -96,6 +103,8 @@ def select(config: Config, ranks: Ranks) -> torch.device:
     least, cards = _FP8_CAPABILITY[config.precision.fp8_scaling]
     if config.precision.fp8_format and torch.cuda.get_device_capability(device) < least:
         raise InputError(f"--fp8-format with this recipe needs {cards} or later, and this is {name(device)}; remove it")
+    if problems := list(wrong_kernels(config, torch.cuda.get_device_capability(device)[0])):
+        raise InputError(*problems)
     return device
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ext.architecture import Role
+from megatron_ext.architecture import Role, architecture_of
 from megatron_ext.metrics.records import Record
 from megatron_ext.parallel.zero.interface import Shard
 from megatron_ext.parallel.zero.ownership import squares
@@ -16,7 +16,7 @@ class LayerNorms:
 
     def __init__(self, trainer: Trainer, unscale: float) -> None:
         self._trainer, self._shards = trainer, trainer.weights.shards
-        self._names = ["embedding", *map(str, range(trainer.config.model.num_layers)), "output"]
+        self._names = ["embedding", *map(str, range(len(architecture_of(trainer.config).layers))), "output"]
         self._gradients = self._squares(trainer.gradients) * unscale**2
         self._changes = {shard: shard.master.new_zeros((), dtype=torch.float64) for shard in self._shards}
 

@@ -78,6 +78,8 @@ def _kernels(config: Config, on_gpu: bool) -> str:
     layers = f"{kernels.backend.title} layers, {'compiled' if kernels.compiles_blocks(on_gpu) else 'eager'} blocks"
     if config.parallel.cp > 1:
         layers += f", CP by {'all-gather' if gathers_keys(config) else 'all-to-all'}"
+    if architecture_of(config).recurrent_parts:
+        layers += ", fla-core's scan" if on_gpu else ", chunked scan"
     return f"{layers}, chunked loss, fused AdamW"
 
 
@@ -93,7 +95,7 @@ def _holdings(trainer: Trainer) -> str:
         if stage == 0:
             parts.insert(0, "embedding")
         if stage == len(layers) - 1:
-            parts.append("loss")
+            parts += ["multi-token prediction"] * bool(config.model.mtp_num_layers) + ["loss"]
         ranks, held = zip(*members, strict=True)
         rows.append([text.ranges(ranks), ", ".join(parts), text.size(max(held))])
     if len(rows) > _MOST_ROWS:

@@ -1,7 +1,7 @@
 """This rank's model and optimizer, and the three things done with them: gradients, an update, an evaluation."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from megatron_ext.architecture import architecture_of
 from megatron_ext.architecture.context import own_runs
+from megatron_ext.architecture.terms import MAX_LOGIT
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config.schema import Config
-from megatron_ext.data.loader import Rows
+from megatron_ext.data.loader import Rows, looking_ahead
 from megatron_ext.faults.stragglers import Pace
 from megatron_ext.mcore.layers import seed_dropout
 from megatron_ext.mcore.schedules import Pipeline
@@ -26,6 +27,7 @@ from megatron_ext.nn.initialize import draw
 from megatron_ext.nn.inputs import Microbatch, cut, microbatches
 from megatron_ext.nn.model import LocalModel
 from megatron_ext.nn.stage import RunBlocks, Sums
+from megatron_ext.optim import qk_clip
 from megatron_ext.optim.update import Update
 from megatron_ext.parallel.placement import whole
 from megatron_ext.parallel.step_metrics import StepMetrics, Totals
@@ -109,10 +111,10 @@ class Trainer:
         for tensor in chain(self.optimizer.tensors(), (shard.master for _, shard in self._part_state)):
             tensor.zero_()
 
-    def initialize(self) -> None:
+    def initialize(self, only: Container[Shard] | None = None) -> None:
         architecture = architecture_of(self.config)
         with ThreadPoolExecutor(rank_cores(self.world.ranks), "initialize") as threads:
-            for shard in self.weights.shards:
+            for shard in (shard for shard in self.weights.shards if only is None or shard in only):
                 self.heartbeat()
                 for piece in shard.pieces():
                     draw(piece, shard.placement.stored, architecture, self.config.model.seed, threads)
@@ -181,6 +183,8 @@ class Trainer:
         clip = min(1.0, limit / (measures.grad_norm + 1e-6)) if limit else 1.0
         with self.pace.measure("update", self._elements):
             self.optimizer.step(self.gradients, measures.unscale * clip, number, lr, vocabulary_lr, observe)
+        if self.config.optimizer.qk_clip:
+            qk_clip.clip(self.weights.shards, measures.totals.table(MAX_LOGIT), self.config)
         for state in self.model.states:
             state.update(measures.totals)
         self.weights.sync_parameters()
@@ -215,6 +219,8 @@ class Trainer:
         seed_dropout(derive_seed(*parts), world.place.tp)
 
     def _own_tokens(self, rows: Rows | None) -> Rows | None:
+        if rows is not None and self.stages[-1].ahead:
+            rows = looking_ahead(rows, len(self.stages[-1].ahead))
         return rows if rows is None or self.config.parallel.cp == 1 else cut(rows, self._own_runs)
 
     def _microbatches(self, rows: Rows | None, samples: int) -> list[Microbatch]:

@@ -22,7 +22,7 @@ def run_stages_apart(
     """One pass of each, with zeros in place of what its neighbours would send. It leaves no gradient behind."""
     trains = torch.is_grad_enabled()
     for stage, module in zip(stages, weights.modules, strict=True):
-        stage.set_input_tensor([None if stage.embedding else _hidden_states(stage)])
+        stage.set_input_tensor([None if stage.is_first else _hidden_states(stage)])
         output = module(batch, partial(Head.loss, scale=1.0) if trains else Head.score)
         heartbeat()
         if trains:

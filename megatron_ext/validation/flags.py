@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from megatron_ext.config.flag import spell
 from megatron_ext.config.schema import Config
 from megatron_ext.validation.experts import balance_problems
+from megatron_ext.validation.hybrids import clip_problems
 from megatron_ext.validation.kernels import backend_problems
 
 
@@ -84,4 +85,5 @@ def conflicts(config: Config, given: Collection[str]) -> Iterator[str]:
     }
     yield from (message for message, broken in rules.items() if broken)
     yield from balance_problems(config)
+    yield from clip_problems(config)
     yield from backend_problems(config)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from megatron_ext.architecture import Role, architecture_of
+from megatron_ext.architecture import DeltaNet, Role, architecture_of
 from megatron_ext.architecture.context import gathers_keys
+from megatron_ext.architecture.mixers.recurrent import WIDEST_KEY
 from megatron_ext.architecture.usage import FP8_ALIGNMENT
 from megatron_ext.config.backends import BACKENDS
 from megatron_ext.config.fixes import multiples
@@ -28,9 +29,15 @@ def sparse_mask_flag(config: Config) -> str | None:
     model = config.model
     if config.data.reset_attention_mask:
         return "--reset-attention-mask"
+    if model.has_sinks:
+        return f"--softmax-type {model.softmax_type}"
     if gathers_keys(config):
         return "--context-parallel-size by allgather"
     return "--window-size" if model.window_size and model.window_size[0] + 1 < model.seq_length else None
+
+
+def _has_narrow_heads(config: Config) -> bool:
+    return config.model.kv_channels < _LEAST_SPARSE_CHANNELS and not config.model.multi_latent_attention
 
 
 def fp8_problems(config: Config) -> Iterator[str]:
@@ -63,15 +70,17 @@ def gpu_problems(config: Config) -> Iterator[str]:
             f"on a GPU, a rank's grouped matmul takes at most {_MOST_GROUPS:,} experts in bf16, and here it has "
             f"{count:,}; raise --expert-model-parallel-size, or lower --num-experts"
         )
-    if flag := sparse_mask_flag(config):
-        if config.model.attention_dropout:
-            yield f"on a GPU, {flag} has no kernel with dropout; give --attention-dropout 0"
-        if config.model.kv_channels < _LEAST_SPARSE_CHANNELS and not config.model.multi_latent_attention:
-            yield f"on a GPU, {flag} needs --kv-channels {_LEAST_SPARSE_CHANNELS} or more"
+    for part in architecture_of(config).recurrent_parts:
+        if part.key_channels > WIDEST_KEY:
+            width = "--linear-key-head-dim" if isinstance(part, DeltaNet) else "--mamba-state-dim"
+            yield f"on a GPU, {width} must be {WIDEST_KEY} or less"
+    if (flag := sparse_mask_flag(config)) and config.model.attention_dropout:
+        yield f"on a GPU, {flag} has no kernel with dropout; give --attention-dropout 0"
+    if (flag := flag or ("--qk-clip" if config.optimizer.qk_clip else None)) and _has_narrow_heads(config):
+        yield f"on a GPU, {flag} needs --kv-channels {_LEAST_SPARSE_CHANNELS} or more"
 
 
 def can_mask_documents(config: Config, on_gpu: bool) -> bool:
     """Whether an evaluation can keep texts apart within a sample. A plugin's part may mix tokens in its own way."""
-    is_narrow = config.model.kv_channels < _LEAST_SPARSE_CHANNELS and not config.model.multi_latent_attention
     has_own_parts = any(plugin.block_changes for plugin in config.plugins.loaded().values())
-    return config.data.reset_attention_mask or not (has_own_parts or (on_gpu and is_narrow))
+    return config.data.reset_attention_mask or not (has_own_parts or (on_gpu and _has_narrow_heads(config)))

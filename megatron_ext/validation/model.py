@@ -9,6 +9,7 @@ from megatron_ext.config.patterns import read_pattern
 from megatron_ext.config.plugins import NO_PLUGINS, Plugins
 from megatron_ext.config.schema import FLAGS, Model
 from megatron_ext.validation.experts import latent_problems, router_problems
+from megatron_ext.validation.hybrids import part_problems, pattern_problems
 
 MODEL_REQUIRED = ("num_layers", "hidden_size", "num_attention_heads", "seq_length")
 _MOST_PARAMETERS = 10**15
@@ -16,6 +17,10 @@ _MOST_PARAMETERS = 10**15
 
 def model_problems(model: Model, given: Collection[str], plugins: Plugins = NO_PLUGINS) -> Iterator[str]:
     hidden, heads, groups = model.hidden_size, model.num_attention_heads, model.num_query_groups
+    if problems := list(pattern_problems(model)):
+        yield from problems
+        return
+    yield from part_problems(model, plugins)
     if "kv_channels" not in given and hidden % heads and not model.multi_latent_attention:
         ways = fixes(
             hidden_size=multiples(hidden, heads), num_attention_heads=nearest(heads, lambda n: hidden % n == 0)

@@ -15,15 +15,20 @@ from tests.distributed.comparison import assert_equals_one_process
 from tests.distributed.traffic import least_bytes
 from tests.harness import (
     BF16_MOMENTS,
+    CLAMPED,
+    CLIPPED,
     DOCUMENTS,
     EXPERTS,
     FULL,
+    HYBRID,
     LATENT,
+    MAMBA,
     MEGATRON,
     MUON,
     OVERLAPS,
     ROOT,
     SELECTIVE,
+    SINKS,
     UNTIED,
     layout,
 )
@@ -54,7 +59,10 @@ MODELS = {
     | {"parallel_residual": True, "position_embedding_type": "rope", "rotary_percent": 0.5},
     # Its experts have biases, and a width that the grouped matmul must pad.
     "moe": GPT | UNTIED | {"num_experts": 4, "moe_aux_loss_coeff": 0.1, "moe_ffn_hidden_size": 77},
-    "deepseek": DEEPSEEK,
+    "deepseek": DEEPSEEK | CLIPPED,
+    "hybrid": LLAMA | UNTIED | EXPERTS | HYBRID | {"qk_layernorm": True, "mtp_num_layers": 2, "z_loss_coeff": 0.05},
+    # Under TP and CP together its groups do not divide.
+    "mamba": GPT | MAMBA | SINKS | CLAMPED | CLIPPED | {"hybrid_layer_pattern": "M*M-", "mtp_num_layers": 1},
 }
 TP2 = {"tensor_model_parallel_size": 2}
 SP = TP2 | {"sequence_parallel": True}

@@ -1,14 +1,13 @@
 """Each family against `transformers`."""
 
 import functools
-import json
 from types import SimpleNamespace
 
 import pytest
 import sentencepiece
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from megatron_ext.architecture import Role, architecture_of
@@ -34,7 +33,7 @@ from tests.harness import (
     train,
 )
 
-MODELS = families.DENSE | families.WITH_EXPERTS
+MODELS = families.DENSE | families.WITH_EXPERTS | families.HYBRIDS
 RUN = {
     name: GPT[name]
     for name in ("mock_data", "seq_length", "micro_batch_size", "global_batch_size", "eval_iters", "clip_grad")
@@ -68,7 +67,19 @@ def their_gradients(model, folder):
     for weight, source in zip(shadow.parameters(), model.parameters(), strict=True):
         weight.data = source.grad
     shadow.save_pretrained(folder)
-    return load_file(folder / "model.safetensors")
+    return tensors_in(folder)
+
+
+def tensors_in(folder):
+    return in_one_form(load_file(folder / "model.safetensors"))
+
+
+def in_one_form(tensors):
+    """transformers reads an OLMo Hybrid under two sets of names, and with its convolutions cut anywhere."""
+    for name in [name for name in tensors if name.endswith("q_conv1d.weight")]:
+        tensors[name] = torch.cat([tensors.pop(name.replace("q_conv", f"{part}_conv")) for part in "qkv"])
+    renamed = {"attention_layer_norm": "input_layernorm", "feedforward_layer_norm": "post_attention_layernorm"}
+    return {".".join(renamed.get(word, word) for word in name.split(".")): x for name, x in tensors.items()}
 
 
 def compare(one, tmp_path, before=None):
@@ -81,7 +92,7 @@ def compare(one, tmp_path, before=None):
     gradients |= {
         s.key: torch.zeros(s.shape) for s in architecture_of(config).all_stored() if s.weight.role is Role.STATE
     }
-    ours = as_theirs(config, gradients, FAMILIES[one.model.config.model_type])
+    ours = in_one_form(as_theirs(config, gradients, FAMILIES[one.model.config.model_type]))
     torch.testing.assert_close(ours, their_gradients(one.model, tmp_path / "gradients"), rtol=1e-4, atol=1e-6)
     return rows, logits
 
@@ -92,7 +103,7 @@ def test_it_equals_transformers_in_loss_and_every_gradient_and_goes_out_as_it_ca
     rows, logits = compare(one, tmp_path)
     command("export-hf", one.folder / "c", "--output", tmp_path / "out", *families.TRANSFORMERS_ONLY)
     if name != "deepseek-v3":  # whose epsilon and mscales are such that its weights are rescaled
-        tensors = [load_file(folder / "model.safetensors") for folder in (tmp_path / "out", one.folder / "hf")]
+        tensors = [tensors_in(folder) for folder in (tmp_path / "out", one.folder / "hf")]
         torch.testing.assert_close(*tensors, rtol=0, atol=0)
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert type(exported) is type(one.model)
@@ -186,14 +197,3 @@ def test_a_new_activation_trains_and_is_not_exported_as_another(tmp_path):
     assert_same_run(run, one_process(flags | {"activation": "quick-geglu"}))
     output = command("export-hf", tmp_path / "c", "--output", tmp_path / "hf", status=2, before=add)
     assert "--activation own-glu" in output
-
-
-def test_gemma_3s_text_model_is_taken_out_of_one_that_also_sees_images(imported, tmp_path):
-    source = imported("gemma3").folder / "hf"
-    tensors = {f"language_model.{name}": tensor for name, tensor in load_file(source / "model.safetensors").items()}
-    save_file(tensors | {"vision_tower.patch.weight": torch.ones(2)}, tmp_path / "model.safetensors")
-    text_config = json.loads((source / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text_config}))
-    assert "for images: vision_tower.patch.weight" in command("import-hf", tmp_path, "--save", tmp_path / "c")
-    output = command("export-hf", tmp_path / "c", "--output", tmp_path / "out", *families.TRANSFORMERS_ONLY)
-    assert "Gemma3ForCausalLM" in output

@@ -53,12 +53,13 @@ def counted_traffic(trainer):
 def least_bytes(config, samples):
     """What all ranks must send in a step of `samples`, and the most that recomputation may add to that."""
     architecture, usage, parallel = architecture_of(config), usage_of(config, on_gpu=False), config.parallel
-    forward, backward = map(sum, zip(*(_in_a_layer(config, block) for block in architecture.blocks), strict=True))
+    forward, backward = map(sum, zip(*(_in_a_layer(config, block) for block in architecture.layers), strict=True))
     stream = usage.width * architecture.hidden
     # The embedding's sum, the head's, and two numbers from each rank for the softmax.
     ends = (parallel.tp - 1) * (4 * stream + 8 * parallel.tp)
     if parallel.sequence_parallel and architecture.positions:  # they are added before the sequence is split
         ends += (parallel.tp - 1) * stream
+    ends *= 1 + len(architecture.predictors)
     stages = 2 * (parallel.pp * parallel.vpp - 1) * usage.residual_bytes * parallel.tp
     tokens, microbatches = samples * config.model.seq_length, samples // (config.dp * config.batch.micro_batch_size)
     weights = sum(count * _of_a_weight(config, weight, microbatches) for weight, count in _held(config))
@@ -70,8 +71,9 @@ def _in_a_layer(config, block):
     """For one token, forward and backward."""
     usage, ep = usage_of(config, on_gpu=False), config.parallel.ep
     forward, backward = (usage.width * (usage.tp - 1) * values for values in _under_tp(config, block))
-    queries, keys_and_values = block.attention.attended_widths(usage)
-    exchanged = (usage.cp - 1) * (keys_and_values if usage.gathers_keys else (2 * queries + keys_and_values) / usage.cp)
+    queries, keys_and_values = block.attention.attended_widths(usage) if block.attention else (0, 0)
+    gathers = block.mixer.gathers_under_cp(usage)
+    exchanged = (usage.cp - 1) * (keys_and_values if gathers else (2 * queries + keys_and_values) / usage.cp)
     each_way = usage.width * usage.tp * exchanged
     if block.experts:  # a token to each of its experts and back, and its weight in fp32
         each_way += block.experts.router.topk * (2 * usage.width * config.model.hidden_size + 4) * (1 - 1 / ep)
@@ -101,8 +103,8 @@ def _held(config):
     """Each kind of weight, and how many the pipeline holds."""
     architecture = architecture_of(config)
     yield from architecture.counted_weights()
-    if architecture.tied and config.parallel.pp > 1:
-        yield architecture.embedding, 1
+    shared = architecture.sharing_stages(config.parallel.pp)
+    yield from ((weight, 1) for weight in architecture.outer_weights if weight.key in shared)
 
 
 def _of_a_weight(config, weight, microbatches):
@@ -127,6 +129,6 @@ def _of_a_weight(config, weight, microbatches):
     sees_a_part = weight.meets_split_values or (parallel.sequence_parallel and weight.role is not Role.POSITIONS)
     if weight.split is Split.NONE and sees_a_part:
         each += 2 * (1 - 1 / parallel.tp) * gradient * replicas
-    if weight.role is Role.EMBEDDING and architecture.tied and parallel.pp > 1:
+    if weight.key in architecture.sharing_stages(parallel.pp):
         each += gradient * replicas
     return size * each

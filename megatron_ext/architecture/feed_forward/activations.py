@@ -1,7 +1,7 @@
 """The MLP's activations. A new one is one more line of the table."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_ext.common.errors import InputError
@@ -20,6 +20,9 @@ class Activation:
     hugging_face: tuple[str, ...] = ()
     # Uncompiled, the tensors that it keeps between its input and its output.
     steps_kept: int = 0
+    # For a gated one: a limit on the gate from above and on the values on both sides, and a number added to the values.
+    clamp: float | None = None
+    offset: float = 0.0
 
 
 _TANH = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
@@ -50,7 +53,7 @@ def activation_of(model: Model, plugins: Plugins = NO_PLUGINS) -> Activation:
                 raise InputError(f"--plugin {source} adds the activation {own!r}, which exists already; rename it")
             known[own] = Activation(own, _of_one_tensor(function), gated)
     if found := known.get(name) or known.get(f"{name}-{model.gelu_form or 'tanh'}"):
-        return found
+        return replace(found, clamp=model.activation_func_clamp_value, offset=float(model.glu_linear_offset))
     names = ", ".join(dict.fromkeys(map(_without_form, known)))
     raise InputError(f"--activation {name!r} is not known; choose from {names}, or give the --plugin that has it")
 

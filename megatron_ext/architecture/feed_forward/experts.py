@@ -29,6 +29,8 @@ class Router:
     groups: ExpertGroups | None
     # Added to the scores for the choice, and not for the weights.
     has_bias: bool
+    # Its logits have a learned bias.
+    has_logit_bias: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Experts(Part):
     def weights(self) -> list[Weight]:
         count, hidden = self.router.experts, self.expert.hidden
         weights = [Weight("router.weight", (count, hidden), Role.ROUTER)]
+        if self.router.has_logit_bias:
+            weights.append(Weight("router.bias", (count,), Role.BIAS, init=Init.ZEROS))
         for weight in self.expert.weights():
             rows = weight.row_runs if weight.role is Role.MATRIX else ()
             stacked = replace(weight, shape=(count, *weight.shape), split=Split.EXPERTS, sections=1, fused_rows=rows)

@@ -41,6 +41,7 @@ class MLP(Part):
         between = 0
         if not usage.fused:
             between = self.activation.steps_kept + (1 if self.activation.gated else 0)
+            between += 2 if self.activation.clamp else bool(self.activation.offset)
         return self.inner_width + self.width * (1 + between)
 
     def not_split_by(self, tp: int) -> dict[str, int]:

@@ -8,7 +8,7 @@ from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.part import Part
 from megatron_ext.architecture.rope import Rope
 from megatron_ext.architecture.usage import Usage
-from megatron_ext.architecture.weight import Split, Weight, linear
+from megatron_ext.architecture.weight import Role, Split, Weight, linear
 
 # A GPU's fused attention takes heads whose width is a multiple of this.
 HEAD_ALIGNMENT = 8
@@ -41,6 +41,10 @@ class Attention(Part):
     rope: Rope | None = None
     window: int | None = None
     softmax_scale: float | None = None
+    # A sigmoid gate on each channel of the heads' output.
+    gated: bool = False
+    # "learnable" or "off-by-one": one more logit in each softmax, which takes a share and gives no value.
+    sinks: str = ""
 
     norm_key = "linear_qkv.layer_norm_"
 
@@ -53,16 +57,26 @@ class Attention(Part):
             for name, count in heads.items()
         }
 
+    @property
+    def group_rows(self) -> tuple[int, ...]:
+        """The fused matrix runs group by group: the group's queries, their gates if any, its key, its value."""
+        queries = self.heads // max(1, self.groups) * self.channels
+        return (*(queries,) * (1 + self.gated), self.channels, self.channels)
+
     def weights(self) -> list[Weight]:
-        """The fused matrix runs group by group: the group's queries, its key, its value."""
-        fused = (self.heads + 2 * self.groups) * self.channels
+        fused = (self.heads * (1 + self.gated) + 2 * self.groups) * self.channels
         norms = [weight.under(name) for name, norm in self.norms().items() for weight in norm.weights()]
-        group = (self.heads // max(1, self.groups) * self.channels, self.channels, self.channels)
+        sinks = Weight("sinks", (self.heads,), Role.BIAS, Split.OUTPUTS, renamed="core_attention.softmax_offset")
         return [
-            *linear("linear_qkv", self.hidden, fused, Split.OUTPUTS, self.qkv_bias, fused_rows=group),
+            *linear("linear_qkv", self.hidden, fused, Split.OUTPUTS, self.qkv_bias, fused_rows=self.group_rows),
+            *[sinks] * (self.sinks == "learnable"),
             *(replace(weight, meets_split_values=True) for weight in norms),
             *linear("linear_proj", self.heads * self.channels, self.hidden, Split.INPUTS, self.output_bias),
         ]
+
+    def logit_rows(self, alpha: float) -> dict[str, list[tuple[int, float]]]:
+        runs = list(zip(self.group_rows, (alpha, *(0,) * self.gated, 1 - alpha, 0), strict=True))
+        return {"linear_qkv.weight": runs, "linear_qkv.bias": runs}
 
     def mixing_flops(self, seq_length: int) -> float:
         return 4 * keys_seen(seq_length, self.window) * self.heads * self.channels
@@ -94,8 +108,12 @@ class Attention(Part):
         return usage.width * values
 
     def saved_bytes(self, usage: Usage) -> float:
-        if usage.cp > 1:
-            return self._saved_under_cp(usage)
+        # A gate and sinks each leave one more copy of the output. An unfused gate keeps its sigmoid too.
+        copies = self.gated * (1 if usage.fused else 2) + bool(self.sinks and usage.cp == 1)
+        more = usage.width * copies * self.heads * self.channels / usage.tp
+        return more + (self._saved_under_cp(usage) if usage.cp > 1 else self._saved_without_cp(usage))
+
+    def _saved_without_cp(self, usage: Usage) -> float:
         queries, keys = self.heads * self.channels, max(self.groups, usage.tp) * self.channels
         # The queries of several groups are copied to lie together.
         regrouped = queries if queries != keys and self.groups > usage.tp else 0

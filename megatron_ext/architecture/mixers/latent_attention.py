@@ -54,6 +54,12 @@ class LatentAttention(Part):
             weights += [weight.under(name, key) for weight in norm.weights()]
         return weights + linear("linear_proj", self.heads * self.values, self.hidden, Split.INPUTS, self.output_bias)
 
+    def logit_rows(self, alpha: float) -> dict[str, list[tuple[int, float]]]:
+        """All heads share the keys' rotated channels, so there the queries take the whole factor."""
+        queries = "linear_q_up_proj.weight" if self.query_rank else "linear_q_proj.weight"
+        keys = [(self.plain, 1 - alpha), (self.values, 0)]
+        return {queries: [(self.plain, alpha), (self.rotated, 1)], "linear_kv_up_proj.weight": keys}
+
     def mixing_flops(self, seq_length: int) -> float:
         return 2 * keys_seen(seq_length, self.window) * self.heads * (self.plain + self.rotated + self.values)
 

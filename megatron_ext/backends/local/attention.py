@@ -7,13 +7,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 from megatron_ext.architecture.mixers.attention import HEAD_ALIGNMENT, repeats_keys
 from megatron_ext.runtime import device as devices
 
 Mask = Tensor | BlockMask | None
 _FLEX_BLOCKS = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
+_NARROWEST_FLEX_HEAD = 16
+# The queries whose logits a CPU holds at once.
+_LOGIT_ROWS = 256
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float, scale: float | None) -> Tensor:
@@ -21,9 +24,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     grouped = query.shape[1] != key.shape[1]
     if isinstance(mask, BlockMask):
-        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
-        options = _flex_options(query) if devices.is_gpu(query.device) else None
-        output: Any = flex(query, key, value, block_mask=mask, scale=scale, enable_gqa=grouped, kernel_options=options)
+        output = _flex(query, key, value, mask, scale)
     elif devices.is_gpu(query.device):
         output = _attend_fused(query, key, value, mask, dropout, scale)
     else:
@@ -31,6 +32,50 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float
             query, key, value, mask, dropout, mask is None, scale=scale, enable_gqa=grouped
         )
     return output.transpose(1, 2)
+
+
+def attend_with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, dropout: float, scale: float | None, sinks: Tensor
+) -> Tensor:
+    """A sink leaves the keys the share sigmoid(their log-sum-exp - the sink). A CPU's kernel does not give that sum."""
+    if isinstance(mask, BlockMask):
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        output, sums = _flex(query, key, value, mask, scale, AuxRequest(lse=True))
+        return (output.transpose(1, 2) * (sums.lse.mT - sinks).sigmoid()[..., None].to(output.dtype)).contiguous()
+    # There a first token stands for the sink. Its value is 0, and its key meets only one more channel of the queries.
+    scale, samples, tokens = scale or query.shape[3] ** -0.5, *query.shape[:2]
+    query = torch.cat([query, (sinks / scale).expand(samples, tokens, -1)[..., None]], dim=3)
+    key, value = (F.pad(x, (0, 1, 0, 0, 1, 0)) for x in (key, value))
+    key[:, 0, :, -1] = 1
+    if mask is None:
+        query = F.pad(query, (0, 0, 0, 0, 1, 0))
+    else:
+        mask = F.pad(mask, (1, 0), value=mask.dtype == torch.bool)
+    return attend(query, key, value, mask, dropout, scale)[:, -tokens:, :, :-1]
+
+
+def max_logits(query: Tensor, key: Tensor, mask: Mask, scale: float | None) -> Tensor:
+    """A second pass over the logits, so that attention itself keeps its fastest kernel."""
+    query, key = query.transpose(1, 2), key.transpose(1, 2)
+    if isinstance(mask, BlockMask):
+        unused = key[..., :_NARROWEST_FLEX_HEAD]
+        return _flex(query, key, unused, mask, scale, AuxRequest(max_scores=True))[1].max_scores.amax((0, 2))
+    keys = key.float().repeat_interleave(query.shape[1] // key.shape[1], dim=1).mT
+    places, largest = torch.arange(keys.shape[3], device=keys.device), []
+    for start in range(0, query.shape[2], _LOGIT_ROWS):
+        rows = slice(start, start + _LOGIT_ROWS)
+        seen = places <= places[rows, None] if mask is None else mask[..., rows, :]
+        seen = seen if seen.dtype == torch.bool else seen == 0
+        largest.append((query[:, :, rows].float() @ keys).masked_fill(~seen, -torch.inf).amax((0, 2, 3)))
+    return torch.stack(largest).amax(0) * (scale or query.shape[3] ** -0.5)
+
+
+def _flex(
+    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None, more: AuxRequest | None = None
+) -> Any:
+    flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+    options, grouped = _flex_options(query) if devices.is_gpu(query.device) else None, query.shape[1] != key.shape[1]
+    return flex(query, key, value, None, mask, scale, grouped, kernel_options=options, return_aux=more)
 
 
 def _flex_options(query: Tensor) -> dict[str, Any]:
@@ -93,6 +138,11 @@ def causal_mask(
     return visible(
         torch.arange(samples, device=device).view(-1, 1, 1, 1), None, places[: tokens - first_query, None], places
     )
+
+
+def causal_blocks(tokens: int, device: torch.device) -> BlockMask:
+    """The sparse form of what `causal_mask` leaves to attention."""
+    return _compiled(create_block_mask)(lambda _, __, query, key: key <= query, 1, None, tokens, tokens, device=device)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from megatron_ext.architecture import Norm, Weight, architecture_of
 from megatron_ext.backends.boundaries import Boundaries
 from megatron_ext.backends.interface import Backend, ExpertRows, Function
-from megatron_ext.backends.local.attention import attend, causal_mask
+from megatron_ext.backends.local.attention import attend, attend_with_sinks, causal_blocks, causal_mask, max_logits
 from megatron_ext.backends.local.grouped_matmul import grouped_matmul
 from megatron_ext.backends.local.linear import Linear
 from megatron_ext.backends.local.norm import NormModule
@@ -32,6 +32,9 @@ class Local(Backend):
             limits.recompile_limit = max(limits.recompile_limit, 8 * len(architecture_of(config).kinds))
             if config.parallel.ep > 1:  # the rows that a rank's experts get differ from call to call
                 limits.capture_dynamic_output_shape_ops = True
+        # Of a GPU's fused kernels only FlexAttention gives the softmax's sum and maximum, and it always needs a mask.
+        needs_flex = self.on_gpu and (config.model.has_sinks or config.optimizer.qk_clip)
+        self._causal = causal_blocks(config.model.seq_length, device) if needs_flex else None
 
     def column_linear(self, weight: Weight, bias: bool) -> nn.Module:
         return Linear(weight, bias, self.config, self.groups.tp)
@@ -46,9 +49,21 @@ class Local(Backend):
         return NormModule(norm)
 
     def attention(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float, scale: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Any,
+        dropout: float,
+        scale: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return attend(query, key, value, mask, dropout, scale)
+        if sinks is None:
+            return attend(query, key, value, mask, dropout, scale)
+        return attend_with_sinks(query, key, value, self._causal if mask is None else mask, dropout, scale, sinks)
+
+    def max_logits(self, query: Tensor, key: Tensor, mask: Any, scale: float | None) -> Tensor:
+        return max_logits(query, key, self._causal if mask is None else mask, scale)
 
     def mask(self, boundaries: Boundaries, window: int | None, queries: range) -> Any:
         return causal_mask(queries.stop, boundaries.documents, window, self.device, self.on_gpu, queries.start)

@@ -72,10 +72,23 @@ class TransformerEngine(Megatron):
         return Visible(boundaries, window, queries, partial(super().mask, boundaries, window, queries))
 
     def attention(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Visible, dropout: float, scale: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Visible,
+        dropout: float,
+        scale: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        output = self._attention.attend(query, key, value, mask, dropout, scale)
-        return super().attention(query, key, value, mask.for_pytorch, dropout, scale) if output is None else output
+        """Its own sinks are a parameter of its layer, which has no place in our shards."""
+        output = self._attention.attend(query, key, value, mask, dropout, scale) if sinks is None else None
+        if output is None:
+            return super().attention(query, key, value, mask.for_pytorch, dropout, scale, sinks)
+        return output
+
+    def max_logits(self, query: Tensor, key: Tensor, mask: Visible, scale: float | None) -> Tensor:
+        return super().max_logits(query, key, mask.for_pytorch, scale)
 
     def prepare(self, block: nn.Module) -> None:
         """As with our own layers, evaluation leaves FP8 out."""

@@ -3,7 +3,7 @@
 from megatron_ext.config.schema import Model
 from megatron_ext.hf import fields
 from megatron_ext.hf.families import llama, olmo2
-from megatron_ext.hf.family import Family, Fields, Flags, Name, refuse
+from megatron_ext.hf.family import Family, Fields, Flags, Multimodal, Name, refuse
 
 
 def read(config: Fields) -> Flags:
@@ -58,4 +58,5 @@ FAMILY = Family(
     defaults=DEFAULTS,
     stores_gain_minus_one=True,
     needs_whole_heads=True,
+    multimodal=Multimodal("gemma3", "Gemma3ForConditionalGeneration", ("", "language_model.")),
 )

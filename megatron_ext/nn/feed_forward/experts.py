@@ -1,6 +1,5 @@
 """The module of a feed-forward part with experts. No token is dropped."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ext.architecture import Experts
+from megatron_ext.architecture.feed_forward.activations import Activation
 from megatron_ext.backends.interface import Backend, ExpertRows
 from megatron_ext.nn.context import ForwardContext
 from megatron_ext.nn.feed_forward import dispatch
@@ -37,9 +37,9 @@ class GroupedLinear(nn.Module):
         return output + (bias if bias_factors is None else bias * bias_factors).to(output.dtype)
 
 
-def _weighted(function: Callable[[Any, Tensor], Tensor], gated: bool, wide: Tensor, weights: Tensor) -> Tensor:
+def _weighted(activation: Activation, wide: Tensor, weights: Tensor) -> Tensor:
     """The router's weight goes in here, so that its gradient needs no copy of the experts' outputs."""
-    return (activate(function, gated, wide) * weights).to(wide.dtype)
+    return (activate(activation, wide) * weights).to(wide.dtype)
 
 
 class LocalExperts(nn.Module):
@@ -50,7 +50,7 @@ class LocalExperts(nn.Module):
         count, mlp = part.router.experts // backend.config.parallel.ep, part.expert
         self.linear_fc1 = GroupedLinear(count, mlp.hidden, mlp.inner_width, mlp.bias, backend)
         self.linear_fc2 = GroupedLinear(count, mlp.width, mlp.hidden, mlp.bias, backend)
-        self.activate = partial(backend.fused(_weighted, dynamic=True), mlp.activation.function, mlp.activation.gated)
+        self.activate = partial(backend.fused(_weighted, dynamic=True), mlp.activation)
         self.backend, self.selective = backend, backend.config.recomputes_selectively
 
     def forward(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ class ExpertsModule(PartModule):
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         tokens = hidden.flatten(0, 1)
-        routes = self.routing.route(tokens, self.router.weight, context.training)
+        routes = self.routing.route(tokens, self.router, context.training)
         for name, total in routes.sums.items():
             context.add_sum(name, total)
         output = self._routed(tokens, routes).view(hidden.shape)

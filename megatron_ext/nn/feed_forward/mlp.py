@@ -1,23 +1,24 @@
 """The module of the dense feed-forward part."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ext.architecture import MLP
+from megatron_ext.architecture.feed_forward.activations import Activation
 from megatron_ext.backends.interface import Backend
 from megatron_ext.nn.context import ForwardContext
 from megatron_ext.nn.part import PartModule
 
 
-def activate(function: Callable[[Any, Tensor], Tensor], gated: bool, wide: Tensor) -> Tensor:
-    if not gated:
-        return function(F, wide)
+def activate(activation: Activation, wide: Tensor) -> Tensor:
+    if not activation.gated:
+        return activation.function(F, wide)
     gate, up = wide.chunk(2, dim=-1)
-    return function(F, gate) * up
+    if limit := activation.clamp:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return activation.function(F, gate) * (up + activation.offset if activation.offset else up)
 
 
 class MLPModule(PartModule):
@@ -26,7 +27,7 @@ class MLPModule(PartModule):
 
     def __init__(self, part: MLP, backend: Backend) -> None:
         super().__init__(part, backend)
-        self.activate = partial(backend.fused(activate), part.activation.function, part.activation.gated)
+        self.activate = partial(backend.fused(activate), part.activation)
         self.backend, self.selective = backend, backend.config.recomputes_selectively
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:

@@ -52,8 +52,9 @@ class Routing:
         self.tp_rank, self.own_length = groups.tp.rank(), self.seq_length // config.grid.cp
         self.tp_cp, self.shares_samples = name_of(groups.tp_cp, "tp_cp"), groups.tp_cp.size() > 1
 
-    def route(self, hidden: Tensor, matrix: Tensor, training: bool) -> Routes:
-        router, state, logits = self.router, self.state, F.linear(hidden.float(), matrix.float())
+    def route(self, hidden: Tensor, layer: Any, training: bool) -> Routes:
+        router, state = self.router, self.state
+        logits = F.linear(hidden.float(), layer.weight.float(), layer.bias.float() if router.has_logit_bias else None)
         if state.forced is not None:  # the router still gets the gradient
             logits = state.forced + (logits - logits.detach())
         scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)

@@ -11,11 +11,16 @@ from megatron_ext.parallel.collectives import gather_channels, sum_for_all
 from megatron_ext.parallel.groups import name_of
 
 
+def _gated(mixed: Tensor, gates: Tensor) -> Tensor:
+    return mixed * gates.sigmoid()
+
+
 class AttentionModule(PartModule):
     linear_qkv: nn.Module
     linear_proj: nn.Module
     q_layernorm: nn.Module
     k_layernorm: nn.Module
+    sinks: Tensor
 
     def __init__(self, part: Attention, backend: Backend) -> None:
         super().__init__(part, backend, {name: backend.norm(norm) for name, norm in part.norms().items()})
@@ -25,29 +30,38 @@ class AttentionModule(PartModule):
         self.qk_norm, self.norms_across_heads = part.qk_norm, part.norms_across_heads
         self.heads, self.first_head = part.heads // self.ranks, tp.rank() * part.heads // self.ranks
         self.first_group, self.shares_a_group = self.first_head // self.heads_per_group, part.groups < self.ranks
+        self.softmax, self.gate = part.sinks, backend.fused(_gated) if part.gated else None
+        self.group_heads = [rows // part.channels for rows in part.group_rows]
         # RoPE copies queries and keys. Values that stayed a view would keep the whole projection until backward.
         self.copies_values = part.rope is not None and not part.qk_norm and backend.config.parallel.cp == 1
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        query, key, value = self._project(hidden)
+        query, *gates, key, value = self._project(hidden)
         if self.qk_norm is not None:
             query = self._normed(self.qk_norm, self.q_layernorm, query, self.first_head)
             key = self._normed(self.qk_norm, self.k_layernorm, key, self.first_group)
         if self.copies_values:
             value = value.contiguous()
-        return self.linear_proj(context.attend(query, key, value).flatten(2))
+        mixed = context.attend(query, key, value, self._sinks(query))
+        return self.linear_proj((mixed if self.gate is None else self.gate(mixed, *gates)).flatten(2))
 
-    def _project(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _sinks(self, query: Tensor) -> Tensor | None:
+        if not self.softmax:
+            return None
+        return self.sinks if self.softmax == "learnable" else query.new_zeros(self.heads)
+
+    def _project(self, hidden: Tensor) -> list[Tensor]:
+        """The queries, their gates if any, the keys and the values."""
         fused = self.linear_qkv(hidden)
         if self.shares_a_group:
             fused = gather_channels(fused, self.tp)
-        groups = fused.unflatten(2, (-1, self.heads_per_group + 2, self.channels))
+        groups = fused.unflatten(2, (-1, sum(self.group_heads), self.channels))
         if self.shares_a_group:
             groups = groups[:, :, self.first_group : self.first_group + 1]
-        query, key, value = (x.flatten(2, 3) for x in groups.split([self.heads_per_group, 1, 1], dim=3))
+        *by_head, key, value = (x.flatten(2, 3) for x in groups.split(self.group_heads, dim=3))
         if self.shares_a_group:
-            query = query.narrow(2, self.first_head % self.heads_per_group, self.heads)
-        return query, key, value
+            by_head = [x.narrow(2, self.first_head % self.heads_per_group, self.heads) for x in by_head]
+        return [*by_head, key, value]
 
     def _normed(self, norm: Norm, layer: nn.Module, x: Tensor, first: int) -> Tensor:
         if not self.norms_across_heads:

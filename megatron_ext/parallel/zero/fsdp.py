@@ -100,7 +100,7 @@ class FSDP(DataParallel):
 
     def _shard_block(self, chunk: Shardable, number: int) -> list[Any]:
         """Returns its units, in the order in which they are called."""
-        block, experts = chunk.blocks[str(number)], chunk.experts_of(number)
+        block, experts = chunk.layers[number], chunk.experts_of(number)
         if experts is None:
             return [fully_shard(block, reshard_after_forward=self._drops, **self._options)]
         around: Any = ExpertsUnit(experts, block)

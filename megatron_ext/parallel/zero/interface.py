@@ -21,7 +21,7 @@ class Shardable(Scheduled, ABC):
     """A chunk of the pipeline, as the ZeRO stages see it."""
 
     # By the layer's number: its module, and what the chunk calls to run it.
-    blocks: nn.ModuleDict
+    layers: dict[int, nn.Module]
     calls: dict[int, nn.Module]
 
     @abstractmethod

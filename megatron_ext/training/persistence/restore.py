@@ -38,7 +38,7 @@ def restore(trainer: Trainer, start: Start, say: Callable[[str], None]) -> Resto
     trainer.clear()
     if path:
         reader = Reader(path)
-        _load(trainer, reader, with_optimizer, manifest.vocab if manifest else config.vocab)
+        _load(trainer, reader, with_optimizer, manifest)
         for note in reader.padding_notes(config.vocab):
             say(str(note))
     else:
@@ -66,9 +66,14 @@ def _first_whole(trainer: Trainer, start: Start, say: Callable[[str], None]) -> 
     raise no_whole_checkpoint(str(start.candidates[0].parent), [f"{path.name}: {why}" for path, why in faults.items()])
 
 
-def _load(trainer: Trainer, reader: Reader, with_optimizer: bool, stored_vocab: int) -> None:
-    reader.check_shapes(replace(trainer.config, vocab=stored_vocab))
-    state = trainer.state(with_optimizer)
+def _load(trainer: Trainer, reader: Reader, with_optimizer: bool, manifest: Manifest | None) -> None:
+    reader.check_shapes(trainer.config, manifest)
+    stored_vocab = manifest.vocab if manifest else trainer.config.vocab
+    layers = trainer.config.model.num_layers + (manifest.flags["mtp_num_layers"] if manifest else 0)
+    # A fine-tune may have added layers for multi-token prediction.
+    added = {shard for _, shard, _ in trainer.state(False) if (shard.placement.stored.layer or 0) >= layers}
+    trainer.initialize(added)
+    state = (one for one in trainer.state(with_optimizer) if one[1] not in added)
     pieces = (replace(p, key=prefix + p.key) for prefix, shard, tensor in state for p in shard.pieces(tensor))
     reader.fill(_old_rows(pieces, reader, stored_vocab), trainer.heartbeat)
 
