@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 from megatron_ext.architecture import Block, Role, Usage, Weight, architecture_of, muon
 from megatron_ext.architecture.context import gathers_keys
+from megatron_ext.architecture.predictor import Predictor
 from megatron_ext.architecture.update import rule_of
 from megatron_ext.architecture.usage import BYTES, loss_chunk_tokens
 from megatron_ext.architecture.whole import count_kinds
@@ -251,15 +253,29 @@ def _fp8_weights(config: Config, stage: StageShare) -> float:
     return 2 * matrices * (_share_waiting(config, stage) if zero == 3 else 1)
 
 
+def _kept_by(config: Config, blocks: tuple[Block, ...], usage: Usage) -> float:
+    """One chunk's bytes for a token."""
+    again = recomputed_layers(config, len(blocks))
+    # A layer for multi-token prediction has two inputs.
+    inputs = -(-again // _recompute_group(config)) + sum(isinstance(block, Predictor) for block in blocks[:again])
+    kept = sum(block.saved_bytes(usage) * count for block, count in count_kinds(blocks[again:]))
+    return kept + inputs * usage.residual_bytes
+
+
+def _most_waiting(config: Config, stage: StageShare, sizes: list[float]) -> float:
+    """Of chunks that keep `sizes`. The schedule takes PP microbatches through each in turn, and back in reverse."""
+    pp, vpp, in_flight = config.parallel.pp, config.parallel.vpp, microbatches_in_flight(config, stage)
+    if len(set(sizes)) == 1:
+        return sum(sizes) * in_flight
+    ahead = round(in_flight * vpp)
+    steps = range(min(config.microbatches * vpp - ahead, pp * vpp))
+    changes = (sizes[(ahead + step) // pp % vpp] - sizes[-1 - step // pp % vpp] for step in steps)
+    return max(accumulate(changes, initial=sum(sizes[step // pp % vpp] for step in range(ahead))))
+
+
 def _activations(config: Config, stage: StageShare, usage: Usage) -> int:
-    kept = sum(block.saved_bytes(usage) * count for block, count in stage.kinds)
-    for blocks in stage.blocks:
-        if again := recomputed_layers(config, len(blocks)):
-            kept += -(-again // _recompute_group(config)) * usage.residual_bytes
-            kept -= sum(block.saved_bytes(usage) * count for block, count in count_kinds(blocks[:again]))
-    if stage.last and recomputed_layers(config, 1):  # a layer for multi-token prediction has two inputs
-        kept += config.model.mtp_num_layers * usage.residual_bytes
-    token = kept * microbatches_in_flight(config, stage)
+    sizes, last = [_kept_by(config, blocks, usage) for blocks in stage.blocks], config.parallel.vpp - 1
+    token = _most_waiting(config, stage, [*sizes[:last], sum(sizes[last:])])
     if stage.last:
         token += architecture_of(config).final_norm.copies_kept(usage) * usage.residual_bytes
     return round(token * config.microbatch_tokens)

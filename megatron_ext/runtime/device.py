@@ -15,7 +15,7 @@ from megatron_ext.runtime.ranks import Ranks, rank_cores
 from megatron_ext.runtime.recurrent_kernels import missing_kernels, wrong_kernels
 from megatron_ext.validation import gpu_problems
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _ALIGNMENT = 64
 _FP8_CAPABILITY = {
     "tensorwise": ((8, 9), "Ada, Hopper"),
@@ -56,6 +56,8 @@ def set_host_allocator(hand_back: bool) -> None:
     with suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 2**20 if hand_back else 2**25)
+        # The threshold can be no higher, and a long sample's activations would be mapped anew each time.
+        mallopt(_M_MMAP_MAX, 2**16 if hand_back else 0)
         mallopt(_M_TRIM_THRESHOLD, 2**20 if hand_back else 2**31 - 1)
 
 

@@ -44,6 +44,7 @@ DEEPSEEK |= {"q_lora_rank": 40, "kv_lora_rank": 28, "moe_ffn_hidden_size": 40}
 # A pattern with a period of three is cut by the boundary of every pipeline of four layers.
 WINDOWS = {"window_size": "4,0", "window_attn_skip_freq": 3}
 YARN = {"rope_type": "yarn", "rotary_scaling_factor": 4, "yarn_original_max_position_embeddings": 16}
+OLMO = LLAMA | UNTIED | YARN | {"norm_placement": "post", "qk_layernorm_across_heads": True}
 
 MODELS = {
     "gpt": GPT | {"qk_layernorm": True, "apply_layernorm_1p": True, "decoupled_lr": 1e-3},
@@ -53,16 +54,19 @@ MODELS = {
     | WINDOWS
     | {"num_query_groups": 1, "qk_layernorm": True, "norm_placement": "sandwich", "swiglu": None, "activation": "geglu"}
     | {"window_rotary_base": 100, "embedding_scale": 3, "softmax_scale": 0.2},
-    "olmo": LLAMA | UNTIED | YARN | {"norm_placement": "post", "qk_layernorm_across_heads": True},
+    "hybrid": OLMO | EXPERTS | HYBRID | {"linear_norm_placement": "pre", "mtp_num_layers": 2, "z_loss_coeff": 0.05},
     "plugin": GPT
     | {"plugin": ROOT / "examples/plugin.py", "activation": "mish-glu", "ffn_hidden_size": 204}
     | {"parallel_residual": True, "position_embedding_type": "rope", "rotary_percent": 0.5},
-    # Its experts have biases, and a width that the grouped matmul must pad.
-    "moe": GPT | UNTIED | {"num_experts": 4, "moe_aux_loss_coeff": 0.1, "moe_ffn_hidden_size": 77},
+    # Its experts have biases, and a width that the grouped matmul must pad. TP × CP does not divide its groups.
+    "mamba": GPT
+    | MAMBA
+    | SINKS
+    | CLAMPED
+    | CLIPPED
+    | {"hybrid_layer_pattern": "ME*M/*E", "num_experts": 4, "moe_aux_loss_coeff": 0.1, "moe_ffn_hidden_size": 77}
+    | {"moe_router_bias": True},
     "deepseek": DEEPSEEK | CLIPPED,
-    "hybrid": LLAMA | UNTIED | EXPERTS | HYBRID | {"qk_layernorm": True, "mtp_num_layers": 2, "z_loss_coeff": 0.05},
-    # Under TP and CP together its groups do not divide.
-    "mamba": GPT | MAMBA | SINKS | CLAMPED | CLIPPED | {"hybrid_layer_pattern": "M*M-", "mtp_num_layers": 1},
 }
 TP2 = {"tensor_model_parallel_size": 2}
 SP = TP2 | {"sequence_parallel": True}
@@ -153,7 +157,8 @@ SLOW = {
     "hybrid-pp2-vpp2": GPT | layout(pp=2, vpp=2, dp=4, zero=3, zero_shard_size=2, eval_interval=1),
     "tp2-only-padding-on-one": GPT | layout(tp=2, make_vocab_size_divisible_by=256),
     "tp2-layernorm-across-heads": GPT | WINDOWS | DOCUMENTS | layout(tp=2, qk_layernorm_across_heads=True),
-    "tp4-two-groups-muon": MODELS["olmo"] | MUON | layout(tp=4, sp=True, tp_comm_overlap=True),
+    "tp4-two-groups-muon": OLMO | MUON | layout(tp=4, sp=True, tp_comm_overlap=True),
+    "tp2-hybrid-of-one-group": LLAMA | HYBRID | SINKS | CLIPPED | layout(tp=2, num_query_groups=1, mtp_num_layers=1),
     "cp3-keys-repeated": LLAMA | SIX_HEADS | layout(cp=3, zero=1),
     "cp4-allgather": LLAMA | DOCUMENTS | layout(cp=4, cp_comm_type="allgather"),
     "cp2-tp2-ep4-fixed-routes": DEEPSEEK | layout(tp=2, sp=True, cp=2, ep=4, moe_router_force_load_balancing=True),

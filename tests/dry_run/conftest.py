@@ -20,10 +20,13 @@ from tests.dry_run.null_device.imports import import_megatron_for_forks
 import_megatron_for_forks()
 
 import torch._inductor.compile_fx
+import triton.runtime.autotuner
 
 import megatron_ext.training.process  # noqa: F401
+from tests.dry_run.null_device.tuning import tune_no_kernel
 from tests.processes import end_what_still_runs  # noqa: F401
 
 hash_the_compilers()
 # Nor in compiling a pointwise kernel for several block sizes.
 torch._inductor.config.triton.autotune_pointwise = False
+tune_no_kernel(triton.runtime.autotuner)

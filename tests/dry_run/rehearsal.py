@@ -194,7 +194,7 @@ def rehearse_alone(flags, number, size, steps=2, before=None, look=None):
             dist.new_group = without_gloo
             World.gather = lambda world, value: [value] * world.size
             World.broadcast = lambda world, value: value
-            trainer.Trainer.initialize = lambda self: None
+            trainer.Trainer.initialize = lambda *_: None
             _observe(stem, look)
 
             job, ranks = prepare(argv_of(flags), size), Ranks(number, size, launcher="srun")

@@ -26,6 +26,9 @@ EXAMPLES = {
     "olmoe-1b-7b": (example("olmoe-1b-7b", 50_304, global_batch_size=32), 8),
     "mixtral-8x7b": (example("mixtral-8x7b", 32_000, global_batch_size=64), 32),
     "deepseek-v3": (example("deepseek-v3", 129_280, global_batch_size=2048, rampup_batch_size=(2048, 128, 0)), 2048),
+    "qwen3.5-35b-a3b": (example("qwen3.5-35b-a3b", 248_320, global_batch_size=64), 32),
+    "nemotron3-nano": (example("nemotron3-nano", 131_072, global_batch_size=32), 32),
+    "gpt-oss-20b": (example("gpt-oss-20b", 201_088, global_batch_size=32), 16),
     # At the end of its ramp, where the batch is full.
     "gpt3-175b": (example("gpt3-175b", 50_257, rampup_batch_size=(128, 128, 0)), 1024),
 }
@@ -45,10 +48,14 @@ def assert_as_planned(flags, size, number=0):
     assert rank.graph_breaks == []
     assert rank.graphs[0] == rank.graphs[1]
     if config.kernels.compiles_blocks(on_gpu=True):
-        # One for each kind of block, one that builds the documents' mask, and two for each size of the loss's chunks.
-        tokens, columns = config.microbatch_tokens, config.padded_vocab // config.parallel.tp
+        # One for each kind of block, one that builds each sparse mask, and two for each size of the loss's chunks.
+        tokens, columns = (
+            config.microbatch_tokens * (1 + config.model.mtp_num_layers),
+            config.padded_vocab // config.parallel.tp,
+        )
         sizes = 1 + bool(tokens % loss_chunk_tokens(tokens, columns, on_gpu=True))
-        assert rank.graphs[0] == len(stage.kinds) + config.data.reset_attention_mask + 2 * sizes * stage.last
+        masks = config.data.reset_attention_mask + bool(config.model.window_size) + config.model.has_sinks
+        assert rank.graphs[0] == len(stage.kinds) + masks + 2 * sizes * stage.last
     assert_one_host_wait(rank)
     return rank
 

@@ -80,8 +80,6 @@ class Experts(Part):
         # Uncompiled, the activation is kept both before and after the router's weight.
         unweighted = 0 if usage.fused or usage.selective else self.expert.width
         values: float = self.expert.hidden + self.expert.values_kept(usage) + unweighted
-        if unweighted and self.expert.bias:  # and each row's bias in fp32, which that weight multiplies too
-            values += 4 / usage.width * self.expert.hidden
         if usage.fp8_experts:  # each matmul keeps its input in one byte, which is never recomputed
             values -= self.expert.hidden + (0 if usage.selective else self.expert.width)
             values += (self.expert.hidden + self.expert.width) / usage.width

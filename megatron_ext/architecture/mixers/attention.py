@@ -108,8 +108,9 @@ class Attention(Part):
         return usage.width * values
 
     def saved_bytes(self, usage: Usage) -> float:
-        # A gate and sinks each leave one more copy of the output. An unfused gate keeps its sigmoid too.
-        copies = self.gated * (1 if usage.fused else 2) + bool(self.sinks and usage.cp == 1)
+        # A gate and sinks each leave one more copy of the output. A gate's is recomputed in a compiled block, and
+        # unfused it keeps its sigmoid too.
+        copies = self.gated * (0 if usage.compiled else 1 if usage.fused else 2) + bool(self.sinks and usage.cp == 1)
         more = usage.width * copies * self.heads * self.channels / usage.tp
         return more + (self._saved_under_cp(usage) if usage.cp > 1 else self._saved_without_cp(usage))
 

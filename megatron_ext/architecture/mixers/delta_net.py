@@ -28,5 +28,7 @@ class DeltaNet(Recurrent):
         return {"linear_num_key_heads": self.groups} if self.groups % tp else {}
 
     def shrunk(self, tp: int, small_tp: int) -> dict[str, Any]:
-        heads = {"linear_num_key_heads": 2 * small_tp, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
-        return heads | {"linear_num_value_heads": 2 * small_tp * min(2, self.heads // self.groups)}
+        """Where a query is at right angles to the keys, the norm magnifies rounding by 1 / sqrt(epsilon)."""
+        groups, heads = self.few_heads(small_tp)
+        flags = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_norm_epsilon": 1e-2}
+        return flags | {"linear_num_key_heads": groups, "linear_num_value_heads": heads}

@@ -31,5 +31,5 @@ class Mamba(Recurrent):
         return {"mamba_num_groups": self.groups} if self.groups % tp else {}
 
     def shrunk(self, tp: int, small_tp: int) -> dict[str, Any]:
-        heads = {"mamba_num_groups": 2 * small_tp, "mamba_state_dim": 16, "mamba_head_dim": 16}
-        return heads | {"mamba_num_heads": 2 * small_tp * min(2, self.heads // self.groups)}
+        groups, heads = self.few_heads(small_tp)
+        return {"mamba_num_groups": groups, "mamba_num_heads": heads, "mamba_state_dim": 16, "mamba_head_dim": 16}

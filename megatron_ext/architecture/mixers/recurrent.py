@@ -87,6 +87,11 @@ class Recurrent(Part):
             *linear("out_proj", self.attended_width, self.hidden, Split.INPUTS),
         ]
 
+    def few_heads(self, tp: int) -> tuple[int, int]:
+        """Groups and heads for `shrunk`. With fewer, rounding to 16 bits would move their rates' gradients too far."""
+        groups = math.lcm(8, 2 * tp)
+        return groups, groups * min(2, self.heads // self.groups)
+
     def gathers_under_cp(self, usage: Usage) -> bool:
         return self.groups % (usage.tp * usage.cp) != 0
 
@@ -97,10 +102,13 @@ class Recurrent(Part):
         return back, sent - back
 
     def saved_bytes(self, usage: Usage) -> float:
-        """The projection, the scan's inputs and output, and the norm's output. All between those is recomputed."""
-        scanned = usage.width * self.filtered_width + 8 * self.heads
+        """The projection, the scan's inputs and output, and the norm's output. All between those is recomputed.
+
+        In a compiled block, so are the scan's inputs and the norm's output.
+        """
+        scanned = 0 if usage.compiled else usage.width * self.filtered_width + 8 * self.heads
         if usage.cp > 1:
             scanned += usage.width * (self.inner_width - self.attended_width)
             scanned *= usage.cp if self.gathers_under_cp(usage) else 1
-        outputs = self.attended_width * (1 if usage.selective else 2)
+        outputs = self.attended_width * (1 if usage.selective or usage.compiled else 2)
         return (scanned + usage.width * (self.inner_width + outputs)) / usage.tp

@@ -31,10 +31,11 @@ class GroupedLinear(nn.Module):
         output = self.multiply(rows, self.weight.unflatten(0, (self.experts, -1)), layout)
         if self.bias is None:
             return output
-        experts = (torch.arange(rows.shape[0], device=rows.device)[:, None] >= layout.ends).sum(1)
-        # In fp32, since its gradient is a sum that is rounded at each of an expert's rows.
-        bias = self.bias.float().view(self.experts, -1).index_select(0, experts)
-        return output + (bias if bias_factors is None else bias * bias_factors).to(output.dtype)
+        # As a matmul, whose gradient is summed in fp32 and which keeps no copy of the bias for each row.
+        places = torch.arange(rows.shape[0], device=rows.device)[:, None]
+        is_own = (places < layout.ends) & (places >= F.pad(layout.ends[:-1], (1, 0)))
+        factors = is_own if bias_factors is None else is_own * bias_factors
+        return torch.addmm(output, factors.to(output.dtype), self.bias.view(self.experts, -1))
 
 
 def _weighted(activation: Activation, wide: Tensor, weights: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megatron_ext.architecture import DeltaNet
 from megatron_ext.backends.interface import Backend
-from megatron_ext.nn.mixers.recurrent import RecurrentModule, convolved, log_decays, recomputed, rms_normed
+from megatron_ext.nn.mixers.recurrent import RecurrentModule, convolved, log_decays, rms_normed
 from megatron_ext.nn.mixers.scan import scan
 
 
@@ -15,7 +15,7 @@ def _unit(x: Tensor) -> Tensor:
 
 
 def _for_scan(
-    part: DeltaNet, documents: Tensor | None, inputs: Tensor, taps: Tensor, step_bias: Tensor, log_rates: Tensor
+    part: DeltaNet, inputs: Tensor, documents: Tensor | None, taps: Tensor, step_bias: Tensor, log_rates: Tensor
 ) -> tuple[Tensor, ...]:
     filtered, step, decay = inputs.split([sum(part.filtered_rows), *part.group_rows[3:5]], dim=3)
     query, key, value = F.silu(convolved(filtered, taps, documents)).split(part.filtered_rows, dim=3)
@@ -34,12 +34,12 @@ def _gated_norm(part: DeltaNet, mixed: Tensor, gates: Tensor, gain: Tensor) -> T
 
 class DeltaNetModule(RecurrentModule):
     def __init__(self, part: DeltaNet, backend: Backend) -> None:
-        super().__init__(part, backend, _gated_norm)
-        self.for_scan = backend.fused(_for_scan)
+        super().__init__(part, backend, _for_scan, _gated_norm)
 
     def mixing_weights(self) -> list[Tensor]:
         return [self.conv1d.weight, self.dt_bias, self.A_log]
 
     def mix(self, documents: Tensor | None, inputs: Tensor, *weights: Tensor) -> Tensor:
-        mixed = scan(*recomputed(self.for_scan, self.part, documents, inputs, *weights), True)
+        query, key, value, log_decay, step = self.for_scan(documents, inputs, *weights)
+        mixed = scan(query, key, value, log_decay, step, True)
         return mixed.unflatten(2, (inputs.shape[2], -1))

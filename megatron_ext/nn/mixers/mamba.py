@@ -6,14 +6,14 @@ from torch import Tensor
 
 from megatron_ext.architecture import Mamba
 from megatron_ext.backends.interface import Backend
-from megatron_ext.nn.mixers.recurrent import RecurrentModule, convolved, log_decays, recomputed, rms_normed
+from megatron_ext.nn.mixers.recurrent import RecurrentModule, convolved, log_decays, rms_normed
 from megatron_ext.nn.mixers.scan import scan
 
 
 def _for_scan(
     part: Mamba,
-    documents: Tensor | None,
     inputs: Tensor,
+    documents: Tensor | None,
     taps: Tensor,
     bias: Tensor,
     step_bias: Tensor,
@@ -37,14 +37,13 @@ class MambaModule(RecurrentModule):
     D: Tensor
 
     def __init__(self, part: Mamba, backend: Backend) -> None:
-        super().__init__(part, backend, _gated_norm)
-        self.for_scan = backend.fused(_for_scan)
+        super().__init__(part, backend, _for_scan, _gated_norm)
 
     def mixing_weights(self) -> list[Tensor]:
         return [self.conv1d.weight, self.conv1d.bias, self.dt_bias, self.A_log, self.D]
 
     def mix(self, documents: Tensor | None, inputs: Tensor, *weights: Tensor) -> Tensor:
         *others, skip = weights
-        query, key, value, log_decay, step = recomputed(self.for_scan, self.part, documents, inputs, *others)
+        query, key, value, log_decay, step = self.for_scan(documents, inputs, *others)
         mixed = torch.addcmul(scan(query, key, value, log_decay, step, False), value, skip.reshape(-1, 1))
         return mixed.unflatten(2, (inputs.shape[2], -1))

@@ -8,15 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from megatron_ext.architecture.mixers.recurrent import Recurrent
 from megatron_ext.backends.interface import Backend
 from megatron_ext.nn.context import ForwardContext
+from megatron_ext.nn.mixers.recomputed import recomputed
 from megatron_ext.nn.part import PartModule
-
-# Calls a function, and keeps only its inputs for the backward pass.
-recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 def _earlier(x: Tensor, by: int) -> Tensor:
@@ -56,11 +53,17 @@ class RecurrentModule(PartModule, ABC):
     dt_bias: Tensor
     A_log: Tensor
 
-    def __init__(self, part: Recurrent, backend: Backend, gated_norm: Callable[..., Tensor]) -> None:
-        """`gated_norm` takes the part, the scan's output, the gates and the gain."""
+    def __init__(
+        self, part: Recurrent, backend: Backend, for_scan: Callable[..., Any], gated_norm: Callable[..., Tensor]
+    ) -> None:
+        """Both functions first take the part.
+
+        `for_scan` then takes the inputs, the documents and weights, and gives the tensors that `scan` takes.
+        `gated_norm` takes the scan's output, the gates and the gain.
+        """
         super().__init__(part, backend)
         self.part, self.backend, self.groups = part, backend, part.groups // backend.config.parallel.tp
-        self.gated_norm = partial(backend.fused(gated_norm), part)
+        self._for_scan, self.gated_norm = (partial(backend.fused(one), part) for one in (for_scan, gated_norm))
         self.selective = backend.config.recomputes_selectively
 
     @abstractmethod
@@ -71,6 +74,9 @@ class RecurrentModule(PartModule, ABC):
     def mix(self, documents: Tensor | None, inputs: Tensor, *weights: Tensor) -> Tensor:
         """Whole samples of some of the groups, to [samples, tokens, groups, a group's heads, channels]."""
 
+    def for_scan(self, documents: Tensor | None, inputs: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        return recomputed(self._for_scan, [inputs, documents], weights, axis=1, lookback=self.part.taps)
+
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         *rows, gate_rows = self.part.group_rows
         inputs, gates = self.in_proj(hidden).unflatten(2, (self.groups, -1)).split([sum(rows), gate_rows], dim=3)
@@ -78,4 +84,4 @@ class RecurrentModule(PartModule, ABC):
         mixed = context.over_samples(partial(self.mix, context.documents), inputs, weights=weights)
         if self.selective and self.training:
             return self.backend.recomputing(self.gated_norm, self.out_proj, mixed, gates, self.out_norm.weight)
-        return self.out_proj(recomputed(self.gated_norm, mixed, gates, self.out_norm.weight))
+        return self.out_proj(recomputed(self.gated_norm, [mixed, gates], [self.out_norm.weight]))

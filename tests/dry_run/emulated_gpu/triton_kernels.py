@@ -10,10 +10,11 @@ import torch
 import triton.language as tl
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves
-from triton.runtime import interpreter
+from triton.runtime import autotuner, interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from tests.dry_run.emulated_gpu import device, triton_arithmetic
+from tests.dry_run.null_device.tuning import tune_no_kernel
 
 
 class Builder(triton_arithmetic.Builder):
@@ -111,4 +112,5 @@ def install(_):
     interpreter.InterpretedFunction.run = torch._disable_dynamo(interpreter.InterpretedFunction.run)
     interpreter.FunctionRewriter.ast_transformer = Rewriter()
     _patch_language_once()
+    tune_no_kernel(autotuner)
     triton_arithmetic.install()
