@@ -33,6 +33,12 @@ EXPERTS = {"num_experts": 8, "moe_ffn_hidden_size": 32, "moe_router_pre_softmax"
 # Rounding to 16 bits would send some tokens to other experts.
 FIXED_ROUTES = {"moe_router_force_load_balancing": True}
 LATENT = {"multi_latent_attention": True, "qk_layernorm": True, "q_lora_rank": 64, "num_query_groups": 4}
+DELTA_NET = {"experimental_attention_variant": "gdn", "linear_attention_freq": "2", "attention_output_gate": True}
+DELTA_NET |= {"linear_num_key_heads": 8, "linear_num_value_heads": 16, "linear_key_head_dim": 64, "mtp_num_layers": 1}
+# A larger epsilon keeps the norm after the scan from magnifying rounding.
+DELTA_NET |= {"linear_value_head_dim": 64, "linear_norm_epsilon": 1e-2}
+MAMBA = {"hybrid_layer_pattern": "M*", "mamba_num_heads": 16, "mamba_num_groups": 2, "mamba_state_dim": 64}
+SINKS = {"softmax_type": "learnable", "qk_clip": True, "qk_clip_threshold": 2.0}
 ON_CPU = {"distributed_backend": "gloo"}
 # How much further from fp32 a GPU's gradient in FP8 may be than a CPU's.
 _FP8_ERROR_RATIO = 1.5
@@ -122,11 +128,16 @@ OURS: dict[str, Callable[[], Figures]] = {
     # Most experts get no token here, and their gradients must be zeros.
     "idle-experts": partial(equals_cpu, LLAMA | EXPERTS | FIXED_ROUTES | {"num_experts": 512, "seq_length": 16}, BF16),
     "latent-attention": partial(equals_cpu, LLAMA | LATENT, BF16),
+    "sinks": partial(equals_cpu, LLAMA | SINKS, BF16),
     "muon": partial(equals_cpu, LLAMA | MUON, BF16),
     "megatron": partial(equals_cpu, LLAMA, BF16 | {"transformer_impl": "megatron"}),
     "fp8-matmuls": partial(fp8_matmuls_are_exact, fp8_matmuls.ours),
     "fp8": partial(fp8_is_as_exact_as_on_a_cpu, {}),
     "resume": resumes_exactly,
+}
+RECURRENT: dict[str, Callable[[], Figures]] = {
+    "delta-net": partial(equals_cpu, LLAMA | DELTA_NET | DOCUMENTS, BF16),
+    "mamba": partial(equals_cpu, LLAMA | MAMBA | DOCUMENTS, BF16),
 }
 UNDER_TE: dict[str, Callable[[], Figures]] = {
     "te-gpt2": partial(equals_cpu, GPT, BF16 | TE),

@@ -114,6 +114,7 @@ def all_steps(rehearse: bool) -> dict[str, Step]:
     steps = {f"speed-{n}": Step(partial(speed, contenders.ours, f), 150, alone=True) for n, f in measured.items()}
     steps["learns"] = Step(partial(learns, small), 240)
     steps |= {name: Step(run, 180) for name, run in comparisons.OURS.items() if not (rehearse and "matmuls" in name)}
+    steps |= {name: Step(run, 180, needs="" if rehearse else "fla") for name, run in comparisons.RECURRENT.items()}
     if not rehearse:
         steps["te-learns"] = Step(partial(learns, TE), 240, needs=te)
         steps |= {name: Step(run, 180, needs=te) for name, run in comparisons.UNDER_TE.items()}

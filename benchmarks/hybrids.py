@@ -4,6 +4,7 @@ import argparse
 import statistics
 import tempfile
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,8 @@ def first_mixer(job: Job, world: Any) -> Iterator[Step]:
 
 def speed(rounds: int) -> None:
     rows = [["", "tokens/s", "over transformers'", "memory in a step", "transformers'"]]
-    for name, flags in MODELS.items():
+    for (kind, model), compiles in product(MODELS.items(), (False, True)):
+        name, flags = f"{kind}, both {'compiled' if compiles else 'eager'}", model | {"compile": compiles}
         field = {"ours": Contender(contenders.ours, flags), "theirs": Contender(contenders.transformers, flags)}
         speeds, memory = race(field, rounds, step_memory)
         rate = f"{statistics.median(speeds['ours']):,.0f}"

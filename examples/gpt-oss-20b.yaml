@@ -1,5 +1,6 @@
-# gpt-oss-20b at the context that its YaRN stretches, on 16 or more GPUs of 80 GB. The architecture is from the released
-# model's config.json. Add --data-path, and --tokenizer-model with one of at most 201,088 tokens.
+# gpt-oss-20b at 4,096 tokens, on 16 or more GPUs of 80 GB. The architecture is the released model's, which then
+# stretches that length with --rope-type yarn --rotary-scaling-factor 32 --no-yarn-correction-range-round-to-int.
+# Add --data-path, and --tokenizer-model with one of at most 201,088 tokens.
 num-layers: 24
 hidden-size: 2880
 num-attention-heads: 64

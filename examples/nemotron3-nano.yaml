@@ -1,5 +1,5 @@
-# Nemotron 3 Nano 30B-A3B's 25 trillion tokens, on 32 or more GPUs of 80 GB. The architecture is from the released
-# model's config.json, and the batch, the rates and the balancing are from NVIDIA's technical report.
+# Nemotron 3 Nano 30B-A3B's 25 trillion tokens, on 32 or more GPUs of 80 GB. The architecture is the released
+# model's, and the rates and the lengths of their phases are NVIDIA's. The batch and the decay's shape are our choice.
 # On GPUs it needs the `fla` extra. Add --data-path, and --tokenizer-model with one of at most 131,072 tokens.
 hybrid-layer-pattern: "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
 hidden-size: 2688

@@ -1,5 +1,5 @@
 # Qwen3.5-35B-A3B's text model, with its layer for multi-token prediction, on 32 or more GPUs of 80 GB. The architecture
-# and the balance loss's weight are from the released model's config.json.
+# and the balance loss's weight are the released model's.
 # On GPUs it needs the `fla` extra. Add --data-path, and --tokenizer-model with one of at most 248,320 tokens.
 num-layers: 40
 hidden-size: 2048

@@ -5,7 +5,8 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.harness import GPT, LATENT, LLAMA
+from tests import harness
+from tests.harness import CLAMPED, GPT, HYBRID, LATENT, LLAMA, SINKS
 
 SIZES = {
     "vocab_size": 203,
@@ -143,6 +144,13 @@ DEEPSEEK_V3 = MIXTRAL | LATENT | {"num_layers": 3, "moe_layer_freq": "[0,1,1]", 
 DEEPSEEK_V3 |= {"moe_router_enable_expert_bias": True, "moe_router_bias_update_rate": 3e-2, "moe_router_topk": 3}
 DEEPSEEK_V3 |= {"moe_router_num_groups": 2, "moe_router_group_topk": 1, "moe_router_group_score_topk": 2}
 DEEPSEEK_V3 |= {"moe_router_topk_scaling_factor": 2.5, "moe_shared_expert_intermediate_size": 40}
+GLM_4_5 = DEEPSEEK_V3 | QWEN3 | dict.fromkeys(LATENT.keys() - QWEN3.keys()) | {"rotary_percent": 0.5}
+GPT_OSS = MIXTRAL | WINDOW | SINKS | CLAMPED | {"window_attn_skip_freq": 2}
+QWEN3_5_MOE = QWEN3_MOE | HYBRID | {"num_layers": 3, "rotary_percent": 0.25}
+QWEN3_5_MOE |= {"moe_shared_expert_intermediate_size": 24, "moe_shared_expert_gate": True, "linear_norm_epsilon": None}
+QWEN3_NEXT = QWEN3_5_MOE | {"moe_layer_freq": "[0,1,1]"}
+NEMOTRON = GLM_4_5 | harness.MAMBA | {"hybrid_layer_pattern": "ME*", "swiglu": None, "activation": "squared-relu"}
+NEMOTRON |= dict.fromkeys(("qk_layernorm", "rotary_percent", "moe_layer_freq")) | {"position_embedding_type": "none"}
 LINEAR = {"rotary_seq_len_interpolation_factor": 4}
 LLAMA3 = {"use_rope_scaling": True, "rotary_base": 500_000}
 STRETCHED = {"rope_type": "yarn", "rotary_scaling_factor": 4, "yarn_original_max_position_embeddings": 16}

@@ -26,7 +26,9 @@ from megatron_ext.optim.adamw import AdamW
 from megatron_ext.training.persistence import saver
 from tests.harness import (
     DROPOUT,
+    EXPERTS,
     GPT,
+    HYBRID,
     LLAMA,
     OTHER_TOKENIZER,
     OVERLAPS,
@@ -94,16 +96,18 @@ def test_a_resumed_run_is_bit_identical(kept, options):
 
 
 @pytest.mark.mostly_slow
-@pytest.mark.parametrize("model", [GPT, LLAMA | UNTIED], ids=["gpt", "llama"])
+@pytest.mark.parametrize(
+    "model", [GPT, LLAMA | UNTIED | EXPERTS | HYBRID | {"mtp_num_layers": 1}], ids=["gpt", "hybrid"]
+)
 def test_one_run_through_four_layouts(kept, model):
-    length = {"train_iters": 8}
+    length, ep = {"train_iters": 8}, 2 if "num_experts" in model else 1
     paddings = {prepare(argv_of(model | layout(tp=tp))).config.padded_vocab for tp in (1, 4)}
     assert len(paddings) == 2
     train(model | length | kept | {"exit_interval": 2})
     for parallel in (
-        layout(pp=2, vpp=2, dp=2, zero=1),
+        layout(pp=2, vpp=2, dp=2, zero=1, ep=ep),
         layout(dp=3, zero=3, micro_batch_size=4),
-        layout(tp=4, micro_batch_size=12),
+        layout(tp=4, sp=ep > 1, ep=ep, micro_batch_size=12),
     ):
         # The model and the tokenizer come from the checkpoint.
         run = train(RUN_FLAGS | length | kept | parallel | {"exit_interval": 2})

@@ -12,7 +12,10 @@ from tests.distributed.test_reference_models import as_theirs, their_model
 from tests.harness import (
     DOCUMENTS,
     GPT,
+    HYBRID,
     LLAMA,
+    MAMBA,
+    UNTIED,
     assemble,
     batches,
     layout,
@@ -23,15 +26,30 @@ from tests.harness import (
     write_tokens,
 )
 
+# Documents that are longer than a chunk of the scan, in samples that a CPU convolves in two blocks.
+LONG = {"seq_length": 150, "global_batch_size": 3, "vocab_size": 40, "num_layers": 3, "linear_norm_epsilon": None}
+MODELS = {
+    "gpt": GPT,
+    "llama": LLAMA,
+    "delta-net": LLAMA | HYBRID | LONG | {"qk_layernorm": True, "apply_layernorm_1p": True, "norm_epsilon": 1e-3},
+    "mamba": LLAMA
+    | MAMBA
+    | LONG
+    | UNTIED
+    | {"hybrid_layer_pattern": "M*M", "swiglu": None, "activation": "squared-relu", "position_embedding_type": "none"},
+}
 
-@pytest.mark.parametrize("model", [GPT, LLAMA], ids=["gpt", "llama"])
-def test_a_packed_sample_equals_its_documents_run_apart(model):
-    flags = model | DOCUMENTS | {"seq_length": 36, "train_iters": 1, "eval_iters": 0}
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_packed_sample_equals_its_documents_run_apart(name):
+    flags = MODELS[name] | DOCUMENTS | {"train_iters": 1, "eval_iters": 0}
+    flags["seq_length"] = max(36, flags["seq_length"])
     ((config, (rows,), weights),) = on_ranks(
         flags, lambda job, t: (job.config, batches(job, t, 1), assemble(pieces_of(t)))
     )
     theirs = their_model(config)
-    theirs.load_state_dict(as_theirs(config, weights), strict=False)
+    tensors = {name.replace("backbone.", "model."): x for name, x in as_theirs(config, weights).items()}
+    assert not theirs.load_state_dict(tensors, strict=False).unexpected_keys
     losses = []
     for sample in np.concatenate([rows.tokens, rows.labels[:, -1:]], axis=1):
         for document in np.split(sample, np.flatnonzero(sample == flags["vocab_size"]) + 1):

@@ -151,6 +151,9 @@ FROM_FLAGS = {
     | {"embedding_scale": 6.928203, "window_size": "4,0", "window_attn_skip_freq": 2},
     "GPTNeoXForCausalLM": GPT
     | {"position_embedding_type": "rope", "parallel_residual": True, "disable_bias_linear": True},
+    # It gets the biases that it lacks.
+    "GptOssForCausalLM": families.GPT_OSS | {"moe_router_load_balancing_type": "none", "moe_aux_loss_coeff": None},
+    "NemotronHForCausalLM": families.NEMOTRON,
 }
 
 

@@ -1,5 +1,7 @@
 """The comparison with one process must find each of these, and name a tensor that it spoils."""
 
+from unittest import mock
+
 import pytest
 
 from megatron_ext.backends.local import overlap
@@ -7,9 +9,10 @@ from megatron_ext.mcore import buffers
 from megatron_ext.nn.feed_forward import router
 from megatron_ext.optim import owners
 from megatron_ext.parallel import context
+from megatron_ext.parallel.step_metrics import StepMetrics
 from megatron_ext.parallel.zero.ownership import Ownership
 from tests.distributed.comparison import assert_equals_one_process
-from tests.harness import EXPERTS, GPT, LLAMA, MUON, layout
+from tests.harness import CLIPPED, EXPERTS, GPT, LLAMA, MAMBA, MUON, UNTIED, layout
 
 
 def no_sum_of_replicas():
@@ -43,7 +46,24 @@ def slices_joined_in_the_wrong_order():
     owners._cut = lambda whole, weight, ranks: whole.flatten()
 
 
+def largest_logit_of_one_rank():
+    put = StepMetrics._put_largest
+
+    def alone(*arguments):
+        with mock.patch("torch.distributed.all_reduce"):
+            put(*arguments)
+
+    StepMetrics._put_largest = staticmethod(alone)
+
+
 FAULTS = {
+    "scan": (no_exchange_of_heads, LLAMA | MAMBA | layout(cp=2, hybrid_layer_pattern="M-M-"), "the gradient of"),
+    "prediction": (
+        no_sum_of_replicas,
+        LLAMA | UNTIED | layout(pp=2, mtp_num_layers=1),
+        "the gradient of embedding.word_embeddings",
+    ),
+    "clip": (largest_logit_of_one_rank, LLAMA | CLIPPED | layout(tp=2), "^loss"),
     "norms": (no_sum_of_replicas, GPT | layout(tp=2, sp=True), r"the gradient of \S*(layer_?norm|bias)"),
     "tied": (no_sum_of_replicas, GPT | layout(pp=2), "the gradient of embedding.word_embeddings"),
     "allgather": (causal_from_the_first_key, LLAMA | layout(cp=2, cp_comm_type="allgather"), "the gradient of"),

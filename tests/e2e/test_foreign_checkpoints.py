@@ -88,7 +88,7 @@ def test_latent_attention_has_the_scale_and_the_rope_of_its_version():
         ({"rotary_interleaved": True}, "was trained with --rotary-interleaved, which is not built here"),
         ({"use_mup": True, "attn_logit_softcapping": 30.0}, "was trained with --use-mup --attn-logit-softcapping,"),
         ({"wide_residual_num_streams": 4}, "was trained with --wide-residual,"),
-        ({"softmax_type": "off-by-one"}, "was trained with --softmax-type"),
+        ({"mtp_num_layers": 1}, "was trained with --mtp-num-layers, whose tensors lie otherwise than ours"),
         (
             {"num_experts": 4, "moe_router_load_balancing_type": ["sinkhorn"]},
             "--moe-router-load-balancing-type sinkhorn",

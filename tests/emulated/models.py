@@ -1,6 +1,7 @@
 """The dry run's models, smaller still, since here each kernel takes time."""
 
 from benchmarks.comparisons import FIXED_ROUTES
+from tests import harness
 from tests.dry_run import models
 from tests.harness import DOCUMENTS
 
@@ -14,4 +15,7 @@ ODD = {"kv_channels": 20, "seq_length": 38}
 MASKED = {"global_batch_size": 2, "num_attention_heads": 2, "num_query_groups": 1, "eval_iters": 0}
 # With so few tokens, many of the random ones end a document.
 SHORT_DOCUMENTS = DOCUMENTS | {"vocab_size": 12}
+# fla-core's kernels are slow to interpret too.
+HYBRID = EXPERTS | harness.HYBRID | {"linear_attention_freq": 2, "linear_num_key_heads": 2, "mtp_num_layers": 1}
+MAMBA = LLAMA | harness.MAMBA | {"hybrid_layer_pattern": "M*", "mamba_num_heads": 8}
 FP8_EXPERTS = EXPERTS | FIXED_ROUTES | models.FP8 | {"moe_shared_expert_intermediate_size": 32}

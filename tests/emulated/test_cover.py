@@ -7,15 +7,29 @@ import pytest
 from benchmarks.comparisons import FIXED_ROUTES
 from tests.covers import pairwise
 from tests.dry_run.models import BF16, COMPILED, FP8, LATENT, MUON, PLUGIN, TE
-from tests.emulated.models import EXPERTS, FP8_EXPERTS, FP16, GEMMA, GPT, LLAMA, MASKED, ODD, OLMO, SHORT_DOCUMENTS
+from tests.emulated.models import (
+    EXPERTS,
+    FP8_EXPERTS,
+    FP16,
+    GEMMA,
+    GPT,
+    HYBRID,
+    LLAMA,
+    MAMBA,
+    MASKED,
+    ODD,
+    OLMO,
+    SHORT_DOCUMENTS,
+)
 from tests.emulated.runs import assert_equals_cpu
-from tests.harness import DOCUMENTS, MEGATRON, OVERLAPS, ROOT, layout
+from tests.harness import CLAMPED, CLIPPED, DOCUMENTS, MEGATRON, OVERLAPS, ROOT, SINKS, layout
 
 MODELS = {
     "gpt": GPT,
     "llama": LLAMA | {"qk_layernorm": True},
     "olmo": OLMO | ODD,
     "experts": EXPERTS | LATENT,
+    "hybrid": HYBRID,
     "plugin": LLAMA
     | {"plugin": (PLUGIN["plugin"], ROOT / "examples/convolution.py"), "swiglu": None, "activation": "mish-glu"},
 }
@@ -94,8 +108,11 @@ OTHERS = {
     | MASKED
     | {"fp8_recipe": "blockwise", "seq_length": 128, "kv_channels": 64}
     | {"moe_ffn_hidden_size": 128, "moe_shared_expert_intermediate_size": 128},
-    "documents-and-windows": GEMMA | DOCUMENTS | MASKED | COMPILED | {"seq_length": 160},
-    "gathered-keys": LLAMA | MASKED | layout(cp=2, cp_comm_type="allgather"),
+    "documents-and-windows": GEMMA | DOCUMENTS | MASKED | COMPILED | SINKS | CLAMPED | {"seq_length": 160},
+    "gathered-keys": LLAMA | MASKED | CLIPPED | layout(cp=2, cp_comm_type="allgather"),
+    "te-mamba-sinks-clipped": MAMBA | MASKED | SINKS | CLIPPED | TE | layout(cp=2),
+    # Its samples have two chunks of the scan.
+    "te-delta-net-documents": HYBRID | FIXED_ROUTES | MASKED | SHORT_DOCUMENTS | TE | FP16 | {"seq_length": 80},
 }
 
 

@@ -12,11 +12,10 @@ from tests.harness import GPT, argv_of, refusal
 @pytest.mark.parametrize(
     ("flag", "off", "on"),
     [
-        ("--mtp-num-layers", "0", "1"),
         ("--moe-expert-capacity-factor", "-1", "0"),
         ("--moe-input-jitter-eps", "0.0", "0.01"),
         ("--cpu-offloading-num-layers", "0", "2"),
-        ("--glu-linear-offset", "0.", "1"),
+        ("--linear-cp-mode", "headwise", "chunkwise"),
         ("--hybrid-attention-ratio", "0e0", "0.08"),
         ("--head-lr-mult", "1.0", "10"),
         ("--spec", "local", "local other"),

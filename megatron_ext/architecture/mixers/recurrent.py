@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from numpy import ndarray
     from numpy.random import RandomState
 
-# The tokens that a scan takes at once.
+# The tokens that the GPU's kernels take at once.
 CHUNK = 64
 # The widest key that the GPU's kernels take.
 WIDEST_KEY = 256

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_ext.architecture.mixers.recurrent import CHUNK
-
+# The tokens that it takes at once.
+CHUNK = 32
 # What has decayed by more than e to this is lost in fp32's rounding.
 FORGOTTEN = -30.0
 
@@ -114,15 +114,15 @@ def forward(inputs: Sequence[Tensor], corrects: bool) -> Tensor:
 
 
 def backward(grad: Tensor, inputs: Sequence[Tensor], corrects: bool) -> list[Tensor]:
-    """It first runs through the chunks again, and keeps only the state before each."""
+    """It first runs through the chunks again, without their outputs."""
     groups, gradients = inputs[0].shape[2], [x.new_empty(x.shape) for x in inputs]
     given, wanted = (list(zip(*(_chunks(x, groups) for x in xs), strict=True)) for xs in (inputs, gradients))
-    states: list[Tensor | None] = [None]
-    for own in given[:-1]:
-        states.append(_Chunk(own, states[-1], corrects).next_state())
+    chunks: list[_Chunk] = []
+    for own in given:
+        chunks.append(_Chunk(own, chunks[-1].next_state() if chunks else None, corrects))
     of_state = None
-    for own, results, of_output in zip(given[::-1], wanted[::-1], _chunks(grad, groups)[::-1], strict=True):
-        chunk = _Chunk(own, states.pop(), corrects)
+    for results, of_output in zip(wanted[::-1], _chunks(grad, groups)[::-1], strict=True):
+        chunk = chunks.pop()
         of_state = torch.zeros_like(chunk.state) if of_state is None else of_state
         found, of_state = chunk.gradients(of_output.float().contiguous(), of_state)
         for result, gradient in zip(results, found, strict=True):
