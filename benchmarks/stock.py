@@ -27,6 +27,8 @@ def stock_config(config: Config, **changes: Any) -> CoreConfig:
     return core_config(
         config,
         on_gpu=False,
+        num_attention_heads=model.num_attention_heads,
+        num_query_groups=model.num_query_groups,
         ffn_hidden_size=model.ffn_hidden_size,
         normalization=model.normalization,
         layernorm_epsilon=model.norm_epsilon,

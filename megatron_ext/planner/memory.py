@@ -190,26 +190,37 @@ def pinned_bytes(config: Config, stage: StageShare) -> int:
     return 2 * sum(2 ** (size - 1).bit_length() * count for size, count in sizes if size)
 
 
+def _largest_layers(config: Config, stage: StageShare) -> Iterator[tuple[int, int]]:
+    """The parameters of each that may set the peak, and those that have had no backward pass when it has its last."""
+    parallel = config.parallel
+    if parallel.vpp == 1 or config.microbatches > parallel.pp:
+        yield stage.layer, 0
+        return
+    # In one round of the interleaved schedule, a chunk's backward passes all come before the earlier chunks'.
+    earlier = 0
+    for index, blocks in enumerate(stage.blocks):
+        sizes = [sum(weight.local_size(parallel.tp, parallel.ep) for weight in block.weights) for block in blocks]
+        yield max(sizes, default=0), earlier
+        earlier += sum(sizes) * (index < parallel.vpp - 1)
+
+
 def _fullest_moment(config: Config, stage: StageShare, sharded_gradient_bytes: int) -> tuple[int, int]:
     """Whole weights, and all gradients, when ZeRO 2 or 3 holds the most: as a unit's backward pass ends."""
     width = BYTES[config.precision.name]
     # An embedding that is also the output layer stays whole through the backward pass.
     shared = stage.embedding if stage.head_is_embedding else 0
-    layer = stage.layer
-    # Each moment: whole weights, whole gradients, and the parameters whose gradients the first microbatch has reduced.
+    everything, is_first = stage.parameters, config.microbatches == 1
+    # Each moment: whole weights, whole gradients, and the parameters whose gradients have been reduced.
     moments = [
-        (0, stage.head, 0),
-        (
-            shared + layer * max(1, _recomputed_at_once(config, stage)),
-            layer,
-            stage.parameters - stage.embedding - layer,
-        ),
-        (shared, stage.embedding, stage.parameters - stage.embedding),
-        (0, 0, stage.parameters),
+        (0, stage.head, 0 if is_first else everything),
+        (shared, stage.embedding, everything - stage.embedding * is_first),
+        (0, 0, everything),
     ]
+    for layer, waiting in _largest_layers(config, stage):
+        reduced = everything - waiting - (stage.embedding + layer) * is_first
+        moments.append((shared + layer * max(1, _recomputed_at_once(config, stage)), layer, reduced))
     found = []
     for weights, gradients, reduced in moments:
-        reduced = stage.parameters if config.microbatches > 1 else reduced
         weights = stage.parameters if config.memory.zero_stage == 2 else weights
         found.append((weights * width, gradients * width + stage.shard_bytes(config, reduced * sharded_gradient_bytes)))
     return max(found, key=sum)

@@ -101,7 +101,7 @@ def test_a_resumed_run_is_bit_identical(kept, options):
 )
 def test_one_run_through_four_layouts(kept, model):
     length, ep = {"train_iters": 8}, 2 if "num_experts" in model else 1
-    paddings = {prepare(argv_of(model | layout(tp=tp))).config.padded_vocab for tp in (1, 4)}
+    paddings = {prepare(argv_of(model | layout(tp=tp, sp=True))).config.padded_vocab for tp in (1, 4)}
     assert len(paddings) == 2
     train(model | length | kept | {"exit_interval": 2})
     for parallel in (

@@ -1,6 +1,7 @@
 """Experts: against megatron-core, through resumes, and when their load is uneven."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -167,7 +168,7 @@ def test_the_global_loss_weighs_the_scores_by_the_last_updates_load():
         routing, hidden = trainer.stages[0].blocks["0"].mlp.routing, torch.randn(36, 48)
         matrix, load = torch.randn(4, 48, requires_grad=True), torch.tensor([2.5, 1.0, 0.5, 0.0])
         routing.state = router.RouterState(torch.zeros(4), load, torch.tensor(1.0), None)
-        routes = routing.route(hidden, matrix, True)
+        routes = routing.route(hidden, SimpleNamespace(weight=matrix), True)
         plain = ((hidden @ matrix.T).softmax(1) @ load).sum()
         ours, expected = torch.autograd.grad(0 * routes.weights.sum(), matrix), torch.autograd.grad(0.1 * plain, matrix)
         return (routes.sums["global_balance_loss"].detach(), ours), (plain.detach(), expected)

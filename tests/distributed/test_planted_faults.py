@@ -63,7 +63,7 @@ FAULTS = {
         LLAMA | UNTIED | layout(pp=2, mtp_num_layers=1),
         "the gradient of embedding.word_embeddings",
     ),
-    "clip": (largest_logit_of_one_rank, LLAMA | CLIPPED | layout(tp=2), "^loss"),
+    "clip": (largest_logit_of_one_rank, LLAMA | CLIPPED | layout(tp=2), "^(loss|max_attention_logit)"),
     "norms": (no_sum_of_replicas, GPT | layout(tp=2, sp=True), r"the gradient of \S*(layer_?norm|bias)"),
     "tied": (no_sum_of_replicas, GPT | layout(pp=2), "the gradient of embedding.word_embeddings"),
     "allgather": (causal_from_the_first_key, LLAMA | layout(cp=2, cp_comm_type="allgather"), "the gradient of"),

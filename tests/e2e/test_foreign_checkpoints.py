@@ -128,7 +128,7 @@ def test_a_hybrid_model_gets_one_error_with_or_without_arguments(foreign):
     places |= {MetadataIndex(new, key.offset): at for key, at in places.items() if key.fqn == old}
     (foreign / ".metadata").write_bytes(pickle.dumps(index))
     with pytest.raises(InputError, match="holds megatron-core's HybridModel"):
-        Reader(foreign).check_shapes(config)
+        Reader(foreign).check_shapes(config, None)
 
 
 def test_an_index_of_megatron_core_0_11_to_0_15(foreign, _trained, monkeypatch):

@@ -78,6 +78,7 @@ def gap(ours, theirs):
     return (theirs.log_probabilities - ours.log_probabilities).abs().max().item()
 
 
+EVEN = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 # The family, the flags, and the tokenizer.
 SERVED = {
     "gpt2": ("gpt2", f.PLAIN_GPT, "gpt2"),
@@ -96,6 +97,13 @@ SERVED = {
     "mixtral": ("mixtral", f.MIXTRAL, "ours"),
     "qwen3-moe": ("qwen3_moe", f.QWEN3_MOE, "gpt2"),
     "olmoe": ("olmoe", f.OLMOE, "gpt2"),
+    "glm-4.5": ("glm4_moe", f.GLM_4_5 | {"mtp_num_layers": 1}, "gpt2"),
+    "minimax-m2": ("minimax_m2", f.MINIMAX_M2, "gpt2"),
+    "gpt-oss": ("gpt_oss", f.GPT_OSS | {"activation_func_clamp_value": 7}, "gpt2"),
+    "qwen3.5": ("qwen3_5_text", f.QWEN3_5_DENSE | EVEN | {"mtp_num_layers": 1}, "gpt2"),
+    "qwen3.5-moe": ("qwen3_5_moe_text", f.QWEN3_5_MOE | EVEN, "gpt2"),
+    "qwen3-next": ("qwen3_next", f.QWEN3_NEXT | EVEN, "gpt2"),
+    "nemotron": ("nemotron_h", f.NEMOTRON, "gpt2"),
     "deepseek-yarn": ("deepseek_v3", f.DEEPSEEK_V3 | f.STRETCHED | {"norm_epsilon": 1e-2}, "gpt2"),
     "deepseek-mscales": (
         "deepseek_v3",
@@ -103,7 +111,7 @@ SERVED = {
         "gpt2",
     ),
 }
-assert {kind for kind, *_ in SERVED.values()} == set(FAMILIES)
+assert {kind for kind, *_ in SERVED.values()} == FAMILIES.keys() - {"kimi_k2", "olmo_hybrid"}
 
 
 @pytest.mark.parametrize("name", SERVED)

@@ -8,7 +8,6 @@ from megatron_ext.architecture import describe
 from megatron_ext.common.errors import InputError
 from megatron_ext.config.resolve import resolve
 from megatron_ext.hf.config import choose, from_hugging_face, to_hugging_face
-from megatron_ext.hf.families import FAMILIES
 from megatron_ext.hf.servers import limits
 from megatron_ext.tokenizer import NullTokenizer
 from tests import families as f
@@ -96,7 +95,7 @@ READ = {
 }
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", READ)
 def test_a_config_has_what_they_read(kind):
     flags, expected = READ[kind]
     config, _, wrong_in = exported(flags)

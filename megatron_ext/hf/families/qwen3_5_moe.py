@@ -13,6 +13,10 @@ def read_shared_expert(config: Fields) -> Flags:
     return {"moe_shared_expert_intermediate_size": width, "moe_shared_expert_gate": True}
 
 
+def write_shared_expert(model: Model) -> Fields:
+    return {"shared_expert_intermediate_size": model.moe_shared_expert_intermediate_size or 1}
+
+
 def read(config: Fields) -> Flags:
     flags = qwen3_5.read(config | {"intermediate_size": config["moe_intermediate_size"]})
     return flags | fields.read_experts(config, "moe_intermediate_size") | read_shared_expert(config)
@@ -20,7 +24,8 @@ def read(config: Fields) -> Flags:
 
 def write(model: Model) -> Fields:
     config = qwen3_5.write(model) | fields.write_experts(model, "moe_intermediate_size", ("num_experts",))
-    return config | {"shared_expert_intermediate_size": model.moe_shared_expert_intermediate_size or 1}
+    del config["intermediate_size"]  # it has no dense layer
+    return config | write_shared_expert(model)
 
 
 EXPERTS = (

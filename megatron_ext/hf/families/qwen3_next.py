@@ -13,7 +13,7 @@ def read(config: Fields) -> Flags:
 
 
 def write(model: Model) -> Fields:
-    config = {name: value for name, value in qwen3_5_moe.write(model).items() if name != "rope_parameters"}
+    config = fields.write_decoder(model) | fields.write_delta_net(model) | qwen3_5_moe.write_shared_expert(model)
     return config | fields.write_partial_rope(model) | qwen3_moe.write_experts(model)
 
 

@@ -180,11 +180,14 @@ class FSDP(DataParallel):
     def watch(self, look: Callable[[], None]) -> Iterator[None]:
         """A unit's whole weights show only while it runs. It holds the most when its last gradient arrives."""
         handles: list[Any] = []
+        met: set[nn.Module] = set()
 
         def meet(unit: nn.Module, inputs: Any) -> None:
-            whole = [p for p in unit.parameters() if type(p) is nn.Parameter and id(p) not in self._gathered]
+            whole = [parameter for parameter in unit.parameters() if type(parameter) is nn.Parameter]
             self._gathered |= {id(parameter): parameter for parameter in whole}
-            handles.extend(parameter.register_post_accumulate_grad_hook(lambda _: look()) for parameter in whole[:2])
+            if unit not in met:
+                met.add(unit)
+                handles.extend(one.register_post_accumulate_grad_hook(lambda _: look()) for one in whole[:2])
 
         handles += [unit.register_forward_pre_hook(meet) for unit in self._units]
         try:
