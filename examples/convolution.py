@@ -38,4 +38,6 @@ class Convolved(Wrapper):
 
 @plugin.block
 def convolved(block: Block, layer: int, flags: Any) -> Block:
+    if block.attention is None:  # a layer of a hybrid that has only its MLP
+        return block
     return replace(block, attention=Convolved(block.attention, flags.hidden_size, flags.taps))

@@ -17,7 +17,7 @@ from data_tools.writer import TokenWriter
 from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
 from megatron_ext.config.parse import to_argv
-from megatron_ext.data.loader import load
+from megatron_ext.data.loader import load, looking_ahead
 from megatron_ext.data.sampler import Position, Sampler
 from megatron_ext.job import prepare
 from megatron_ext.metrics import records
@@ -232,9 +232,10 @@ def step(trainer, rows, number=1):
 
 def logits_of(trainer, rows):
     """Of one process, for one microbatch, as [samples, tokens, vocabulary]."""
-    (stage,), (batch,) = trainer.stages, microbatches(rows, 1, trainer.config, trainer.world.device)
+    (stage,) = trainer.stages
+    (batch,) = microbatches(looking_ahead(rows, len(stage.ahead)), 1, trainer.config, trainer.world.device)
     logits = stage(batch, lambda head, hidden, weight, batch: hidden @ weight.T).detach()
-    return logits.view(*rows.tokens.shape, -1)[..., : trainer.config.vocab]
+    return logits.view(*rows.tokens.shape, 1 + len(stage.ahead), -1)[..., 0, : trainer.config.vocab]
 
 
 def pieces_of(trainer, tensors=None):

@@ -35,7 +35,7 @@ def with_checkpoint(parsed: Parsed) -> Start:
     with collect(parsed.problems):
         start = find_start(flags, _command_digest(parsed))
         if start.path and not start.manifest:
-            start = _with_megatrons_arguments(start, start.path, parsed.values)
+            start = _with_megatrons_arguments(start, start.path, parsed.values | dict.fromkeys(parsed.turned_off))
         parsed.inherited = _inherited(start, parsed.values, parsed.turned_off)
         parsed.values = parsed.inherited | parsed.values | _kept_schedule(start, parsed.values)
         return start

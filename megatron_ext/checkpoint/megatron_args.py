@@ -3,7 +3,7 @@
 import io
 import math
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from megatron_ext.architecture.rope import yarn_gain
 from megatron_ext.checkpoint import pickles
 from megatron_ext.checkpoint.folder import INDEX
 from megatron_ext.config import schema
+from megatron_ext.config.flag import spell
 from megatron_ext.config.neutral import asks_for_nothing
 from megatron_ext.config.parse import parse, to_argv
 from megatron_ext.config.schema import FLAGS, YARN_FLAGS
@@ -58,15 +59,21 @@ def read(checkpoint: Path) -> dict[str, Any] | None:
             common = _unpickled(checkpoint / "common.pt")
         else:
             (common,) = _unpickled(_common_state(checkpoint))
-        return dict(vars(common["args"]))
+        args = dict(vars(common["args"]))
+        if args.get("num_experts") and args.get("add_bias_linear"):  # only in later releases does a router have one
+            args["moe_router_bias"] = any(key.fqn.endswith(".router.bias") for key in _places(checkpoint))
+        return args
     except Exception:  # a damaged pickle can raise anything
         return None
 
 
+def _places(checkpoint: Path) -> dict[Any, Any]:
+    return pickles.loads((checkpoint / INDEX).read_bytes(), {}).storage_data  # type: ignore[no-any-return]
+
+
 def _common_state(checkpoint: Path) -> io.BytesIO:
     """From 0.19 on, what `common.pt` held lies among the tensors, in a list of one."""
-    places = pickles.loads((checkpoint / INDEX).read_bytes(), {}).storage_data
-    (place,) = (place for key, place in places.items() if key.fqn == "common_state/shard_0_1")
+    (place,) = (place for key, place in _places(checkpoint).items() if key.fqn == "common_state/shard_0_1")
     with open(checkpoint / Path(place.relative_path).name, "rb") as file:
         file.seek(place.offset)
         return io.BytesIO(file.read(min(place.length, _MOST_BYTES)))
@@ -84,6 +91,12 @@ def _by_flag(args: Mapping[str, Any]) -> dict[str, Any]:
     return {_RENAMED.get(name, name): value for name, value in args.items() if value is not None}
 
 
+def _maybe_unapplied(args: Mapping[str, Any]) -> list[str]:
+    """The fused SwiGLU of some releases has no clamp, and none has an offset."""
+    is_fused = args.get("swiglu") and args.get("bias_swiglu_fusion", True)
+    return [name for name in ("activation_func_clamp_value", "glu_linear_offset") if is_fused and args.get(name)]
+
+
 def model_flags(args: Mapping[str, Any]) -> dict[str, Any]:
     """Those of our flags that the arguments settle."""
     has_rope_type = "rope_type" in args
@@ -92,6 +105,7 @@ def model_flags(args: Mapping[str, Any]) -> dict[str, Any]:
     flags = {name: args[name] for name in names if name in args}
     if _SINCE_0_20 not in args:
         flags.pop("rope_scaling_factor", None)
+    flags = {name: value for name, value in flags.items() if name not in _maybe_unapplied(args)}
     if "add_bias_linear" in args:
         flags["disable_bias_linear"] = not args["add_bias_linear"]
         fused = args["add_bias_linear"] and args.get("bias_gelu_fusion", True)
@@ -139,7 +153,7 @@ def _asked_for(args: Mapping[str, Any], names: str) -> list[str]:
     return [flag for flag, *words in commands if not asks_for_nothing(flag.removeprefix("--"), words)]
 
 
-def doubts(args: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
+def doubts(args: Mapping[str, Any], given: Collection[str]) -> Iterator[str]:
     """What the arguments ask for that `model_flags` cannot give."""
     if _asked_for(args, _OF_HYBRID_MODELS):
         yield HYBRID_MODEL
@@ -155,6 +169,8 @@ def doubts(args: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
     if lacking:
         yield f"was trained with {' '.join(lacking)}, which is not built here, so it would be another model"
     yield from (f"has arguments that do not apply: {problem}" for problem in parse(to_argv(model_flags(args))).problems)
+    for flag in (spell(name) for name in _maybe_unapplied(args) if name not in given):
+        yield f"names a {flag}, which Megatron-LM's fused SwiGLU may pass over; give the one that it applied, or 0"
     factor = args.get("rope_scaling_factor", _OLD_ROPE_FACTOR)
     is_unsure = args.get("use_rope_scaling") and factor != _OLD_ROPE_FACTOR and _SINCE_0_20 not in args
     if is_unsure and "rope_scaling_factor" not in given:

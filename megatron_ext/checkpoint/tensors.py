@@ -192,9 +192,8 @@ class Reader:
 
         A fine-tune may change the vocabulary and the layers for multi-token prediction.
         """
-        if manifest:
-            model = replace(config.model, mtp_num_layers=manifest.flags["mtp_num_layers"])
-            config = replace(config, model=model, vocab=manifest.vocab)
+        model = replace(config.model, mtp_num_layers=manifest.flags["mtp_num_layers"] if manifest else 0)
+        config = replace(config, model=model, vocab=manifest.vocab if manifest else config.vocab)
         wanted, found = architecture_of(config).shapes, self.weight_shapes()
         if "decoder.final_norm.weight" in found:  # which GPTModel calls final_layernorm
             raise InputError(f"{self.folder} {HYBRID_MODEL}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_ext.config.flag import spell
-from megatron_ext.config.patterns import DELTA_NET, MAMBA
+from megatron_ext.config.patterns import ATTENTION, DELTA_NET, MAMBA, marked_layers
 from megatron_ext.config.resolve import PIPELINE_FLAGS
 from megatron_ext.config.schema import (
     DELTA_NET_FLAGS,
@@ -20,6 +20,14 @@ from megatron_ext.config.schema import (
 
 # bf16 keeps 8 bits: a moment that changes by less than 1/256 in a step is rounded back to where it was.
 _BF16_SAFE_BETA = 0.99
+_OF_ATTENTION: tuple[str, ...] = (
+    "softmax_type",
+    "softmax_scale",
+    "attention_output_gate",
+    "window_size",
+    "qk_layernorm",
+)
+_OF_ATTENTION += ("qk_layernorm_across_heads", "multi_latent_attention", "add_qkv_bias")
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,9 @@ def idle_flags(config: Config) -> list[Idle]:
     saving += ("save_interval_in_mins", "save_retain_interval", "save_wgrads_interval")
     tasks = ("eval_tasks_interval", "eval_tasks_limit", "eval_tasks_fewshot")
     per_source = ("eval_samples_per_source", "multiple_validation_sets")
+    delta_nets = marked_layers("linear_attention_freq", model.linear_attention_freq, model.num_layers)
+    recurs, attends = any(delta_nets), not (model.experimental_attention_variant and all(delta_nets))
+    attends = model.mtp_num_layers > 0 or (attends and ATTENTION in (model.hybrid_layer_pattern or ATTENTION))
     rules = [
         Idle(config.parallel.pp == 1, (*PIPELINE_FLAGS, "no_overlap_p2p_communication"), "with one pipeline stage"),
         Idle(config.parallel.tp == 1, ("sequence_parallel", "tp_comm_overlap"), "without tensor parallelism"),
@@ -128,6 +139,12 @@ def idle_flags(config: Config) -> list[Idle]:
             "without an M in --hybrid-layer-pattern",
             "hybrid_layer_pattern",
         ),
+        Idle(
+            model.experimental_attention_variant and not recurs,
+            ("linear_attention_freq", *DELTA_NET_FLAGS),
+            "where every layer attends",
+        ),
+        Idle(not attends, _OF_ATTENTION, "without a layer that attends"),
         Idle(model.hybrid_layer_pattern, ("moe_layer_freq", "parallel_residual"), "with --hybrid-layer-pattern"),
         Idle(not model.mtp_num_layers, ("mtp_loss_scaling_factor",), "without --mtp-num-layers"),
         Idle(not config.optimizer.qk_clip, ("qk_clip_threshold", "qk_clip_alpha"), "without --qk-clip", "qk_clip"),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from megatron_ext.config.flag import truth
-from megatron_ext.config.neutral import asks_for_nothing
+from megatron_ext.config.neutral import HYBRID_SPECS, asks_for_nothing
 
 # A switch that stands for other flags.
 SWITCH_ALIASES = {
@@ -296,6 +296,11 @@ def is_ignored(name: str, words: Sequence[str]) -> bool:
         return True
     # A feature that is turned off is not asked for. A 0 may be a number, such as a weight decay.
     return truth(words) is False and list(words) != ["0"] and missing_feature(name) is not None
+
+
+def asks_for_hybrid(name: str, words: Sequence[str]) -> bool:
+    """Beside a --hybrid-layer-pattern it says nothing new. Without one, Megatron-LM makes every layer a Mamba-2."""
+    return (name == "is_hybrid_model" and is_on(words)) or (name == "spec" and any(w in HYBRID_SPECS for w in words))
 
 
 def effect_there(name: str, words: Sequence[str]) -> str | None:

@@ -33,6 +33,7 @@ NEUTRAL_VALUES: dict[str, str | float] = {
     "non-persistent-save-interval": 0,
     "fp8-margin": 0,
 }
+HYBRID_SPECS = ("mamba_stack_spec", "hybrid_stack_spec")
 # Any number below zero turns these off.
 _OFF_BELOW_ZERO = ("moe-expert-capacity-factor",)
 
@@ -130,7 +131,7 @@ def asks_for_nothing(name: str, words: Sequence[str]) -> bool:
     match [_value(word) for word in words]:
         case [float(number)] if name in _OFF_BELOW_ZERO:
             return number < 0
-        case [_, "mamba_stack_spec" | "hybrid_stack_spec"]:
+        case [_, spec] if spec in HYBRID_SPECS:
             return name == "spec"
         case [value]:
             return value == NEUTRAL_VALUES.get(name)

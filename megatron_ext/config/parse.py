@@ -50,7 +50,7 @@ def parse(argv: Sequence[str]) -> Parsed:
     bad: list[_BadValue] = []
     settings = [setting for setting in stored + typed if setting.name not in ("config", "plugin")]
     flags = FLAGS | _plugin_flags([setting for setting in stored + typed if setting.name == "plugin"], parsed)
-    for name, setting in _last_of_each(settings, flags, parsed.problems).items():
+    for name, setting in (last := _last_of_each(settings, flags, parsed.problems)).items():
         if name in flags and (setting.off or flags[name].means_off(setting.words)):
             parsed.turned_off.add(name)
         elif name in flags:
@@ -67,8 +67,14 @@ def parse(argv: Sequence[str]) -> Parsed:
         elif "plugin" not in parsed.failed:  # else it may be that plugin's
             known = flags if len(parsed.problems) < _MOST_SUGGESTIONS else ()
             parsed.problems.append(setting.origin + _unknown(name, known))
-    if (pattern := parsed.values.get("hybrid_layer_pattern")) and all(one.name != "num_layers" for one in settings):
-        parsed.values["num_layers"] = len(pattern.partition("/")[0].replace("|", "")) or 1
+    if pattern := parsed.values.get("hybrid_layer_pattern"):
+        layers = pattern.partition("/")[0]
+        if all(one.name != "num_layers" for one in settings):
+            parsed.values["num_layers"] = len(layers.replace("|", "")) or 1
+        if "mtp_num_layers" in parsed.turned_off:
+            parsed.values["hybrid_layer_pattern"] = layers or pattern
+    elif asking := [spell(name) for name, one in last.items() if megatron_flags.asks_for_hybrid(name, one.words)]:
+        parsed.problems.append(f"{asking[0]} asks for a hybrid; list its layers, as in --hybrid-layer-pattern 'M-M*'")
     _judge_bad_values(bad, parsed)
     if refused:
         features = "".join(f"\n      {' '.join(names)}: {feature}" for feature, names in refused.items())
@@ -96,6 +102,8 @@ def to_argv(values: dict[str, Any]) -> list[str]:
     for name, value in values.items():
         if isinstance(value, bool):
             argv.append(spell(name) if value else f"{spell(name)}=false")
+        elif isinstance(value, str) and value.startswith("--"):
+            argv.append(f"{spell(name)}={value}")
         elif value not in (None, (), []):
             argv += [spell(name), *map(str, value if isinstance(value, tuple | list) else [value])]
     return argv

@@ -14,8 +14,8 @@ from megatron_ext.hf import assets
 from megatron_ext.hf.config import choose, text_config
 from megatron_ext.hf.family import Family, Multimodal
 from megatron_ext.hf.servers import SERVERS, Limit, limits
-from megatron_ext.hf.tokenizer import sentencepiece_model
-from megatron_ext.tokenizer import HUGGING_FACE_CONFIG, Tokenizer
+from megatron_ext.hf.tokenizer import sentencepiece_model, unfit_families
+from megatron_ext.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,8 @@ def export_form(model: Model, tokenizer: Tokenizer, imported: Path | None, neede
     if needed_plugins:
         names = ", ".join(map(repr, needed_plugins))
         raise InputError(f"the model is made by the plugin {names}, which transformers does not have")
-    own = tokenizer.files()
-    is_qwen = not own or b"Qwen2Tokenizer" in own.get(HUGGING_FACE_CONFIG, b"")
     came_as = text_config(assets.settings(imported, assets.CONFIG)).get("model_type", "")
-    family, form = choose(model, is_qwen, came_as)
+    family, form = choose(model, unfit_families(tokenizer), came_as)
     has_tower = bool(imported and (imported / assets.VISION_TOWER).is_file())
     multimodal = family.multimodal if has_tower and family.model_type == came_as else None
     left_out = ["the vision tower"] * (has_tower and not multimodal)

@@ -1,5 +1,6 @@
 """Between our model flags and a Hugging Face config.json."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -106,14 +107,14 @@ def _forms(model: Model) -> list[Model]:
     return [rescaled(model), biased, *[replace(biased, moe_router_bias=True)] * bool(model.num_experts)]
 
 
-def choose(model: Model, qwen_tokenizer: bool = True, preferred: str = "") -> tuple[Family, Model]:
+def choose(model: Model, unfit: Collection[str] = (), preferred: str = "") -> tuple[Family, Model]:
     """The family to export as, and the model in that family's form.
 
     Biases that only that form has are zeros, and `rescaling.factors` gives the rest of its weights. It has only those
-    layers for multi-token prediction that the family has a place for.
+    layers for multi-token prediction that the family has a place for. A family that is `unfit` for the tokenizer is
+    taken only if it is `preferred`.
     """
-    # transformers rebuilds any Qwen2 model's tokenizer in Qwen's way. With another tokenizer, Llama is the safe form.
-    families = [family for kind, family in FAMILIES.items() if kind != "qwen2" or qwen_tokenizer or kind == preferred]
+    families = [family for kind, family in FAMILIES.items() if kind not in unfit or kind == preferred]
     families = [
         family for family in families if family.has_experts == bool(model.num_experts) or family.experts_optional
     ]

@@ -210,7 +210,7 @@ def write_delta_net(model: Model) -> Fields:
     """The convolution shares `hidden_act` with the MLP."""
     recurs = [bool(block.recurrent) for block in describe(model, 0).blocks]
     config = {name: getattr(model, name) for name in _DELTA_NET} | {"hidden_act": "silu"}
-    if (pattern := write_pattern("linear_attention_freq", recurs)).isdigit():  # llama.cpp reads only this
+    if (pattern := write_pattern("linear_attention_freq", recurs)).isdigit():  # SGLang and llama.cpp read only this
         config["full_attention_interval"] = int(pattern)
     return config | {"layer_types": [RECURRENT if one else FULL for one in recurs]}
 

@@ -14,7 +14,8 @@ _EXPONENT_BIAS = 127
 
 def from_fp8(name: str, weight: Tensor, scales: Tensor, block: Sequence[int] | None) -> Tensor:
     """A matrix has one scale, one for each row, or one for each block, of which the last may be cut short."""
-    scales = scales.float()
+    # Scales in bytes are powers of two.
+    scales = torch.exp2(scales.float() - _EXPONENT_BIAS) if scales.dtype == torch.uint8 else scales.float()
     if weight.dim() == 2 and tuple(scales.shape) in ((), (1,), (1, 1), (len(weight),), (len(weight), 1)):
         return (weight.float() * scales.reshape(-1, 1)).bfloat16()
     if (

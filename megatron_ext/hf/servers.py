@@ -24,6 +24,8 @@ _QWENS = ("qwen2", "qwen3")
 # Those of the published models, where that is not SwiGLU.
 _ACTIVATIONS = {"gpt2": "gelu", "gpt_neox": "gelu", "gemma3_text": "geglu"}
 _ACTIVATIONS |= {"gpt_oss": "quick-geglu", "nemotron_h": "squared-relu"}
+# What llama.cpp's converter takes under transformers 5, which hides the config's own share from it.
+_ROTARY_SHARES = {"glm4_moe": 0.5} | dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), 0.25)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,9 @@ def limits(family: Family, model: Model, tokenizer: Tokenizer, sentencepiece: by
     """`sentencepiece` is the export's tokenizer.model."""
     kind = family.model_type.replace("kimi_k2", "deepseek_v3")
     found = [limit for check in (_layers, _rope, _mlp, _others) for limit in check(kind, model)]
+    if kind == "nemotron_h" and not model.num_experts and tokenizer.files() and tokenizer.encode([""]) == [[]]:
+        option = "--override-kv tokenizer.ggml.add_bos_token=bool:false"
+        found.append(Limit(LLAMA_CPP, f"puts a start token before each text, unless it is started with {option}"))
     return found + [Limit(LLAMA_CPP, reason) for reason in _splitting(kind, tokenizer, sentencepiece)]
 
 
@@ -53,7 +58,8 @@ def _layers(kind: str, model: Model) -> Iterator[Limit]:
     windowed = [attention.window is not None for attention in attentions]
     if period := {"gemma3_text": 6, "olmo3": 4, "gpt_oss": 2}.get(kind):
         if any(windowed) and windowed != _all_but_every(period, model):
-            yield Limit(LLAMA_CPP, f"places the windows as --window-attn-skip-freq {period} does")
+            servers = {VLLM: kind == "gpt_oss" and not all(windowed), LLAMA_CPP: True}
+            yield from _each(f"places the windows as --window-attn-skip-freq {period} does", servers)
     elif any(windowed) and model.window_size[0] + 1 < model.max_position_embeddings:
         servers = {VLLM: kind == "qwen3" and not all(windowed), SGLANG: kind != "smollm3", LLAMA_CPP: True}
         yield from _each("ignores --window-size", servers)
@@ -67,6 +73,8 @@ def _rope(kind: str, model: Model) -> Iterator[Limit]:
     if not model.rope:
         return
     rope, is_deepseek = rope_of(model, model.kv_channels, windowed=False), kind == "deepseek_v3"
+    if model.rotary_percent != (share := _ROTARY_SHARES.get(kind, model.rotary_percent)):
+        yield Limit(LLAMA_CPP, f"takes --rotary-percent to be {share}")
     if kind == "gpt_neox" and rope.base != 10_000:
         yield Limit(LLAMA_CPP, "takes --rotary-base to be 10000")
     if rope.linear_factor or rope.llama3_factor or rope.yarn:
@@ -84,21 +92,23 @@ def _rope(kind: str, model: Model) -> Iterator[Limit]:
         options = f"--yarn-beta-fast {yarn.beta_fast:g} --yarn-beta-slow {yarn.beta_slow:g}"
         yield Limit(LLAMA_CPP, f"has other betas for YaRN, unless it is started with {options}")
     if not is_deepseek and not math.isclose(yarn.gain, yarn_gain(yarn.factor, 1)):
-        yield Limit(LLAMA_CPP, "ignores --mscale and --mscale-all-dim")
+        yield from _each("ignores --mscale and --mscale-all-dim", {VLLM: kind == "gpt_oss", LLAMA_CPP: True})
 
 
 def _mlp(kind: str, model: Model) -> Iterator[Limit]:
     # The two forms of GELU differ by less than bf16 rounds, so they count as one.
     usual = _ACTIVATIONS.get(kind, "swiglu")
     if not activation_of(model).name.startswith(usual):
-        in_vllm = bool(model.num_experts) or kind in ("mistral", "qwen3")
+        in_vllm = bool(model.num_experts) or kind in ("mistral", "qwen3", "nemotron_h")
         servers = {VLLM: in_vllm, SGLANG: kind not in ("gpt_neox", "smollm3"), LLAMA_CPP: True}
         yield from _each(f"has only --activation {usual}", servers)
+    if kind == "gpt_oss" and model.activation_func_clamp_value != 7:
+        yield from _each("takes --activation-func-clamp-value to be 7", {VLLM: True, LLAMA_CPP: True})
     if kind == "llama" and not model.disable_bias_linear:
         yield Limit(SGLANG, "drops the MLP's biases, which --disable-bias-linear leaves out")
-    if kind == "qwen3_moe" and len(describe(model, 0).expert_layers) < model.num_layers:
+    if kind == "qwen3_moe" and not all(block.experts for block in describe(model, 0).blocks):
         yield from _each("ignores --moe-layer-freq", {SGLANG: True, LLAMA_CPP: True})
-    if kind == "qwen3_moe" and model.moe_router_pre_softmax:
+    if kind in ("qwen3_moe", "qwen3_next") and model.moe_router_pre_softmax:
         yield Limit(LLAMA_CPP, "ignores --moe-router-pre-softmax")
     if kind == "olmoe" and not model.moe_router_pre_softmax:
         yield from _each("always routes as --moe-router-pre-softmax does", {SGLANG: True, LLAMA_CPP: True})
@@ -107,8 +117,11 @@ def _mlp(kind: str, model: Model) -> Iterator[Limit]:
 def _others(kind: str, model: Model) -> Iterator[Limit]:
     if kind in ("gpt2", "gemma3_text") and not model.tied:
         yield Limit(SGLANG, "ignores --untie-embeddings-and-output-weights")
-    if kind == "olmoe" and model.norm_epsilon != 1e-5:
-        yield from _each("takes --norm-epsilon to be 1e-5", {SGLANG: True, LLAMA_CPP: True})
+    if model.norm_epsilon != 1e-5:
+        servers = {VLLM: kind == "gpt_oss", SGLANG: kind == "olmoe", LLAMA_CPP: kind == "olmoe"}
+        yield from _each("takes --norm-epsilon to be 1e-5", servers)
+    if kind == "olmo_hybrid":
+        yield from _each("does not have this family", {SGLANG: True, LLAMA_CPP: True})
     if kind == "gemma3_text":
         # llama.cpp knows the largest Gemma 3 by its number of layers.
         width = model.hidden_size // model.num_attention_heads if model.num_layers == 62 else model.kv_channels

@@ -20,6 +20,17 @@ from megatron_ext.tokenizer.templates import DEFAULT, read_templates, template_f
 
 # This class takes tokenizer.json as it is; a model's own may rebuild it.
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
+# In tokenizer.json. Qwen3.5's tokenizer has Qwen2's class in its settings, but keeps a letter and its marks together.
+_QWEN3_5_WORDS = rb"[\\p{L}\\p{M}]+|\\p{N}|"
+
+
+def unfit_families(tokenizer: Tokenizer) -> list[str]:
+    """transformers rebuilds the tokenizer of each of these in one Qwen's way, whatever its files say."""
+    if not (own := tokenizer.files()):
+        return []
+    is_qwen3_5 = _QWEN3_5_WORDS in own.get(HUGGING_FACE_FILE, b"")
+    is_qwen2 = b"Qwen2Tokenizer" in own.get(HUGGING_FACE_CONFIG, b"") and not is_qwen3_5
+    return ["qwen2"] * (not is_qwen2) + ["qwen3_5_moe_text"] * (not is_qwen3_5)
 
 
 def exported_files(tokenizer: Tokenizer) -> dict[str, bytes]:
@@ -59,6 +70,8 @@ def model_files(tokenizer: Tokenizer, imported: Path, length: int, has_chosen_en
     # Beside a tokenizer.model, llama.cpp's converter finds the added tokens only here.
     added = json.loads(own[HUGGING_FACE_FILE])["added_tokens"]
     settings["added_tokens_decoder"] = {str(token.pop("id")): token for token in added}
+    if _QWEN3_5_WORDS in own[HUGGING_FACE_FILE]:
+        settings["tokenizer_class"] = _PLAIN_CLASS
     settings |= _ends_added(tokenizer, settings) | {"model_max_length": length}
     files = template_files(templates) | {HUGGING_FACE_FILE: own[HUGGING_FACE_FILE]}
     files[HUGGING_FACE_CONFIG] = json.dumps(_for_both_releases(settings), indent=2).encode()

@@ -137,8 +137,9 @@ class Weights:
             return tensor
         if place.key.endswith("_blocks"):
             return from_mxfp4(place.key, tensor, place.scales.read())
-        if not tensor.is_floating_point():
+        if not tensor.is_floating_point() or tensor.itemsize > 1:  # the scales may or may not have been applied
             raise InputError(
-                f"{place.path} has {place.key} in {tensor.dtype}, and not in FP8; import the original model"
+                f"{place.path} has scales for {place.key}, which is in {tensor.dtype} and not in FP8; "
+                "import the original model"
             )
         return from_fp8(place.key, tensor, place.scales.read(), self._block)

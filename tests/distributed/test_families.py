@@ -154,6 +154,8 @@ FROM_FLAGS = {
     # It gets the biases that it lacks.
     "GptOssForCausalLM": families.GPT_OSS | {"moe_router_load_balancing_type": "none", "moe_aux_loss_coeff": None},
     "NemotronHForCausalLM": families.NEMOTRON,
+    # As a Qwen3.5-MoE, it would get another tokenizer.
+    "Qwen3NextForCausalLM": families.QWEN3_5_MOE,
 }
 
 
@@ -200,3 +202,8 @@ def test_a_new_activation_trains_and_is_not_exported_as_another(tmp_path):
     assert_same_run(run, one_process(flags | {"activation": "quick-geglu"}))
     output = command("export-hf", tmp_path / "c", "--output", tmp_path / "hf", status=2, before=add)
     assert "--activation own-glu" in output
+
+
+def test_an_olmo_hybrid_needs_both_kinds_of_layer():
+    with pytest.raises(InputError, match="no Hugging Face family has this model"):
+        choose(resolve(LLAMA | POST | {"position_embedding_type": "none"}).model)

@@ -9,7 +9,13 @@ import pytest
 import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+    Qwen3_5Tokenizer,
+)
 
 import megatron_ext.__main__
 from megatron_ext.hf import exporting, weights
@@ -245,3 +251,19 @@ def test_a_killed_import_leaves_no_copy_for_good(stop, tmp_path):
     assert len(list(tmp_path.glob("c/**/*.distcp"))) == (stop == signal.SIGKILL)
     command(*argv)
     assert [path.parent.name for path in tmp_path.glob("c/**/*.distcp")] == ["iter_0000000"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [f.QWEN3_5_DENSE, f.QWEN3_5_MOE, f.QWEN2], ids=["dense", "experts", "qwen2"])
+def test_the_tokenizer_of_qwen3_5_is_not_rebuilt_as_that_of_qwen2(flags, tmp_path):
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocab = {token: id for id, token in enumerate([*letters, "xÌ", "<|endoftext|>"])}
+    (theirs := Qwen3_5Tokenizer(vocab=vocab, merges=[("x", "Ì")])).save_pretrained(tmp_path / "t")
+    settings = tmp_path / "t/tokenizer_config.json"
+    settings.write_text(json.dumps(read(settings) | {"tokenizer_class": "Qwen2Tokenizer"}))  # as it is published
+    train(flags | ONE_STEP | {"vocab_size": None, "tokenizer_model": tmp_path / "t", "save": tmp_path / "c"})
+    command("export-hf", tmp_path / "c", "--output", tmp_path / "out", *f.TRANSFORMERS_ONLY)
+    assert read(tmp_path / "out/config.json")["model_type"] in ("qwen3_5_text", "qwen3_5_moe_text", "llama")
+    text = "x\N{COMBINING ACUTE ACCENT}"
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == theirs.encode(text)
+    assert len(theirs.encode(text)) == 2

@@ -38,11 +38,14 @@ def _trained(tmp_path_factory):
     return path / "iter_0000001", train(MODEL | {"save": path}).values("loss")
 
 
+def only_tensors(checkpoint, folder):
+    ours = shutil.ignore_patterns("megatron_ext.json", "tokenizer")
+    return shutil.copytree(checkpoint, folder / "c/iter_0000001", ignore=ours)
+
+
 @pytest.fixture
 def foreign(_trained, tmp_path):
-    """Our tensors, with nothing else of ours."""
-    ours = shutil.ignore_patterns("megatron_ext.json", "tokenizer")
-    return shutil.copytree(_trained[0], tmp_path / "c/iter_0000001", ignore=ours)
+    return only_tensors(_trained[0], tmp_path)
 
 
 def store_args(checkpoint, **more):
@@ -93,6 +96,7 @@ def test_latent_attention_has_the_scale_and_the_rope_of_its_version():
             {"num_experts": 4, "moe_router_load_balancing_type": ["sinkhorn"]},
             "--moe-router-load-balancing-type sinkhorn",
         ),
+        ({"activation_func_clamp_value": 1.0}, "give the one that it applied, or 0"),
         ({"position_embedding_type": "mrope"}, "--position-embedding-type 'mrope' is not supported"),
         ({"use_rope_scaling": True, "rope_scaling_factor": 32}, "give --rope-scaling-factor with the one that it had"),
     ],
@@ -100,6 +104,20 @@ def test_latent_attention_has_the_scale_and_the_rope_of_its_version():
 def test_arguments_that_cannot_be_followed_are_named(foreign, more, expected):
     store_args(foreign, **more)
     assert expected in refusal(MODEL | RUN | {"load": foreign})
+
+
+def test_a_fine_tune_drops_a_clamp_that_was_not_applied_and_adds_a_layer_that_predicts(foreign, _trained):
+    store_args(foreign, activation_func_clamp_value=1e-3)
+    flags = RUN | {"load": foreign, "activation_func_clamp_value": 0, "mtp_num_layers": 1}
+    assert train(flags).values("loss") == pytest.approx(_trained[1], rel=1e-6)
+
+
+@pytest.mark.parametrize("has_one", [False, True])
+def test_a_router_has_a_bias_if_the_tensors_have_one(has_one, tmp_path):
+    experts = {"num_experts": 4, "moe_router_load_balancing_type": "none"}
+    trained = train(MODEL | experts | {"disable_bias_linear": None, "moe_router_bias": has_one, "save": tmp_path})
+    store_args(theirs := only_tensors(tmp_path / "iter_0000001", tmp_path), **experts, add_bias_linear=True)
+    assert train(RUN | {"load": theirs}).values("loss") == trained.values("loss")
 
 
 def test_a_checkpoint_of_0_21(tmp_path):

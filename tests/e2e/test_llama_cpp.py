@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
+from transformers import AutoTokenizer
 
 from megatron_ext.data.loader import make_rows
 from megatron_ext.hf.families import FAMILIES
@@ -40,6 +41,10 @@ def make_tokenizers(folder, documents):
         (folder / f"{name}.model").write_bytes(model.getvalue())
     converted = conversion.converted(conversion.read_proto((folder / "spaced.model").read_bytes()), adds_prefix=True)
     converted.save(str(folder / "converted.json"))
+    # The converter needs these names for GLM-4.5, and a multiple of 8 tokens for Nemotron-H.
+    chat = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    chat.add_tokens(["[gMASK]", "<|user|>", "<|observation|>", "<a>", "<b>", "<c>", "<d>"], special_tokens=True)
+    chat.save_pretrained(folder / "gpt2-chat")
 
 
 @pytest.fixture
@@ -97,13 +102,12 @@ SERVED = {
     "mixtral": ("mixtral", f.MIXTRAL, "ours"),
     "qwen3-moe": ("qwen3_moe", f.QWEN3_MOE, "gpt2"),
     "olmoe": ("olmoe", f.OLMOE, "gpt2"),
-    "glm-4.5": ("glm4_moe", f.GLM_4_5 | {"mtp_num_layers": 1}, "gpt2"),
+    "glm-4.5": ("glm4_moe", f.GLM_4_5 | {"mtp_num_layers": 1}, "gpt2-chat"),
     "minimax-m2": ("minimax_m2", f.MINIMAX_M2, "gpt2"),
     "gpt-oss": ("gpt_oss", f.GPT_OSS | {"activation_func_clamp_value": 7}, "gpt2"),
-    "qwen3.5": ("qwen3_5_text", f.QWEN3_5_DENSE | EVEN | {"mtp_num_layers": 1}, "gpt2"),
-    "qwen3.5-moe": ("qwen3_5_moe_text", f.QWEN3_5_MOE | EVEN, "gpt2"),
-    "qwen3-next": ("qwen3_next", f.QWEN3_NEXT | EVEN, "gpt2"),
-    "nemotron": ("nemotron_h", f.NEMOTRON, "gpt2"),
+    "qwen3.5": ("qwen3_5_text", f.QWEN3_5_DENSE | EVEN | {"mtp_num_layers": 1, "kv_channels": 32}, "gpt2"),
+    "qwen3-next": ("qwen3_next", f.QWEN3_5_MOE | EVEN, "gpt2"),
+    "nemotron": ("nemotron_h", f.NEMOTRON | {"mamba_head_dim": 64, "mamba_state_dim": 16}, "gpt2-chat"),
     "deepseek-yarn": ("deepseek_v3", f.DEEPSEEK_V3 | f.STRETCHED | {"norm_epsilon": 1e-2}, "gpt2"),
     "deepseek-mscales": (
         "deepseek_v3",
@@ -111,7 +115,8 @@ SERVED = {
         "gpt2",
     ),
 }
-assert {kind for kind, *_ in SERVED.values()} == FAMILIES.keys() - {"kimi_k2", "olmo_hybrid"}
+# Kimi K2 goes out as a DeepSeek-V3, llama.cpp has no OLMo Hybrid, and Qwen3.5-MoE needs its published tokenizer.
+assert {kind for kind, *_ in SERVED.values()} == FAMILIES.keys() - {"kimi_k2", "olmo_hybrid", "qwen3_5_moe_text"}
 
 
 @pytest.mark.parametrize("name", SERVED)
@@ -145,6 +150,8 @@ PASSED_OVER = {
     "olmo3-pattern": (f.OLMO3 | {"window_attn_skip_freq": 2}, "gpt2", "--window-attn-skip-freq 4"),
     "olmoe-routing": (f.OLMOE | {"moe_router_pre_softmax": None}, "gpt2", "always routes as"),
     "deepseek-linear": (f.DEEPSEEK_V3 | f.LINEAR, "gpt2", "llama.cpp takes any scaling of RoPE"),
+    "clamp": (f.GPT_OSS | {"activation_func_clamp_value": 0.1}, "gpt2", "--activation-func-clamp-value to be 7"),
+    "rotary-share": (f.QWEN3_5_MOE | EVEN | {"rotary_percent": 0.5}, "gpt2", "--rotary-percent to be 0.25"),
     "no-scores": (f.PLAIN, "converted", "has its tokenizer.model"),
     "unigram": (f.PLAIN, "unigram", "for a BPE"),
 }

@@ -37,6 +37,7 @@ def through_a_checkpoint(source, folder):
 FP8 = {
     "blocks": ({"quant_method": "fp8", "weight_block_size": [16, 32]}, "_scale_inv", (16, 32)),
     "rows": ({"quant_method": "compressed-tensors", "format": "float-quantized"}, "_scale", (1, 999)),
+    "powers": ({"quant_method": "fp8", "weight_block_size": [16, 32], "scale_fmt": "ue8m0"}, "_scale_inv", (16, 32)),
     "whole": ({"quant_method": "modelopt", "quant_algo": "FP8"}, "_scale", (999, 999)),
 }
 
@@ -49,6 +50,9 @@ def test_weights_in_fp8_come_in_times_their_scales(form, tmp_path):
     for name in (name for name in tensors if "proj" in name or "experts" in name):
         weight = stored[name] = (100 * tensors[name]).to(torch.float8_e4m3fn)
         scales = stored[name + ending] = torch.rand(-(-len(weight) // rows), -(-weight.shape[1] // columns)) / 50
+        if form == "powers":
+            stored[name + ending] = torch.randint(118, 124, scales.shape, dtype=torch.uint8)
+            scales = stored[name + ending].view(torch.float8_e8m0fnu).float()
         whole = torch.kron(scales, torch.ones(min(rows, len(weight)), columns))[: len(weight), : weight.shape[1]]
         expected[name] = (weight.float() * whole).bfloat16().float()
     rewrite(
@@ -62,7 +66,11 @@ def test_weights_in_fp8_come_in_times_their_scales(form, tmp_path):
     assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
 
     name = "model.layers.1.self_attn.q_proj.weight"
-    for broken, cause in (({name + ending: torch.ones(7, 7)}, "its scales are [7, 7]"), ({}, "without its scales")):
+    for broken, cause in (
+        ({name + ending: torch.ones(7, 7)}, "its scales are [7, 7]"),
+        ({}, "without its scales"),
+        ({name: expected[name], name + ending: stored[name + ending]}, "and not in FP8"),
+    ):
         rewrite(tmp_path / "hf", {n: x for n, x in stored.items() if n != name + ending} | broken)
         assert cause in command("import-hf", tmp_path / "hf", "--save", tmp_path / "no", status=2)
 

@@ -109,7 +109,7 @@ OTHERS = {
     | {"fp8_recipe": "blockwise", "seq_length": 128, "kv_channels": 64}
     | {"moe_ffn_hidden_size": 128, "moe_shared_expert_intermediate_size": 128},
     "documents-and-windows": GEMMA | DOCUMENTS | MASKED | COMPILED | SINKS | CLAMPED | {"seq_length": 160},
-    "gathered-keys": LLAMA | MASKED | CLIPPED | layout(cp=2, cp_comm_type="allgather"),
+    "gathered-keys": LLAMA | MASKED | SINKS | CLIPPED | layout(cp=2, cp_comm_type="allgather"),
     "te-mamba-sinks-clipped": MAMBA | MASKED | SINKS | CLIPPED | TE | layout(cp=2),
     # Its samples have two chunks of the scan.
     "te-delta-net-documents": HYBRID | FIXED_ROUTES | MASKED | SHORT_DOCUMENTS | TE | FP16 | {"seq_length": 80},

@@ -19,6 +19,8 @@ WRONG = [
     ({PATTERN: "M*|M-"}, "takes no |"),
     ({PATTERN: "M*M-/MM"}, "can only end in '/*-'"),
     ({PATTERN: "M*M-/*-", "mtp_num_layers": 2}, "once for each of --mtp-num-layers"),
+    ({"is_hybrid_model": True}, "--is-hybrid-model asks for a hybrid"),
+    ({"spec": ("mamba_layer_specs", "mamba_stack_spec")}, "--spec asks for a hybrid"),
     ({PATTERN: "M*"}, "lists 2 layers, and --num-layers is 4"),
     ({PATTERN: "M*E-"}, "need each other"),
     ({PATTERN: "M*M-"}, "--mamba-num-heads 1 is no multiple of --mamba-num-groups 8"),
@@ -48,6 +50,23 @@ def test_megatron_lms_words_for_a_hybrid_give_the_same_model():
     theirs = prepare([*argv_of(flags), *words, "--hybrid-override-pattern", "M*-/*-/*-"]).config
     assert theirs.model == prepare(argv_of(flags | {PATTERN: "M*-", "mtp_num_layers": 2})).config.model
     assert [len(block.branches) for block in architecture_of(theirs).layers] == [1, 1, 1, 2, 2]
+    assert not prepare(argv_of(flags | {PATTERN: "M*-/*-", "mtp_num_layers": 0})).config.model.mtp_num_layers
+
+
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [
+        (HYBRID | {"linear_attention_freq": 1}, "where every layer attends: --linear-attention-freq"),
+        (MAMBA | {PATTERN: "MM--", "softmax_type": "learnable"}, "without a layer that attends: --softmax-type"),
+    ],
+)
+def test_the_flags_of_a_layer_that_the_model_lacks_are_named(flags, note):
+    assert any(note in one.text for one in prepare(argv_of(LLAMA | flags)).notes)
+
+
+def test_a_pattern_may_begin_with_two_dashes_and_have_a_plugin():
+    flags = LLAMA | MAMBA | {PATTERN: "--M*", "plugin": ROOT / "examples/convolution.py"}
+    assert prepare(argv_of(flags)).config.model.hybrid_layer_pattern == "--M*"
 
 
 @pytest.mark.parametrize(("name", "billions"), [("gpt-oss-20b", 20.91), ("nemotron3-nano", 31.58)])

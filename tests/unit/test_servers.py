@@ -6,8 +6,10 @@ import pytest
 
 from megatron_ext.architecture import describe
 from megatron_ext.common.errors import InputError
+from megatron_ext.config.parse import parse, to_argv
 from megatron_ext.config.resolve import resolve
 from megatron_ext.hf.config import choose, from_hugging_face, to_hugging_face
+from megatron_ext.hf.families import FAMILIES
 from megatron_ext.hf.servers import limits
 from megatron_ext.tokenizer import NullTokenizer
 from tests import families as f
@@ -16,7 +18,7 @@ from tests.harness import UNTIED
 
 def exported(flags):
     """The config, the model that it describes, and the servers that would run another."""
-    model = resolve({name: value for name, value in flags.items() if value is not None}).model
+    model = resolve(parse(to_argv(flags)).values).model
     family, form = choose(model)
     wrong_in = {limit.server for limit in limits(family, model, NullTokenizer(99), None)}
     return to_hugging_face(form, 100, family), form, wrong_in
@@ -29,6 +31,8 @@ DECODER |= {"rope_theta": 10_000, "rope_scaling": None, "tie_word_embeddings": T
 SILU = DECODER | {"hidden_act": "silu"}
 WINDOWED, FULL = "sliding_attention", "full_attention"
 ROUTED = {"num_experts": 8, "num_experts_per_tok": 2}
+RECURRING = {"partial_rotary_factor": 0.25, "full_attention_interval": 3}
+GPT_OSS = f.GPT_OSS | {"activation_func_clamp_value": 7}
 READ = {
     "gpt2": (
         f.PLAIN_GPT,
@@ -92,7 +96,22 @@ READ = {
         # They give the latents' norms this epsilon, and transformers gives them 1e-6.
         | {"rms_norm_eps": 1e-6, "rope_interleave": True},
     ),
+    "glm4_moe": (f.GLM_4_5, {"partial_rotary_factor": 0.5, "use_qk_norm": True, "first_k_dense_replace": 1}),
+    "minimax_m2": (
+        f.MINIMAX_M2,
+        {"use_routing_bias": True, "scoring_func": "sigmoid", "rotary_dim": 6, "use_qk_norm": True},
+    ),
+    "gpt_oss": (GPT_OSS, {"swiglu_limit": 7, "sliding_window": 5, "layer_types": [WINDOWED, FULL]}),
+    "qwen3_5_text": (f.QWEN3_5_DENSE, RECURRING),
+    "qwen3_5_moe_text": (f.QWEN3_5_MOE, RECURRING | ROUTED),
+    "qwen3_next": (f.QWEN3_NEXT, RECURRING | ROUTED | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "nemotron_h": (
+        f.NEMOTRON,
+        {"n_groups": 2, "mamba_n_groups": 2, "rms_norm_eps": 1e-5, "hybrid_override_pattern": "ME*"},
+    ),
 }
+# One goes out as a DeepSeek-V3, and only vLLM has the other.
+assert READ.keys() == FAMILIES.keys() - {"kimi_k2", "olmo_hybrid"}
 
 
 @pytest.mark.parametrize("kind", READ)
@@ -158,6 +177,12 @@ PASSED_OVER = {
     "dense-layers": (f.QWEN3_MOE | {"moe_layer_freq": "[0,1]"}, BOTH),
     "olmoe-renormalized": (f.OLMOE | {"moe_router_pre_softmax": None}, BOTH),
     "olmoe-epsilon": (f.OLMOE | {"norm_epsilon": 1e-6}, BOTH),
+    "dense-layer-and-predictor": (f.QWEN3_MOE | {"moe_layer_freq": "[0,1]", "mtp_num_layers": 1}, BOTH),
+    "gpt-oss-clamp": (f.GPT_OSS, {"vLLM", "llama.cpp"}),
+    "gpt-oss-epsilon": (GPT_OSS | {"norm_epsilon": 1e-6}, {"vLLM"}),
+    "gpt-oss-pattern": (GPT_OSS | {"window_attn_skip_freq": "[0,1]"}, {"vLLM", "llama.cpp"}),
+    "glm-share": (f.GLM_4_5 | {"rotary_percent": 1.0}, {"llama.cpp"}),
+    "qwen3-next-pre-softmax": (f.QWEN3_NEXT | {"moe_router_pre_softmax": True}, {"llama.cpp"}),
     "gpt2-untied": (f.PLAIN_GPT | UNTIED, {"SGLang"}),
 }
 

@@ -33,8 +33,9 @@ class Local(Backend):
             if config.parallel.ep > 1:  # the rows that a rank's experts get differ from call to call
                 limits.capture_dynamic_output_shape_ops = True
         # Of a GPU's fused kernels only FlexAttention gives the softmax's sum and maximum, and it always needs a mask.
-        needs_flex = self.on_gpu and (config.model.has_sinks or config.optimizer.qk_clip)
-        self._causal = causal_blocks(config.model.seq_length, device) if needs_flex else None
+        self._needs_flex = self.on_gpu and (config.model.has_sinks or config.optimizer.qk_clip)
+        # By the number of queries, which under CP may be a part of a sample.
+        self._causal: dict[int, Any] = {}
 
     def column_linear(self, weight: Weight, bias: bool) -> nn.Module:
         return Linear(weight, bias, self.config, self.groups.tp)
@@ -60,13 +61,19 @@ class Local(Backend):
     ) -> Tensor:
         if sinks is None:
             return attend(query, key, value, mask, dropout, scale)
-        return attend_with_sinks(query, key, value, self._causal if mask is None else mask, dropout, scale, sinks)
+        return attend_with_sinks(query, key, value, self._spelled_out(mask, query), dropout, scale, sinks)
 
     def max_logits(self, query: Tensor, key: Tensor, mask: Any, scale: float | None) -> Tensor:
-        return max_logits(query, key, self._causal if mask is None else mask, scale)
+        return max_logits(query, key, self._spelled_out(mask, query), scale)
 
     def mask(self, boundaries: Boundaries, window: int | None, queries: range) -> Any:
-        return causal_mask(queries.stop, boundaries.documents, window, self.device, self.on_gpu, queries.start)
+        mask = causal_mask(queries.stop, boundaries.documents, window, self.device, self.on_gpu, queries.start)
+        if mask is None and self._needs_flex and len(queries) not in self._causal:
+            self._causal[len(queries)] = causal_blocks(len(queries), self.device)
+        return mask
+
+    def _spelled_out(self, mask: Any, query: Tensor) -> Any:
+        return self._causal[query.shape[1]] if mask is None and self._needs_flex else mask
 
     def prepare(self, block: nn.Module) -> None:
         if self.compiles:

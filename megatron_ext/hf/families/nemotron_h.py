@@ -55,6 +55,7 @@ def write(model: Model) -> Fields:
     pattern = model.hybrid_layer_pattern.replace(DELTA_NET, MAMBA) or MAMBA * model.num_layers
     config = fields.write_decoder(model, "mlp_hidden_act") | _FIXED
     config |= {name: getattr(model, ours) for name, ours in _MAMBA.items()}
+    config["mamba_n_groups"] = model.mamba_num_groups  # SGLang reads both names
     config |= {
         "mamba_num_heads": next((part.heads for part in describe(model, 0).recurrent_parts), model.mamba_num_groups)
     }

@@ -22,6 +22,8 @@ def read(config: Fields) -> Flags:
 
 def write(model: Model) -> Fields:
     config = fields.write_decoder(model) | fields.write_delta_net(model)
+    if len(set(config["layer_types"])) == 1:  # transformers needs both kinds, so this must read back as another model
+        config["layer_types"][0] = fields.FULL if fields.RECURRENT in config["layer_types"] else fields.RECURRENT
     rope = fields.rope_parameters(model) if model.rope else {"rope_type": "default", "rope_theta": None}
     return config | {"rope_parameters": rope, "linear_allow_neg_eigval": model.linear_allow_neg_eigval}
 

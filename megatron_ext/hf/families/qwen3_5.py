@@ -16,7 +16,8 @@ def read(config: Fields) -> Flags:
 def write(model: Model) -> Fields:
     rope = fields.rope_parameters(model) | {"partial_rotary_factor": model.rotary_percent}
     config = fields.write_decoder(model) | fields.write_delta_net(model)
-    return config | {"rope_parameters": rope, "attn_output_gate": True}
+    # SGLang reads the share only beside RoPE's other settings.
+    return config | {"rope_parameters": rope, "partial_rotary_factor": model.rotary_percent, "attn_output_gate": True}
 
 
 # All but the first matrix of the gated delta net, which Qwen3-Next cuts in another way.
