@@ -7,6 +7,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
 from megatron_ext.config.schema import Config, Parallel
+from megatron_ext.mcore.loading import without
 from megatron_ext.runtime.device import DTYPES
 
 CoreConfig: TypeAlias = TransformerConfig
@@ -50,7 +51,8 @@ def core_config(config: Config, on_gpu: bool, **changes: Any) -> CoreConfig:
         # With this, megatron-core names no device, and its layers can be built on the meta device.
         "use_cpu_initialization": True,
     }
-    return TransformerConfig(**settings | changes)
+    with without("fla"):  # its checks import more of megatron-core
+        return TransformerConfig(**settings | changes)
 
 
 def _batches_p2p(parallel: Parallel) -> bool:

@@ -21,21 +21,21 @@ def _never_collected() -> Iterator[None]:
 
 
 @contextmanager
-def _without_wandb() -> Iterator[None]:
-    """megatron-core would import it on every rank, for parts that are not used here. Only rank 0 logs to W&B."""
-    sys.modules.setdefault("wandb", None)  # type: ignore[arg-type]
+def without(package: str) -> Iterator[None]:
+    """megatron-core would import it on every rank of every run, for parts that are not used here."""
+    sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     try:
         yield
     finally:
-        if sys.modules["wandb"] is None:
-            del sys.modules["wandb"]
+        if sys.modules[package] is None:
+            del sys.modules[package]
 
 
 def import_megatron(on_gpu: bool) -> None:
     """It leaves out the warnings about Transformer Engine, apex and a missing CUDA runtime."""
     for name in ("megatron", "torch.utils.cpp_extension"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    with _never_collected(), _without_wandb(), warnings.catch_warnings():
+    with _never_collected(), without("wandb"), without("fla"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if not on_gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""

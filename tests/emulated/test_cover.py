@@ -56,6 +56,8 @@ FACTORS = [
 def is_allowed(flags):
     if "transformer_impl" in flags and "tp_comm_overlap" in flags:
         return False
+    if "mtp_num_layers" in flags and flags.get("compile") and flags["nproc"] > 1:  # each rank compiles three graphs
+        return False
     return flags["zero_stage"] > 1 or "cpu_offload" not in flags
 
 
@@ -63,6 +65,9 @@ def with_experts_spread(flags):
     """Over two ranks if there are as many. Under TP they need sequence parallelism."""
     more = {"moe_layer_freq": f"[0,1]*{flags['num_layers'] // 2}", "expert_model_parallel_size": min(2, flags["nproc"])}
     more |= {"sequence_parallel": flags["tensor_model_parallel_size"] > 1}
+    if "linear_attention_freq" in flags:  # its kernels are slow to interpret
+        more |= {"micro_batch_size": 1, "global_batch_size": flags["global_batch_size"] // 2, "train_iters": 2}
+        more["linear_attention_freq"] = f"[1]+[0]*{flags['num_layers'] - 1}"
     return flags | more | (FIXED_ROUTES if flags.keys() & {"bf16", "fp16"} else {})
 
 
@@ -108,8 +113,9 @@ OTHERS = {
     | MASKED
     | {"fp8_recipe": "blockwise", "seq_length": 128, "kv_channels": 64}
     | {"moe_ffn_hidden_size": 128, "moe_shared_expert_intermediate_size": 128},
-    "documents-and-windows": GEMMA | DOCUMENTS | MASKED | COMPILED | SINKS | CLAMPED | {"seq_length": 160},
-    "gathered-keys": LLAMA | MASKED | SINKS | CLIPPED | layout(cp=2, cp_comm_type="allgather"),
+    "documents-and-windows": GEMMA | DOCUMENTS | MASKED | COMPILED | SINKS | {"seq_length": 160},
+    # Among more tokens, some value would round to the other side of the clamp, and change a gradient.
+    "gathered-keys": LLAMA | MASKED | SINKS | CLAMPED | CLIPPED | layout(cp=2, cp_comm_type="allgather"),
     "te-mamba-sinks-clipped": MAMBA | MASKED | SINKS | CLIPPED | TE | layout(cp=2),
     # Its samples have two chunks of the scan.
     "te-delta-net-documents": HYBRID | FIXED_ROUTES | MASKED | SHORT_DOCUMENTS | TE | FP16 | {"seq_length": 80},
