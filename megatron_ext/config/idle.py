@@ -128,10 +128,15 @@ def idle_flags(config: Config) -> list[Idle]:
         ),
         Idle(model.multi_latent_attention, ("kv_channels", "rotary_percent", "add_qkv_bias"), "with latent attention"),
         Idle(
-            not model.experimental_attention_variant,
-            ("linear_attention_freq", *(() if DELTA_NET in model.hybrid_layer_pattern else DELTA_NET_FLAGS)),
+            not (model.experimental_attention_variant or model.hybrid_layer_pattern),
+            ("linear_attention_freq", *DELTA_NET_FLAGS),
             "without --experimental-attention-variant gated_delta_net",
             "experimental_attention_variant",
+        ),
+        Idle(
+            model.hybrid_layer_pattern and DELTA_NET not in model.hybrid_layer_pattern,
+            DELTA_NET_FLAGS,
+            "without a G in --hybrid-layer-pattern",
         ),
         Idle(
             MAMBA not in model.hybrid_layer_pattern,
@@ -145,7 +150,11 @@ def idle_flags(config: Config) -> list[Idle]:
             "where every layer attends",
         ),
         Idle(not attends, _OF_ATTENTION, "without a layer that attends"),
-        Idle(model.hybrid_layer_pattern, ("moe_layer_freq", "parallel_residual"), "with --hybrid-layer-pattern"),
+        Idle(
+            model.hybrid_layer_pattern,
+            ("moe_layer_freq", "linear_attention_freq", "parallel_residual"),
+            "with --hybrid-layer-pattern",
+        ),
         Idle(not model.mtp_num_layers, ("mtp_loss_scaling_factor",), "without --mtp-num-layers"),
         Idle(not config.optimizer.qk_clip, ("qk_clip_threshold", "qk_clip_alpha"), "without --qk-clip", "qk_clip"),
         Idle(config.parallel.cp == 1, ("cp_comm_type",), "without context parallelism"),

@@ -22,6 +22,7 @@ from megatron_ext.config.yaml_file import read_settings
 # How alike two names must be, from 0 to 1, for one to be taken for a slip of the other.
 _NEAR_SPELLING = 0.8
 _MOST_SUGGESTIONS = 20
+_PATTERN_NAMES = ("hybrid_layer_pattern", "hybrid_override_pattern")
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ def parse(argv: Sequence[str]) -> Parsed:
             parsed.problems.append(setting.origin + _unknown(name, known))
     if pattern := parsed.values.get("hybrid_layer_pattern"):
         layers = pattern.partition("/")[0]
-        if all(one.name != "num_layers" for one in settings):
+        # A pattern on the command line also takes the place of a file's number of layers.
+        is_typed = any(one.name in _PATTERN_NAMES for one in typed)
+        if "num_layers" not in parsed.values or (is_typed and all(one.name != "num_layers" for one in typed)):
             parsed.values["num_layers"] = len(layers.replace("|", "")) or 1
         if "mtp_num_layers" in parsed.turned_off:
             parsed.values["hybrid_layer_pattern"] = layers or pattern

@@ -6,12 +6,15 @@ from typing import Any
 
 from megatron_ext.architecture.comparison import differences
 from megatron_ext.common.errors import InputError
+from megatron_ext.config.flag import spell
 from megatron_ext.config.parse import parse, to_argv
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Model
 from megatron_ext.hf.families import FAMILIES
 from megatron_ext.hf.family import Family
 from megatron_ext.hf.rescaling import rescaled
+
+_KINDS = ("--hybrid-layer-pattern", "--experimental-attention-variant")
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -96,9 +99,8 @@ def what_it_lacks(family: Family, model: Model) -> list[str]:
 
 
 def _as_typed(name: str, value: Any) -> str:
-    return (
-        " ".join(to_argv({name: value})) if value not in (None, "", ()) else f"form without {to_argv({name: True})[0]}"
-    )
+    is_off = value is False or value in (None, "", ())
+    return f"form without {spell(name)}" if is_off else " ".join(to_argv({name: value}))
 
 
 def _forms(model: Model) -> list[Model]:
@@ -126,7 +128,8 @@ def choose(model: Model, unfit: Collection[str] = (), preferred: str = "") -> tu
                 most = family.predictors.most if family.predictors else 0
                 return family, replace(form, mtp_num_layers=min(most, form.mtp_num_layers))
             misses.append((family, lacking))
-    family, lacking = min(misses, key=lambda miss: len(miss[1]))
+    # A family with the same kinds of layer is nearer than one that differs in fewer flags.
+    family, lacking = min(misses, key=lambda miss: (any(flag.startswith(_KINDS) for flag in miss[1]), len(miss[1])))
     raise InputError(
         f"no Hugging Face family has this model. The nearest is {family.title}, which has no: {'; '.join(lacking)}"
     )

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from megatron_ext.architecture import EMBEDDING, OUTPUT, Role
+from megatron_ext.architecture import EMBEDDING, OUTPUT, Role, describe
 from megatron_ext.checkpoint.manifest import HF_ASSETS_FOLDER, Manifest
 from megatron_ext.checkpoint.tensors import Reader
 from megatron_ext.common.errors import InputError, RunError
@@ -126,6 +126,8 @@ def export_model(
     if form.multimodal:
         config = around(config, assets.settings(imported, assets.CONFIG))
         files |= assets.read(imported, assets.PROCESSORS)
+    if not any(block.attends for block in describe(form.model, 0).blocks):
+        generation["use_cache"] = False  # the cache of transformers needs a layer that attends
     files |= {assets.CONFIG: _json(config), assets.GENERATION_CONFIG: _json(generation)}
     if form.limits:  # for whoever gets the folder
         files["README.md"] = (

@@ -80,7 +80,8 @@ def _kernels(config: Config, on_gpu: bool) -> str:
         layers += f", CP by {'all-gather' if gathers_keys(config) else 'all-to-all'}"
     if architecture_of(config).recurrent_parts:
         layers += ", fla-core's scan" if on_gpu else ", chunked scan"
-    return f"{layers}, chunked loss, fused AdamW"
+    updates = ["Muon"] * config.optimizer.muon + ["fused AdamW"] + ["QK-Clip"] * config.optimizer.qk_clip
+    return ", ".join([layers, "chunked loss", *updates])
 
 
 def _holdings(trainer: Trainer) -> str:

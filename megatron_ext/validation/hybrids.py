@@ -31,7 +31,7 @@ def pattern_problems(model: Model) -> Iterator[str]:
     elif len(pattern) > _MOST_LAYERS:
         yield f"{PATTERN} lists over {_MOST_LAYERS:,} layers; shorten it"
     elif len(pattern) != model.num_layers:
-        yield f"{PATTERN} lists {len(pattern)} layers, and --num-layers is {model.num_layers}; leave --num-layers out"
+        yield f"{PATTERN} lists {len(pattern)} layers, and --num-layers is {model.num_layers}; make them agree"
     elif (ROUTED in pattern) != bool(model.num_experts):
         yield f"an {ROUTED} in {PATTERN} and --num-experts need each other; give both, or neither"
     elif model.experimental_attention_variant:
@@ -51,6 +51,8 @@ def part_problems(model: Model, plugins: Plugins) -> Iterator[str]:
     if model.multi_latent_attention and (model.attention_output_gate or model.has_sinks):
         flag = "--softmax-type" if model.has_sinks else "--attention-output-gate"
         yield f"--multi-latent-attention does not combine with {flag}; remove one"
+    if 0 < model.seq_length <= model.mtp_num_layers:
+        yield f"--mtp-num-layers {model.mtp_num_layers} looks past --seq-length {model.seq_length}; give fewer layers"
     activation = activation_of(model, plugins)
     if not activation.gated and (activation.clamp or activation.offset):
         flag = "--activation-func-clamp-value" if activation.clamp else "--glu-linear-offset"
@@ -63,6 +65,7 @@ def clip_problems(config: Config) -> Iterator[str]:
     if config.optimizer.qk_clip_alpha > 1:
         yield f"--qk-clip-alpha {config.optimizer.qk_clip_alpha:g} is too large; it must be at most 1"
     if config.model.qk_layernorm and not config.model.multi_latent_attention:
-        yield "--qk-layernorm would undo what --qk-clip does to the queries and keys; remove --qk-clip"
+        flag = "--qk-layernorm-across-heads" if config.model.qk_layernorm_across_heads else "--qk-layernorm"
+        yield f"{flag} would undo what --qk-clip does to the queries and keys; remove --qk-clip"
     if config.model.num_layers and not describe(config.model, 1, config.plugins.without_blocks()).clipped_layers:
         yield "--qk-clip acts on attention and latent attention, and this model has neither; remove it"

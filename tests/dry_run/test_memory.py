@@ -1,5 +1,8 @@
 """Models at their full size: the peak of the real allocator against the planner's figure."""
 
+import os
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -64,8 +67,19 @@ def test_every_example_is_listed():
     assert {path.stem for path in ROOT.glob("examples/*.yaml")} == set(EXAMPLES)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", EXAMPLES)
+# Every example runs under the default backend, and each kind of part under the others too.
+UNDER_OTHERS = {
+    "megatron": ("demo", "gpt2-124m", "olmo2-1b", "deepseek-v3", "nemotron3-nano"),
+    "transformer_engine": ("demo", "gpt2-124m", "llama3-8b-128k", "deepseek-v3", "qwen3.5-35b-a3b", "gpt-oss-20b"),
+}
+RUNS = [
+    (name, backend)
+    for name, backend in product(EXAMPLES, BACKENDS)
+    if os.environ.get("EVERY_BACKEND") or name in UNDER_OTHERS.get(backend, EXAMPLES)
+]
+
+
+@pytest.mark.parametrize(("name", "backend"), RUNS)
 def test_example_on_its_first_and_last_stage(tmp_path, name, backend):
     flags, size = EXAMPLES[name][0] | {"transformer_impl": backend}, EXAMPLES[name][1]
     if name == "demo":  # it names files of its own

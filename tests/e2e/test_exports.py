@@ -267,3 +267,11 @@ def test_the_tokenizer_of_qwen3_5_is_not_rebuilt_as_that_of_qwen2(flags, tmp_pat
     text = "x\N{COMBINING ACUTE ACCENT}"
     assert AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == theirs.encode(text)
     assert len(theirs.encode(text)) == 2
+
+
+def test_a_model_without_attention_generates(tmp_path):
+    train(f.QWEN3_5_DENSE | ONE_STEP | {"linear_attention_freq": 8, "save": tmp_path / "c"})
+    command("export-hf", tmp_path / "c", "--output", tmp_path / "out", *f.TRANSFORMERS_ONLY)
+    model, prompt = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), torch.tensor([[3, 4, 5]])
+    expected = model(prompt, use_cache=False).logits[0, -1].argmax()
+    assert model.generate(prompt, max_new_tokens=2)[0, 3] == expected

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from megatron_ext.architecture import architecture_of
+from megatron_ext.common.errors import InputError
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
+from megatron_ext.hf.config import choose
 from megatron_ext.job import prepare
 from megatron_ext.runtime import recurrent_kernels
 from megatron_ext.validation import gpu_problems
@@ -35,6 +37,7 @@ WRONG = [
     ({"qk_clip": True, "qk_layernorm": True}, "would undo"),
     ({"qk_clip": True, "qk_clip_alpha": 1.5}, "at most 1"),
     (MAMBA | {"qk_clip": True, PATTERN: "M-M-"}, "has neither"),
+    ({"mtp_num_layers": 12}, "looks past --seq-length 12"),
     ({"qk_clip_threshold": 30}, "no effect without --qk-clip"),
 ]
 
@@ -62,6 +65,15 @@ def test_megatron_lms_words_for_a_hybrid_give_the_same_model():
 )
 def test_the_flags_of_a_layer_that_the_model_lacks_are_named(flags, note):
     assert any(note in one.text for one in prepare(argv_of(LLAMA | flags)).notes)
+
+
+def test_a_typed_pattern_replaces_a_files_number_of_layers():
+    assert parse(["--config", str(ROOT / "examples/tiny.yaml"), f"--{PATTERN}", "M*"]).values["num_layers"] == 2
+
+
+def test_the_nearest_family_has_the_same_kinds_of_layer():
+    with pytest.raises(InputError, match="The nearest is Nemotron-H"):
+        choose(resolve(LLAMA | MAMBA | {PATTERN: "M-M*"}).model)
 
 
 def test_a_pattern_may_begin_with_two_dashes_and_have_a_plugin():
