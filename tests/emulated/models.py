@@ -17,5 +17,6 @@ MASKED = {"global_batch_size": 2, "num_attention_heads": 2, "num_query_groups": 
 SHORT_DOCUMENTS = DOCUMENTS | {"vocab_size": 12}
 # fla-core's kernels are slow to interpret too.
 HYBRID = EXPERTS | harness.HYBRID | {"linear_attention_freq": 2, "linear_num_key_heads": 2, "mtp_num_layers": 1}
-MAMBA = LLAMA | harness.MAMBA | {"hybrid_layer_pattern": "M*", "mamba_num_heads": 8}
+# With fewer heads, the gradient of their rates is a sum that mostly cancels.
+MAMBA = LLAMA | harness.MAMBA | {"hybrid_layer_pattern": "M*", "mamba_num_heads": 16}
 FP8_EXPERTS = EXPERTS | FIXED_ROUTES | models.FP8 | {"moe_shared_expert_intermediate_size": 32}

@@ -24,6 +24,7 @@ NUMBERS = (
 ODD = ["", "x", "nan", "1e999999999", "9" * 5000, "\x1b[2J", "\udcff", "/dev/zero", "/", "./" + "a" * 5000]
 
 _ASKS_FOR = {"compile": "torch.compile", "vocab_file": "--merge-file", "merge_file": "--vocab-file"}
+_ASKS_FOR |= {"nproc": "by DP "}
 
 
 def extreme_words(flag, chance):
