@@ -105,7 +105,8 @@ def model_flags(args: Mapping[str, Any]) -> dict[str, Any]:
     flags = {name: args[name] for name in names if name in args}
     if _SINCE_0_20 not in args:
         flags.pop("rope_scaling_factor", None)
-    flags = {name: value for name, value in flags.items() if name not in _maybe_unapplied(args)}
+    for name in _maybe_unapplied(args):
+        flags.pop(name, None)
     if "add_bias_linear" in args:
         flags["disable_bias_linear"] = not args["add_bias_linear"]
         fused = args["add_bias_linear"] and args.get("bias_gelu_fusion", True)

@@ -20,14 +20,16 @@ from megatron_ext.config.schema import (
 
 # bf16 keeps 8 bits: a moment that changes by less than 1/256 in a step is rounded back to where it was.
 _BF16_SAFE_BETA = 0.99
-_OF_ATTENTION: tuple[str, ...] = (
+_OF_ATTENTION = (
     "softmax_type",
     "softmax_scale",
     "attention_output_gate",
     "window_size",
     "qk_layernorm",
+    "qk_layernorm_across_heads",
+    "multi_latent_attention",
+    "add_qkv_bias",
 )
-_OF_ATTENTION += ("qk_layernorm_across_heads", "multi_latent_attention", "add_qkv_bias")
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,8 @@ def idle_flags(config: Config) -> list[Idle]:
     tasks = ("eval_tasks_interval", "eval_tasks_limit", "eval_tasks_fewshot")
     per_source = ("eval_samples_per_source", "multiple_validation_sets")
     delta_nets = marked_layers("linear_attention_freq", model.linear_attention_freq, model.num_layers)
-    recurs, attends = any(delta_nets), not (model.experimental_attention_variant and all(delta_nets))
-    attends = model.mtp_num_layers > 0 or (attends and ATTENTION in (model.hybrid_layer_pattern or ATTENTION))
+    only_delta_nets = model.experimental_attention_variant and all(delta_nets)
+    lacks_attention = only_delta_nets or (model.hybrid_layer_pattern and ATTENTION not in model.hybrid_layer_pattern)
     rules = [
         Idle(config.parallel.pp == 1, (*PIPELINE_FLAGS, "no_overlap_p2p_communication"), "with one pipeline stage"),
         Idle(config.parallel.tp == 1, ("sequence_parallel", "tp_comm_overlap"), "without tensor parallelism"),
@@ -145,11 +147,11 @@ def idle_flags(config: Config) -> list[Idle]:
             "hybrid_layer_pattern",
         ),
         Idle(
-            model.experimental_attention_variant and not recurs,
+            model.experimental_attention_variant and not any(delta_nets),
             ("linear_attention_freq", *DELTA_NET_FLAGS),
             "where every layer attends",
         ),
-        Idle(not attends, _OF_ATTENTION, "without a layer that attends"),
+        Idle(lacks_attention and not model.mtp_num_layers, _OF_ATTENTION, "without a layer that attends"),
         Idle(
             model.hybrid_layer_pattern,
             ("moe_layer_freq", "linear_attention_freq", "parallel_residual"),

@@ -51,7 +51,8 @@ def parse(argv: Sequence[str]) -> Parsed:
     bad: list[_BadValue] = []
     settings = [setting for setting in stored + typed if setting.name not in ("config", "plugin")]
     flags = FLAGS | _plugin_flags([setting for setting in stored + typed if setting.name == "plugin"], parsed)
-    for name, setting in (last := _last_of_each(settings, flags, parsed.problems)).items():
+    last = _last_of_each(settings, flags, parsed.problems)
+    for name, setting in last.items():
         if name in flags and (setting.off or flags[name].means_off(setting.words)):
             parsed.turned_off.add(name)
         elif name in flags:
@@ -68,6 +69,18 @@ def parse(argv: Sequence[str]) -> Parsed:
         elif "plugin" not in parsed.failed:  # else it may be that plugin's
             known = flags if len(parsed.problems) < _MOST_SUGGESTIONS else ()
             parsed.problems.append(setting.origin + _unknown(name, known))
+    _follow_hybrid_pattern(parsed, typed, last)
+    _judge_bad_values(bad, parsed)
+    if refused:
+        features = "".join(f"\n      {' '.join(names)}: {feature}" for feature, names in refused.items())
+        parsed.problems.append(f"these flags ask for what is not built here; remove them to train without:{features}")
+    if ignored:
+        parsed.notes.append(Note(f"ignored, as they cannot change the result: {' '.join(ignored)}"))
+    return parsed
+
+
+def _follow_hybrid_pattern(parsed: Parsed, typed: list[Setting], last: dict[str, Setting]) -> None:
+    """It sets the number of layers. Megatron-LM's other words for a hybrid need it."""
     if pattern := parsed.values.get("hybrid_layer_pattern"):
         layers = pattern.partition("/")[0]
         # A pattern on the command line also takes the place of a file's number of layers.
@@ -78,13 +91,6 @@ def parse(argv: Sequence[str]) -> Parsed:
             parsed.values["hybrid_layer_pattern"] = layers or pattern
     elif asking := [spell(name) for name, one in last.items() if megatron_flags.asks_for_hybrid(name, one.words)]:
         parsed.problems.append(f"{asking[0]} asks for a hybrid; list its layers, as in --hybrid-layer-pattern 'M-M*'")
-    _judge_bad_values(bad, parsed)
-    if refused:
-        features = "".join(f"\n      {' '.join(names)}: {feature}" for feature, names in refused.items())
-        parsed.problems.append(f"these flags ask for what is not built here; remove them to train without:{features}")
-    if ignored:
-        parsed.notes.append(Note(f"ignored, as they cannot change the result: {' '.join(ignored)}"))
-    return parsed
 
 
 def _judge_bad_values(bad: list[_BadValue], parsed: Parsed) -> None:

@@ -39,10 +39,7 @@ def limits(family: Family, model: Model, tokenizer: Tokenizer, sentencepiece: by
     """`sentencepiece` is the export's tokenizer.model."""
     kind = family.model_type.replace("kimi_k2", "deepseek_v3")
     found = [limit for check in (_layers, _rope, _mlp, _others) for limit in check(kind, model)]
-    if kind == "nemotron_h" and not model.num_experts and tokenizer.files() and tokenizer.encode([""]) == [[]]:
-        option = "--override-kv tokenizer.ggml.add_bos_token=bool:false"
-        found.append(Limit(LLAMA_CPP, f"puts a start token before each text, unless it is started with {option}"))
-    return found + [Limit(LLAMA_CPP, reason) for reason in _splitting(kind, tokenizer, sentencepiece)]
+    return found + [Limit(LLAMA_CPP, reason) for reason in _splitting(kind, model, tokenizer, sentencepiece)]
 
 
 def _each(reason: str, servers: dict[str, bool]) -> Iterator[Limit]:
@@ -129,8 +126,11 @@ def _others(kind: str, model: Model) -> Iterator[Limit]:
             yield Limit(LLAMA_CPP, f"takes --softmax-scale to be {width**-0.5:.7g}")
 
 
-def _splitting(kind: str, tokenizer: Tokenizer, sentencepiece: bytes | None) -> Iterator[str]:
+def _splitting(kind: str, model: Model, tokenizer: Tokenizer, sentencepiece: bytes | None) -> Iterator[str]:
     """How llama.cpp would split a text into other tokens. The converter itself refuses a tokenizer of other kinds."""
+    if kind == "nemotron_h" and not model.num_experts and tokenizer.files() and tokenizer.encode([""]) == [[]]:
+        option = "--override-kv tokenizer.ggml.add_bos_token=bool:false"
+        yield f"puts a start token before each text, unless it is started with {option}"
     if not sentencepiece:
         definition = tokenizer.files().get(HUGGING_FACE_FILE)
         if kind in _LLAMAS and definition and json.loads(definition)["model"].get("byte_fallback"):

@@ -16,7 +16,7 @@ def read(config: Fields) -> Flags:
 def write(model: Model) -> Fields:
     rope = fields.rope_parameters(model) | {"partial_rotary_factor": model.rotary_percent}
     config = fields.write_decoder(model) | fields.write_delta_net(model)
-    # SGLang reads the share only beside RoPE's other settings.
+    # SGLang reads the share only at the config's top level.
     return config | {"rope_parameters": rope, "partial_rotary_factor": model.rotary_percent, "attn_output_gate": True}
 
 
