@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from data_tools import corpus, inputs, inspection, merge, preprocess, train_tokenizer
+from data_tools import convert, corpus, foreign_files, inputs, inspection, merge, preprocess, train_tokenizer
 from megatron_ext.common.arguments import Parser, local, local_path, positive
 from megatron_ext.common.errors import InputError, exit_status
 from megatron_ext.config import schema
@@ -88,6 +88,16 @@ def _parser() -> Parser:
     )
     verb.add_argument("--output-prefix", type=local, required=True, metavar="P")
 
+    verb = verbs.add_parser("convert", help="turn the token files of another tool into P.bin and .idx")
+    add = verb.add_argument
+    add("--format", choices=foreign_files.ENDINGS, help="the tool that wrote them [as the files tell]")
+    add("--input", nargs="+", type=local, required=True, metavar="F", help="files, globs or folders of tokens")
+    add("--output-prefix", type=local, required=True, metavar="P")
+    _add_tokenizer_flags(verb)
+    add("--token-bytes", type=int, choices=(2, 4), help="the width of a token, where no file records it")
+    add("--append-eod", action="store_true", help="the documents have no end token, even if they seem to")
+    add("--drop-loss-masks", action="store_true", help="go on without datatrove's .ds.loss files")
+
     verb = verbs.add_parser("inspect", help="show a token file's counts, lengths and some documents")
     verb.add_argument("prefix", type=local, metavar="P")
     verb.add_argument("--samples", type=positive, default=3, metavar="N", help="documents to show [3]")
@@ -112,6 +122,9 @@ def _run(argv: Sequence[str]) -> None:
         preprocess.run(task, options.input, options.output_prefix, options.workers or cores, options.part)
     elif options.verb == "merge":
         merge.merge(options.input, options.output_prefix)
+    elif options.verb == "convert":
+        choices = (options.format, options.token_bytes, options.append_eod, options.drop_loss_masks)
+        convert.run(convert.Task(_tokenizer_flags(options), *choices), options.input, options.output_prefix)
     else:
         inspection.show(options.prefix, _tokenizer_flags(options), options.samples)
 
