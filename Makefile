@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-all test-newest lint format docs bench gpu-dry-run gpu-emulated emulate gpu-check llama-cpp
+.PHONY: demo test test-slow test-all test-newest lint format docs bench gpu-dry-run gpu-emulated emulate gpu-check llama-cpp minio
 
 # Without an NVIDIA GPU, CPU_TORCH is installed first. Where pip's index has only the build with gigabytes of CUDA,
 # add --index-url with PyTorch's CPU index to it.
@@ -54,6 +54,17 @@ $(LLAMA_CPP_READY): | $(READY)
 	touch $@
 
 llama-cpp: $(LLAMA_CPP_READY)
+
+# The S3 server for the slow tests of object storage.
+MINIO := .venv-minio
+MINIO_RELEASE := 2025.01.20.14.49.07
+
+$(MINIO)/.ready-$(MINIO_RELEASE):
+	rm -rf $(MINIO)
+	micromamba create -y -q -p $(abspath $(MINIO)) -c conda-forge minio-server=$(MINIO_RELEASE)
+	touch $@
+
+minio: $(MINIO)/.ready-$(MINIO_RELEASE)
 
 lint: $(READY)
 	$(BIN)/ruff check .

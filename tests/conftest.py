@@ -18,6 +18,7 @@ pytest.register_assert_rewrite("tests.harness", "tests.distributed.comparison")
 from torch._inductor import config as inductor
 
 from tests import harness
+from tests.object_store import store  # noqa: F401
 from tests.once import once, shared_folder  # noqa: F401
 from tests.processes import end_what_still_runs  # noqa: F401
 

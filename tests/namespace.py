@@ -1,5 +1,6 @@
 """A network namespace that has only loopback, for daemons that must reach nothing else."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -24,5 +25,11 @@ class Namespace:
         # What goes before a command that is to run in it.
         self.enter = ["nsenter", f"--net=/proc/{self._holder.pid}/ns/net"]
 
+    def join(self):
+        """Move this process into it, for good."""
+        with open(f"/proc/{self._holder.pid}/ns/net") as file:
+            assert not ctypes.CDLL(None).setns(file.fileno(), 0), "the network namespace could not be entered"
+
     def close(self):
+        self._holder.kill()  # a fork may still have its input open
         self._holder.communicate()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.files import is_url, url_refusal
+from megatron_ext.common.files import path_problem
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,8 +35,15 @@ def positive(word: str) -> int:
 
 def local(word: str) -> str:
     """A path, a prefix or a glob. A shell leaves `~` as it is after `=` and in quotes."""
-    if is_url(word):
-        raise argparse.ArgumentTypeError(url_refusal(word))
+    if problem := path_problem(word, remote=False):
+        raise argparse.ArgumentTypeError(problem)
+    return os.path.expanduser(word)
+
+
+def local_or_remote(word: str) -> str:
+    """As `local`, or the URL of objects."""
+    if problem := path_problem(word, remote=True):
+        raise argparse.ArgumentTypeError(problem)
     return os.path.expanduser(word)
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import IO
 
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.objects import is_object_url, url_problem, without_secrets
 
-_IS_A_URL = "is a URL, and only the file system is read and written"
+_IS_A_URL = "is a URL, which is not taken here"
 
 
 def is_url(path: str | Path) -> bool:
@@ -43,7 +44,16 @@ def naming(path: str | Path) -> Iterator[None]:
 
 
 def url_refusal(url: str | Path) -> str:
-    return f"{url} {_IS_A_URL}; mount it, or give a local path"
+    return f"{without_secrets(str(url))} {_IS_A_URL}; mount it, or give a local path"
+
+
+def path_problem(word: str, remote: bool) -> str | None:
+    """Why a word cannot be a path, or with `remote` neither a path nor the URL of objects."""
+    if remote and is_object_url(word):
+        return url_problem(word)
+    if remote and is_url(word):
+        return f"{without_secrets(word)} {_IS_A_URL}; give a local path, or one with s3://, gs:// or az://"
+    return url_refusal(word) if is_url(word) else None
 
 
 def unwritable(path: str | Path, is_folder: bool) -> str | None:

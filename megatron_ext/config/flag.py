@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.files import is_url, url_refusal
+from megatron_ext.common.files import path_problem
 from megatron_ext.config.patterns import read_pattern
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -81,6 +81,8 @@ class Flag:
     least: float | None = None
     below: float | None = None
     path: bool = False
+    # The path may also be the URL of objects.
+    remote: bool = False
     # The flag fixes the weights' shape or function, so it must agree with a checkpoint.
     defines_weights: bool = False
     # Its text is a pattern of layers.
@@ -151,8 +153,8 @@ class Flag:
         if self.choices and value not in self.choices:
             choices = ", ".join(map(str, self.choices))
             raise InputError(f"{spell(self.name)} {word!r} is not supported; choose from {choices}")
-        if self.path and is_url(word):
-            raise InputError(f"{spell(self.name)} {url_refusal(word)}")
+        if self.path and (problem := path_problem(word, self.remote)):
+            raise InputError(f"{spell(self.name)} {problem}")
         return os.path.expanduser(word) if self.path else value
 
     def _parse_number(self, word: str) -> float:

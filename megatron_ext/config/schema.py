@@ -472,7 +472,7 @@ class Kernels:
 @dataclass(frozen=True)
 class Checkpoint:
     save: str = of_start(
-        "", "Write checkpoints in this folder: at each interval, on a stop, and at the end.", path=True
+        "", "Write checkpoints in this folder: at each interval, on a stop, and at the end.", path=True, remote=True
     )
     save_interval: int = of_run(0, "Iterations between checkpoints.")
     save_interval_in_mins: float | None = of_run(
@@ -497,7 +497,10 @@ class Checkpoint:
         choices=("torch_dist", "torch", "torch_dcp", "fsdp_dtensor", "zarr"),
     )
     load: str = of_start(
-        "", "Go on from this folder's latest checkpoint. If it is --save and empty, start a new run.", path=True
+        "",
+        "Go on from this folder's latest checkpoint. If it is --save and empty, start a new run.",
+        path=True,
+        remote=True,
     )
     ckpt_step: int | None = of_start(
         None,
@@ -505,9 +508,14 @@ class Checkpoint:
         least=0,
     )
     finetune: bool = of_start(False, "Take only the weights from --load, and start at iteration 1.")
-    pretrained_checkpoint: str = of_start("", "Fine-tune from this folder while --load has no checkpoint.", path=True)
+    pretrained_checkpoint: str = of_start(
+        "", "Fine-tune from this folder while --load has no checkpoint.", path=True, remote=True
+    )
     branch_from: str = of_start(
-        "", "Start a new run from this run's whole state, unless --save already has a checkpoint.", path=True
+        "",
+        "Start a new run from this run's whole state, unless --save already has a checkpoint.",
+        path=True,
+        remote=True,
     )
     eval_only: bool = of_start(False, "Load, evaluate, record and exit.")
     use_checkpoint_args: bool = of_start(
