@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.manifest import Manifest
@@ -10,6 +9,7 @@ from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.tensors import Reader
 from megatron_ext.checkpoint.writing import write_weights
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.places import Place
 from megatron_ext.runtime.device import set_host_allocator
 from megatron_ext.tokenizer import load_tokenizer
 
@@ -25,7 +25,7 @@ def _means(readers: list[Reader]) -> Iterator[Piece]:
             yield slab
 
 
-def average(found: dict[Path, Manifest], target: Folder) -> None:
+def average(found: dict[Place, Manifest], target: Folder) -> None:
     """The result has the flags, the tokenizer and the validation mixture of the last one."""
     set_host_allocator(hand_back=True)  # the holes that the slabs leave in the heap can double the peak
     paths = list(found)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from megatron_ext.architecture.comparison import differences
@@ -10,6 +9,7 @@ from megatron_ext.checkpoint import growth, plugin_records
 from megatron_ext.checkpoint.inheritance import counts_otherwise
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.start import Start, Way
+from megatron_ext.common.places import Place
 from megatron_ext.config import schema
 from megatron_ext.config.flag import shown, spell
 from megatron_ext.config.resolve import resolve
@@ -56,7 +56,7 @@ def contradictions(start: Start, config: Config, tokenizer: Tokenizer | None) ->
 
 
 def _against_the_tokenizer(
-    start: Start, path: Path, manifest: Manifest, config: Config, tokenizer: Tokenizer
+    start: Start, path: Place, manifest: Manifest, config: Config, tokenizer: Tokenizer
 ) -> Iterator[str]:
     may_grow = start.way is Way.FINETUNE
     # NullTokenizer takes ids as they are, so it agrees with any tokenizer.
@@ -81,13 +81,13 @@ def _against_the_tokenizer(
         )
 
 
-def _against_the_model(config: Config, model: schema.Model, path: Path) -> Iterator[str]:
+def _against_the_model(config: Config, model: schema.Model, path: Place) -> Iterator[str]:
     """RoPE may be stretched."""
     stored = replace(model, **{name: getattr(config.model, name) for name in STRETCH_FLAGS})
     for name in differences(config.model, stored, config.plugins):
         yield _unequal(name, getattr(config.model, name), getattr(stored, name), path)
 
 
-def _unequal(name: str, here: Any, there: Any, path: Path) -> str:
+def _unequal(name: str, here: Any, there: Any, path: Place) -> str:
     fix = "give --finetune to change it" if name == "mtp_num_layers" else "use that value"
     return f"{spell(name)} is {shown(here)} here, and {shown(there)} in {path}; leave the flag out, or {fix}"

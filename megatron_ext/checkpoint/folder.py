@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
@@ -10,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.checkpoint import manifest
-from megatron_ext.checkpoint.lock import Lock
+from megatron_ext.checkpoint.in_store import InStore
+from megatron_ext.checkpoint.names import NEXT_TRACKER, TRACKER
+from megatron_ext.checkpoint.on_disk import OnDisk
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.files import is_url, sync_file, sync_folder, url_refusal, write_atomically
 from megatron_ext.common.notes import Note, warning
+from megatron_ext.common.objects import remembering
+from megatron_ext.common.places import Place, place, read_range
 from megatron_ext.common.versions import is_readable
 
-TRACKER = "latest_checkpointed_iteration.txt"
-# The tracker's next content. It is written before a checkpoint gets its name, so a crash between the two loses nothing.
-_NEXT_TRACKER = f".{TRACKER}.next"
 # Where each tensor of a checkpoint lies.
 INDEX = ".metadata"
 RUN_ID_FILE = "run_id.txt"
@@ -28,16 +27,26 @@ PARENT_FILE = "parent.json"
 GRADIENTS_FILE = "gradients.json"
 
 
-def iteration_of(path: Path) -> int | None:
+def name_of(iteration: int) -> str:
+    return f"iter_{iteration:07}"
+
+
+def iteration_of(path: Place) -> int | None:
     match = re.fullmatch(r"iter_(\d+)", path.name, re.ASCII)
     return int(match[1]) if match else None
 
 
-def is_checkpoint(path: Path) -> bool:
-    return any((path / name).exists() for name in (manifest.FILE, INDEX))
+def is_checkpoint(path: Place) -> bool:
+    return (path / manifest.FILE).exists() or ((path / INDEX).exists() and not _is_unfinished(path))
 
 
-def is_ours(path: Path) -> bool:
+def _is_unfinished(path: Place) -> bool:
+    return (
+        not isinstance(path, Path) and path.name.startswith("iter_") and path.name in InStore(path.parent).unfinished()
+    )
+
+
+def is_ours(path: Place) -> bool:
     """Whether megatron-ext wrote this checkpoint, even if its manifest is lost.
 
     From 0.20 on Megatron-LM also keeps a tokenizer in each checkpoint, but beside a `run_config.yaml`.
@@ -46,7 +55,7 @@ def is_ours(path: Path) -> bool:
     return has_our_tokenizer or (path / manifest.FILE).exists()
 
 
-def other_format(path: Path) -> str | None:
+def other_format(path: Place) -> str | None:
     """What to tell of a checkpoint that is in a format which is not read."""
     if (path / GRADIENTS_FILE).exists():
         return f"{path} holds gradients, not weights; give the run's --save folder"
@@ -65,36 +74,34 @@ def other_format(path: Path) -> str | None:
 
 
 class Folder:
-    def __init__(self, path: str | Path) -> None:
-        if is_url(path):
-            raise InputError(url_refusal(path))
-        self.path = Path(path)
-        self._lock: Lock | None = None
+    def __init__(self, path: str | Place) -> None:
+        self.path = place(path)
+        self._medium = OnDisk(self.path) if isinstance(self.path, Path) else InStore(self.path)
 
-    def checkpoint(self, iteration: int) -> Path:
+    def checkpoint(self, iteration: int) -> Place:
         """Its name has seven digits, unless someone has renamed it."""
-        usual = self.path / f"iter_{iteration:07}"
+        usual = self.path / name_of(iteration)
         others = (path for path in self.path.glob(f"iter_*{iteration}") if iteration_of(path) == iteration)
-        return usual if usual.exists() else min(others, default=usual)
+        return usual if usual.exists() else min(others, default=usual, key=str)
 
-    def partial(self, iteration: int) -> Path:
-        return self.path / f".iter_{iteration:07}.partial"
-
+    @remembering()
     def iterations(self) -> list[int]:
         """Newest first."""
-        found = (iteration_of(path) for path in self.path.glob("iter_*") if path.is_dir())
+        unfinished = self._medium.unfinished()
+        found = (iteration_of(p) for p in self.path.glob("iter_*") if p.is_dir() and p.name not in unfinished)
         return sorted({iteration for iteration in found if iteration is not None}, reverse=True)
 
+    @remembering()
     def is_used(self) -> bool:
-        holds_one = is_checkpoint(self.path) or any(self.path.glob("mp_rank_*"))
-        return bool(self.iterations() or (self.path / TRACKER).exists() or holds_one)
+        has_run = self.iterations() or (self.path / TRACKER).exists()
+        return bool(has_run or is_checkpoint(self.path) or any(self.path.glob("mp_rank_*")))
 
     def _tracked(self, name: str) -> str:
         """An iteration's number, where the file has that or a checkpoint's name."""
-        if not (self.path / name).is_file():
-            return ""
-        with open(self.path / name, encoding="utf-8-sig", errors="replace") as file:
-            content = file.read(200).strip()
+        content = ""
+        with suppress(FileNotFoundError):  # the holder may remove it at any moment
+            if (self.path / name).is_file():
+                content = read_range(self.path / name, 0, 200).decode("utf-8-sig", "replace").strip()
         match = re.fullmatch(r"(?:iter_)?([0-9]{1,18})/?", content)
         return str(int(match[1])) if match else content
 
@@ -108,7 +115,7 @@ class Folder:
         raise InputError(f"{file} is damaged, or of a later release; remove it, and give --ckpt-step")
 
     def set_parent(self, parent: dict[str, Any]) -> None:
-        write_atomically(self.path / PARENT_FILE, json.dumps(parent | {"version": 1}).encode() + b"\n")
+        self._medium.write(PARENT_FILE, json.dumps(parent | {"version": 1}).encode() + b"\n")
 
     def tracker_warning(self) -> Note | None:
         """Tells of a tracker that `candidates` cannot follow."""
@@ -120,12 +127,13 @@ class Folder:
             return None
         return warning(f"{self.path / TRACKER} says {tracked!r}, which is no checkpoint here, so the newest is used")
 
-    def candidates(self) -> list[Path]:
+    @remembering()
+    def candidates(self) -> list[Place]:
         """What a load may use, best first. The one that the tracker names is listed even if it is gone."""
+        iterations, tracked = self.iterations(), self._tracked(TRACKER)
         if is_checkpoint(self.path):
             return [self.path]
-        iterations, tracked = self.iterations(), self._tracked(TRACKER)
-        if (pending := self._tracked(_NEXT_TRACKER)) in map(str, iterations):
+        if (pending := self._tracked(NEXT_TRACKER)) in map(str, iterations):
             tracked = pending
         if tracked == "release":
             return [self.path / tracked]
@@ -136,44 +144,60 @@ class Folder:
     def run_id(self) -> str:
         return file.read_text().strip() if (file := self.path / RUN_ID_FILE).is_file() else ""
 
+    def set_run_id(self, run_id: str) -> None:
+        self._medium.write(RUN_ID_FILE, f"{run_id}\n".encode())
+
     def lock(self, heartbeat: Callable[[], None] = lambda: None) -> None:
         """Become the folder's only writer, and clear what a crash left."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = Lock(self.path)
-        self._lock.acquire(heartbeat)
-        # First, since what a crash left may be what has filled the disk.
-        for path in [*self.path.glob(".iter_*.partial"), *self.path.glob(".iter_*.removed")]:
-            shutil.rmtree(path, ignore_errors=True)
-        self._lock.take_lease()
+        self._medium.lock(heartbeat)
 
     def holder(self) -> str | None:
         """Who holds the lock, if another process does."""
-        return Lock(self.path).holder()
+        return self._medium.holder()
 
     def unlock(self) -> None:
-        if self._lock:
-            self._lock.release()
+        self._medium.unlock()
 
-    def commit(self, iteration: int) -> None:
-        """Give a whole, synced checkpoint its name, and make it the latest."""
-        sync_folder(self.partial(iteration))
-        if self._lock:
-            self._lock.check()
-        with open(self.path / _NEXT_TRACKER, "w") as file:
-            file.write(str(iteration))
-            sync_file(file)
-        self.partial(iteration).rename(self.checkpoint(iteration))
-        sync_folder(self.path)
-        (self.path / _NEXT_TRACKER).replace(self.path / TRACKER)
-        sync_folder(self.path)
+    def begin(self, iteration: int) -> None:
+        """The holder calls it before any rank writes in `partial`."""
+        self._medium.begin(name_of(iteration))
 
-    def rewind(self, iteration: int, damaged: set[Path]) -> list[Path]:
-        """Make `iteration` the latest. Later checkpoints are renamed, never deleted. Returns their new names."""
-        write_atomically(self.path / TRACKER, str(iteration).encode())
-        (self.path / _NEXT_TRACKER).unlink(missing_ok=True)
-        moved = []
+    def partial(self, iteration: int) -> Place:
+        """Where a checkpoint's files lie until it is committed."""
+        return self._medium.partial(name_of(iteration))
+
+    def tensor_file(self, rank: int) -> str:
+        return self._medium.tensor_file(rank)
+
+    def commit(self, iteration: int, files: dict[str, bytes]) -> None:
+        """Add the small files, with the manifest, to tensors that are synced, and make that checkpoint the latest."""
+        self._medium.commit(name_of(iteration), files, iteration)
+
+    def discard(self, iteration: int) -> None:
+        """Clear what has not been committed, as far as that is possible."""
+        self._medium.discard(name_of(iteration))
+
+    def amend(self, checkpoint: Place, content: bytes) -> None:
+        self._medium.write(f"{checkpoint.name}/{manifest.FILE}", content)
+
+    def remove(self, checkpoint: Place) -> None:
+        self._medium.remove(checkpoint.name)
+
+    def rewind(self, iteration: int, damaged: set[Place]) -> dict[Place, Place]:
+        """Make `iteration` the latest. Later checkpoints are never deleted. Returns where each is to be set aside."""
+        self._medium.write(TRACKER, str(iteration).encode())
+        (self.path / NEXT_TRACKER).unlink(missing_ok=True)
+        moves = {}
         for later in (self.checkpoint(found) for found in self.iterations() if found > iteration):
             reason = "damaged" if later.name in {path.name for path in damaged} else "superseded"
             names = (later.with_name(f"{later.name}.{reason}" + f"-{n}" * (n > 1)) for n in count(1))
-            moved.append(later.rename(next(name for name in names if not name.exists())))
-        return moved
+            moves[later] = next(name for name in names if not name.exists())
+            self._medium.begin(moves[later].name)
+        return moves
+
+    def copy_share(self, later: Place, aside: Place, rank: int, ranks: int, heartbeat: Callable[[], None]) -> None:
+        """Each rank calls it before `set_aside`. Where there is no rename, they share the work of a copy."""
+        self._medium.copy_share(later.name, aside.name, rank, ranks, heartbeat)
+
+    def set_aside(self, later: Place, aside: Place) -> None:
+        self._medium.move(later.name, aside.name)

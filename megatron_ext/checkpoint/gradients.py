@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,13 @@ import torch
 from torch import Tensor
 
 from megatron_ext.architecture import Architecture, Role, whole
-from megatron_ext.checkpoint.folder import GRADIENTS_FILE
+from megatron_ext.checkpoint.folder import GRADIENTS_FILE, INDEX
+from megatron_ext.checkpoint.names import partial_name
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.tensors import Reader, StoredBox, index_files
+from megatron_ext.common import places
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.places import Place
 from megatron_ext.common.versions import is_readable
 from megatron_ext.runtime.device import HOST
 
@@ -26,29 +28,38 @@ _FLOOR = 1e-3
 Gradients = dict[str, Tensor]
 
 
-def folder_of(save: str | Path, iteration: int) -> Path:
-    return Path(save, "wgrads", f"iter_{iteration:07}")
+def folder_of(save: str | Place, iteration: int) -> Place:
+    return places.place(save) / "wgrads" / f"iter_{iteration:07}"
 
 
-def partial_of(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.partial")
+def partial_of(folder: Place) -> Place:
+    """A store has no rename. There `begin` clears the place, and the index, which a reader needs, is written last."""
+    return folder.with_name(partial_name(folder.name)) if isinstance(folder, Path) else folder
+
+
+def begin(folder: Place) -> None:
+    if partial_of(folder) == folder:
+        (folder / INDEX).unlink(missing_ok=True)
+        places.remove_tree(folder)
 
 
 def name_of(stored: whole.Stored) -> str:
     return stored.name if stored.layer is None else f"{stored.weight.key} of layer {stored.layer}"
 
 
-def commit(folder: Path, stored: Iterable[StoredBox], iteration: int, drift: Mapping[str, float]) -> None:
+def commit(folder: Place, stored: Iterable[StoredBox], iteration: int, drift: Mapping[str, float]) -> None:
     """The tensors are in the partial folder. An iteration that is run again replaces its gradients."""
     partial = partial_of(folder)
     header = {GRADIENTS_FILE: json.dumps({"version": VERSION, "drift": drift}).encode() + b"\n"}
-    for name, content in (index_files(stored, iteration) | header).items():
-        (partial / name).write_bytes(content)
-    shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)
+    files = index_files(stored, iteration) | header
+    for name in sorted(files, key=lambda name: name == INDEX):
+        (partial / name).write_bytes(files[name])
+    if isinstance(partial, Path):
+        places.remove_tree(folder)
+        partial.rename(str(folder))
 
 
-def _header(folder: Path) -> dict[str, Any]:
+def _header(folder: Place) -> dict[str, Any]:
     try:
         header = json.loads((folder / GRADIENTS_FILE).read_bytes())
         version = header["version"]
@@ -59,7 +70,7 @@ def _header(folder: Path) -> dict[str, Any]:
     return header
 
 
-def read_drift(folder: Path) -> dict[str, float]:
+def read_drift(folder: Place) -> dict[str, float]:
     """For each weight whose copies on the ranks were not equal as the iteration began, their typical difference."""
     return _header(folder).get("drift", {})
 
@@ -73,7 +84,7 @@ def _in_backward_order(architecture: Architecture) -> list[whole.Stored]:
     return sorted(architecture.all_stored(), key=depth)[::-1]
 
 
-def read(folder: Path, architecture: Architecture) -> Gradients:
+def read(folder: Place, architecture: Architecture) -> Gradients:
     """In the order of the backward pass. Each layer's and each expert's are apart, so that no fault in one is lost."""
     _header(folder)
     reader = Reader(folder)

@@ -4,7 +4,6 @@ import os
 import shlex
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from megatron_ext import validation
@@ -13,6 +12,7 @@ from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.start import Start, Way, find_start
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.notes import Note
+from megatron_ext.common.places import Place
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config import schema
 from megatron_ext.config.flag import Scope, spell
@@ -57,7 +57,7 @@ def _command_digest(parsed: Parsed) -> str:
     return str(derive_seed(repr(sorted((name, value) for name, value in flags.items() if name not in free))))
 
 
-def _with_megatrons_arguments(start: Start, path: Path, given: Flags) -> Start:
+def _with_megatrons_arguments(start: Start, path: Place, given: Flags) -> Start:
     if (args := megatron_args.read(path)) is None:
         if given.get("use_checkpoint_args"):
             raise InputError(f"--use-checkpoint-args: {path} holds no arguments; remove it, and give the model's flags")
@@ -99,7 +99,7 @@ def _is_the_same_tokenizer(manifest: Manifest, given: Flags) -> bool:
         return False
 
 
-def _of_the_tokenizer(start: Start, path: Path, manifest: Manifest, given: Flags) -> Flags:
+def _of_the_tokenizer(start: Start, path: Place, manifest: Manifest, given: Flags) -> Flags:
     """The checkpoint's own copy stands in for the files that its flags name."""
     kind = manifest.tokenizer["kind"]
     names_files = {"tokenizer_model", "vocab_file", "merge_file"} & set(given)
@@ -140,7 +140,7 @@ def _relocated(value: Any, working_folder: str) -> Any:
     return next((path for path in places if os.path.exists(path) or os.path.exists(f"{path}.idx")), value)
 
 
-def _of_plugins(start: Start, path: Path, manifest: Manifest, given: Flags) -> Flags:
+def _of_plugins(start: Start, path: Place, manifest: Manifest, given: Flags) -> Flags:
     """Raises if the model needs a plugin that is not given. A checkpoint never has code imported by itself."""
     loaded = {plugin.name: plugin for plugin in resolve(given).plugins.loaded().values()}
     for name in manifest.needed_plugins:
@@ -212,7 +212,7 @@ def waste_problems(config: schema.Config, parsed: Parsed, start: Start) -> Itera
         yield from validation.waste_problems(config, anew, {*given, *parsed.turned_off, *parsed.failed})
 
 
-def with_origins(problems: Collection[str], inherited: Flags, path: Path | None) -> Iterator[str]:
+def with_origins(problems: Collection[str], inherited: Flags, path: Place | None) -> Iterator[str]:
     """A problem may be with a flag that the user has not given, and so cannot remove."""
     for problem in problems:
         words = set(problem.replace(",", " ").replace(";", " ").replace(":", " ").split())

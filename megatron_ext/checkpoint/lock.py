@@ -18,6 +18,7 @@ from typing import IO
 
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import naming, sync_file, try_lock
+from megatron_ext.common.places import Place
 
 _LOCK_WAIT_SECONDS = 2
 _RENEWAL_SECONDS = 1.0
@@ -25,8 +26,20 @@ _RENEWAL_SECONDS = 1.0
 _MISSED_RENEWALS = 15
 
 
-def _this_kernel() -> str:
+def this_kernel() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def this_process() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+def refusal(folder: Place, holder: str) -> str:
+    return f"--save {folder} is in use by another job ({holder}); stop it, or give another folder"
+
+
+def taken_over(folder: Place, holder: str) -> OSError:
+    return OSError(errno.EBUSY, f"another job ({holder}) has taken it over", str(folder))
 
 
 class Lock:
@@ -36,7 +49,7 @@ class Lock:
         self._released = threading.Event()
         self._renewing = threading.Thread(target=self._renew, name="lease", daemon=True)
         # A lease has these three lines, and then the count of its renewals.
-        self._own = f"process {os.getpid()} on {socket.gethostname()}\n{_this_kernel()}\n{uuid.uuid4().hex}\n"
+        self._own = f"{this_process()}\n{this_kernel()}\n{uuid.uuid4().hex}\n"
 
     def acquire(self, heartbeat: Callable[[], None] = lambda: None) -> None:
         self._file = open(self._lock_path, "a+b", buffering=0)  # noqa: SIM115
@@ -45,7 +58,7 @@ class Lock:
             time.sleep(0.1)
         if holder := self._other_holder(locked, heartbeat):
             self._file.close()
-            raise InputError(self.refusal(holder))
+            raise InputError(refusal(self._folder, holder))
 
     def take_lease(self) -> None:
         """After `acquire`. It is a step of its own, since the disk may be full until the holder has cleared it."""
@@ -56,7 +69,7 @@ class Lock:
     def check(self) -> None:
         """Raises if another job has taken the lease: it began in the same moment, or while this one was frozen."""
         if (lease := self._read()) and not lease.startswith(self._own):
-            raise OSError(errno.EBUSY, f"another job ({lease.splitlines()[0]}) has taken it over", str(self._folder))
+            raise taken_over(self._folder, lease.splitlines()[0])
 
     def release(self) -> None:
         self._released.set()
@@ -74,16 +87,13 @@ class Lock:
             return self._other_holder(try_lock(file), lambda: None)
         return None
 
-    def refusal(self, holder: str) -> str:
-        return f"--save {self._folder} is in use by another job ({holder}); stop it, or give another folder"
-
     def _other_holder(self, locked: bool | None, heartbeat: Callable[[], None]) -> str | None:
         lease = self._read()
         name, _, rest = lease.partition("\n")
         if locked is False:
             return name or "unknown"
         # Any lock holds within one kernel, so a lease from there without its lock is a dead job's.
-        if not lease or (locked and rest.startswith(_this_kernel())):
+        if not lease or (locked and rest.startswith(this_kernel())):
             return None
         for _ in range(_MISSED_RENEWALS):
             heartbeat()

@@ -1,15 +1,18 @@
 """Our part of a checkpoint: one JSON file with the run's state, and a checksum of every other file."""
 
 import json
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from megatron_ext.checkpoint import local_copies
 from megatron_ext.checkpoint.earlier_flags import with_later_flags
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.objects import remembering
+from megatron_ext.common.places import Place, reading
 from megatron_ext.common.versions import is_readable
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
@@ -20,10 +23,16 @@ FILE = "megatron_ext.json"
 TOKENIZER_FOLDER = "tokenizer"
 # The small files of the Hugging Face model that a run began from, which its export gives back.
 HF_ASSETS_FOLDER = "hugging_face"
+# In a checkpoint that was saved to a store: the checksum of each box, so that a load needs to fetch it only once.
+BOX_CHECKSUMS = "box_checksums.json"
+_MOST_HEADS = 4
 
 
 class Damaged(Exception):
     """A checkpoint is not as it was written."""
+
+    # Which one, where the code that finds it may be reading several.
+    folder: Place | None = None
 
 
 @dataclass(frozen=True)
@@ -85,14 +94,25 @@ class Manifest:
     def section(self, kind: Any) -> Any:
         return kind(**{name: self.value(name) for name in schema.names_in(kind)})
 
-    def tokenizer_flags(self, folder: Path) -> schema.TokenizerFlags:
-        kind, size = self.tokenizer["kind"], self.tokenizer["size"]
-        return stored_flags(kind, size, folder / TOKENIZER_FOLDER, self.flags["eod_token"])
+    def local_folder(self, folder: Place, name: str) -> Path:
+        """One of the checkpoint's subfolders, or a copy of it if that is in a store."""
+        if isinstance(folder, Path):
+            return folder / name
+        files = {file[len(name) + 1 :]: sums for file, sums in self.files.items() if file.startswith(f"{name}/")}
+        copy, wrong = local_copies.fetch(folder / name, files)
+        if wrong:
+            raise Damaged(f"{name}/{wrong} is missing, or fails its checksum")
+        return copy
 
-    def hf_assets(self, folder: Path) -> dict[str, bytes]:
+    def tokenizer_flags(self, folder: Place) -> schema.TokenizerFlags:
+        kind, size = self.tokenizer["kind"], self.tokenizer["size"]
+        return stored_flags(kind, size, self.local_folder(folder, TOKENIZER_FOLDER), self.flags["eod_token"])
+
+    def hf_assets(self, folder: Place) -> dict[str, bytes]:
         """By their names in the Hugging Face model."""
-        prefix = f"{HF_ASSETS_FOLDER}/"
-        return {name[len(prefix) :]: (folder / name).read_bytes() for name in self.files if name.startswith(prefix)}
+        local, prefix = self.local_folder(folder, HF_ASSETS_FOLDER), f"{HF_ASSETS_FOLDER}/"
+        names = (name.removeprefix(prefix) for name in self.files if name.startswith(prefix))
+        return {name: (local / name).read_bytes() for name in names}
 
     def dumps(self) -> bytes:
         content = asdict(replace(self, version=VERSION))
@@ -107,7 +127,7 @@ def _own_checksum(content: dict[str, Any]) -> str:
     return checksum(json.dumps(content, sort_keys=True).encode())[1]
 
 
-def read(folder: Path) -> Manifest:
+def read(folder: Place) -> Manifest:
     """Also verifies the tokenizer. Every rank calls this, so it leaves the other files to `verify`."""
     try:
         content = json.loads((folder / FILE).read_bytes())
@@ -125,7 +145,10 @@ def read(folder: Path) -> Manifest:
         raise InputError(f"{folder} has settings that this release lacks: {', '.join(unknown)}; upgrade megatron-ext")
     content["flags"] = with_later_flags(content["flags"])
     manifest = Manifest(**content)
-    verify(folder, manifest, [name for name in manifest.files if name.startswith(TOKENIZER_FOLDER)])
+    if isinstance(folder, Path):
+        verify(folder, manifest, [name for name in manifest.files if name.startswith(TOKENIZER_FOLDER)])
+    else:
+        manifest.local_folder(folder, TOKENIZER_FOLDER)
     return manifest
 
 
@@ -141,7 +164,10 @@ def _unknown_settings(content: dict[str, Any]) -> list[str]:
     return unknown
 
 
-def check_sizes(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+@remembering()
+def check_sizes(folder: Place, manifest: Manifest, names: Collection[str]) -> None:
+    if len(names) > _MOST_HEADS:
+        folder.is_dir()  # in a store, one listing then answers for all
     for name in names:
         if name.startswith("/") or ".." in name or not (folder / name).is_file():
             raise Damaged(f"{name} is missing")
@@ -150,19 +176,28 @@ def check_sizes(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
 
 
 def verify(
-    folder: Path, manifest: Manifest, names: Collection[str], heartbeat: Callable[[], None] = lambda: None
+    folder: Place, manifest: Manifest, names: Collection[str], heartbeat: Callable[[], None] = lambda: None
 ) -> None:
     check_sizes(folder, manifest, names)
     # Small enough to stay in the processor's cache between the read and the hash.
     block = memoryview(bytearray(2**18))
     for name in names:
         digest = xxhash.xxh3_64()
-        with open(folder / name, "rb", buffering=0) as file:
+        with reading(folder / name, buffering=0) as file:
             while size := file.readinto(block):
                 digest.update(block[:size])
                 heartbeat()
         if digest.hexdigest() != manifest.files[name][1]:
             raise Damaged(f"{name} fails its checksum")
+
+
+def verify_for_reading(
+    folder: Place, manifest: Manifest, names: Collection[str], heartbeat: Callable[[], None] = lambda: None
+) -> None:
+    """Leaves to `tensors.Reader` what that verifies as it reads."""
+    later = {name for name in names if name.endswith(".distcp") and BOX_CHECKSUMS in manifest.files}
+    check_sizes(folder, manifest, later)
+    verify(folder, manifest, [name for name in names if name not in later], heartbeat)
 
 
 def share_of(manifest: Manifest, rank: int, ranks: int) -> list[str]:

@@ -5,11 +5,13 @@ import math
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from megatron_ext.architecture.rope import yarn_gain
 from megatron_ext.checkpoint import pickles
 from megatron_ext.checkpoint.folder import INDEX
+from megatron_ext.common.objects import StoreError
+from megatron_ext.common.places import Place, read_range, reading
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
 from megatron_ext.config.neutral import asks_for_nothing
@@ -52,34 +54,36 @@ _OLD_ROPE_FACTOR = 8
 _SINCE_0_20 = "save_tokenizer_assets"
 
 
-def read(checkpoint: Path) -> dict[str, Any] | None:
+def read(checkpoint: Place) -> dict[str, Any] | None:
     """The arguments by name, or None if the checkpoint has none that can be read."""
     try:
         if (checkpoint / "common.pt").exists():
-            common = _unpickled(checkpoint / "common.pt")
+            with reading(checkpoint / "common.pt") as file:
+                common = _unpickled(file)
         else:
             (common,) = _unpickled(_common_state(checkpoint))
         args = dict(vars(common["args"]))
         if args.get("num_experts") and args.get("add_bias_linear"):  # only in later releases does a router have one
             args["moe_router_bias"] = any(key.fqn.endswith(".router.bias") for key in _places(checkpoint))
         return args
+    except StoreError:
+        raise
     except Exception:  # a damaged pickle can raise anything
         return None
 
 
-def _places(checkpoint: Path) -> dict[Any, Any]:
+def _places(checkpoint: Place) -> dict[Any, Any]:
     return pickles.loads((checkpoint / INDEX).read_bytes(), {}).storage_data  # type: ignore[no-any-return]
 
 
-def _common_state(checkpoint: Path) -> io.BytesIO:
+def _common_state(checkpoint: Place) -> io.BytesIO:
     """From 0.19 on, what `common.pt` held lies among the tensors, in a list of one."""
     (place,) = (place for key, place in _places(checkpoint).items() if key.fqn == "common_state/shard_0_1")
-    with open(checkpoint / Path(place.relative_path).name, "rb") as file:
-        file.seek(place.offset)
-        return io.BytesIO(file.read(min(place.length, _MOST_BYTES)))
+    file = checkpoint / Path(place.relative_path).name
+    return io.BytesIO(read_range(file, place.offset, min(place.length, _MOST_BYTES)))
 
 
-def _unpickled(saved: Path | io.BytesIO) -> Any:
+def _unpickled(saved: IO[bytes]) -> Any:
     """What `torch.save` wrote, without its tensors."""
     with zipfile.ZipFile(saved) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))

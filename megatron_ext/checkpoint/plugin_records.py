@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from megatron_ext.architecture.terms import loss_terms
+from megatron_ext.common.places import Place
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config.plugins import module_of
 from megatron_ext.config.schema import Config
@@ -81,7 +82,7 @@ def is_edited(before: dict[str, Any], now: dict[str, Any]) -> bool:
     return all(key in before and key in now and before[key] != now[key] for key in ("text", "code"))
 
 
-def problems(stored: Records, config: Config, path: Path, trains_on: bool) -> Iterator[str]:
+def problems(stored: Records, config: Config, path: Place, trains_on: bool) -> Iterator[str]:
     """The terms of the loss matter only to a run that trains on."""
     records, changes = records_of(config), []
     for name, before in stored.items():

@@ -3,16 +3,17 @@
 A checkpoint gets its reason when it is saved, so no flag of a later start can take that away.
 """
 
-import shutil
+import os
 from contextlib import suppress
 from enum import StrEnum
-from pathlib import Path
 
 from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import write_atomically
+from megatron_ext.common.objects import remembering
+from megatron_ext.common.places import Place
 from megatron_ext.config import schema
 
 # A file of this name keeps the checkpoint that it lies in. A user makes `KEEP`, and a branch `KEEP.` and its run's id.
@@ -43,26 +44,27 @@ def reason_of(manifest: Manifest) -> Kept:
     return reason_for(flags, is_milestone) if manifest.progress else Kept.FOR_GOOD
 
 
-def marks(checkpoint: Path) -> list[Path]:
-    return sorted(checkpoint.glob(f"{MARK}*"))
+def marks(checkpoint: Place) -> list[Place]:
+    return sorted(checkpoint.glob(f"{MARK}*"), key=str)
 
 
-def mark(checkpoint: Path, run_id: str, branch: Path) -> None:
+def mark(checkpoint: Place, run_id: str, branch: Place) -> None:
     """Keep a checkpoint for a branch that has none of its own yet."""
-    write_atomically(checkpoint / f"{MARK}.{run_id}", bytes(branch.absolute()) + b"\n")
+    write_atomically(checkpoint / f"{MARK}.{run_id}", os.fsencode(str(branch.absolute())) + b"\n")
 
 
-def needed_by(run_id: str, folder: Path) -> Path | None:
+def needed_by(run_id: str, folder: Place) -> Place | None:
     """The checkpoint in `folder` that this run has marked, also if a rewind has set it aside."""
     return next((file.parent for file in folder.glob(f"iter_*/{MARK}.{run_id}")), None)
 
 
-def unmark(run_id: str, folder: Path) -> None:
-    with suppress(OSError):
+def unmark(run_id: str, folder: Place) -> None:
+    with suppress(OSError, InputError):  # a resumed branch needs no way to its parent's store
         if checkpoint := needed_by(run_id, folder):
             (checkpoint / f"{MARK}.{run_id}").unlink()
 
 
+@remembering()
 def reasons(folder: Folder) -> dict[int, Kept]:
     """By iteration, newest first. A checkpoint that cannot be read is not known to be spare, and is left out."""
     found = {}
@@ -81,5 +83,4 @@ def prune(folder: Folder, keep: int, rollback_target: int | None) -> None:
     spare += [iteration for iteration in replaced if found[iteration] is Kept.CLOCK]
     for iteration in spare:
         if iteration != rollback_target and not marks(path := folder.checkpoint(iteration)):
-            # Renamed first, so that a crash cannot leave half a checkpoint under a checkpoint's name.
-            shutil.rmtree(path.rename(folder.path / f".iter_{iteration:07}.removed"))
+            folder.remove(path)

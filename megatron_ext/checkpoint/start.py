@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from pathlib import Path
 from typing import Any
 
 from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint import retention
 from megatron_ext.checkpoint.folder import Folder, is_checkpoint, is_ours, iteration_of, other_format
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
+from megatron_ext.common import places
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.notes import Note
+from megatron_ext.common.objects import is_object_url, remembering
+from megatron_ext.common.places import Place
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
 
@@ -34,10 +36,10 @@ class Way(Enum):
 class Start:
     way: Way = Way.NEW
     # Best first. Only a full check of the first tells whether the next is needed.
-    candidates: list[Path] = field(default_factory=list)
+    candidates: list[Place] = field(default_factory=list)
     # Of the first candidate that passes the quick check. None for a checkpoint of stock megatron-core.
     manifest: Manifest | None = None
-    path: Path | None = None
+    path: Place | None = None
     notes: list[Note] = field(default_factory=list)
     # Whether --ckpt-step chose it.
     chosen: bool = False
@@ -68,7 +70,7 @@ class Start:
     def lineage(self) -> list[str]:
         if self.manifest:
             return self.manifest.lineage
-        return [os.path.realpath(self.path)] if self.path else []
+        return [places.real(self.path)] if self.path else []
 
     @property
     def parent(self) -> dict[str, Any] | None:
@@ -78,13 +80,14 @@ class Start:
         if self.way is not Way.BRANCH:
             return self.manifest.parent
         iteration = self.progress["iteration"]
-        return {"run_id": self.manifest.run_id, "iteration": iteration, "path": os.path.abspath(self.path)}
+        return {"run_id": self.manifest.run_id, "iteration": iteration, "path": places.absolute(self.path)}
 
 
-def same_folder(first: str | Path, second: str | Path) -> bool:
-    return bool(first and second) and os.path.realpath(first) == os.path.realpath(second)
+def same_folder(first: str | Place, second: str | Place) -> bool:
+    return bool(first and second) and places.real(first) == places.real(second)
 
 
+@remembering()
 def find_start(flags: schema.Checkpoint, command: str) -> Start:
     source = flags.branch_from or flags.pretrained_checkpoint or flags.load
     if flags.ckpt_step == 0 and not (source and 0 in Folder(source).iterations()):
@@ -161,7 +164,7 @@ def _pretrained(flags: schema.Checkpoint) -> Start:
 
 def _own_run(flag: str, folder: str, step: int | None = None) -> Start:
     start = open_start(flag, folder, step)
-    if not (start.progress and start.path) or is_checkpoint(Path(folder)):
+    if not (start.progress and start.path) or is_checkpoint(places.place(folder)):
         return start  # no run's folder, so `save_problems` refuses to save in it
     if iteration_of(start.path) != (iteration := start.progress["iteration"]):
         raise InputError(f"{start.path} holds iteration {iteration}; rename it to iter_{iteration:07}")
@@ -181,7 +184,7 @@ def _rewind(folder: str, step: int, command: str) -> Start:
 
 
 def _branch(flags: schema.Checkpoint) -> Start:
-    source, own = Path(flags.branch_from), Folder(flags.save)
+    source, own = places.place(flags.branch_from), Folder(flags.save)
     if not flags.save or same_folder(flags.save, source) or same_folder(flags.save, _run_folder(source)):
         raise InputError("--branch-from needs a --save folder of the branch's own; give one")
     others = {"--finetune": flags.finetune, "--pretrained-checkpoint": flags.pretrained_checkpoint}
@@ -202,13 +205,13 @@ def _branch(flags: schema.Checkpoint) -> Start:
     return replace(start, way=Way.BRANCH, candidates=[start.path])
 
 
-def _run_folder(path: Path) -> Path:
+def _run_folder(path: Place) -> Place:
     return path.absolute().parent if is_checkpoint(path) else path
 
 
 def _branch_point(parent: dict[str, Any], flags: schema.Checkpoint) -> Start:
     """That of the branch's first start. Since then the parent may have saved again, rewound, or been replaced."""
-    folder, iteration = _run_folder(Path(flags.branch_from)), parent["iteration"]
+    folder, iteration = _run_folder(places.place(flags.branch_from)), parent["iteration"]
     path = retention.needed_by(Folder(flags.save).run_id(), folder) or Folder(folder).checkpoint(iteration)
     if is_checkpoint(path):
         start = open_start("--branch-from", str(path))
@@ -222,10 +225,10 @@ def _branch_point(parent: dict[str, Any], flags: schema.Checkpoint) -> Start:
 
 def _require_same_parent(parent: dict[str, Any] | None, flags: schema.Checkpoint) -> None:
     """The flags must name the parent's place, whatever lies there by now, or the place to which it has moved."""
-    source = Path(flags.branch_from)
+    source = places.place(flags.branch_from)
     if parent and flags.ckpt_step in (None, parent["iteration"]):
-        place = Path(parent["path"])
-        if same_folder(source, place) or same_folder(source, place.parent) or not source.exists():
+        where = places.place(parent["path"])
+        if same_folder(source, where) or same_folder(source, where.parent) or not source.exists():
             return
         with suppress(InputError):
             start = open_start("", flags.branch_from)
@@ -241,13 +244,14 @@ def _require_same_parent(parent: dict[str, Any] | None, flags: schema.Checkpoint
     )
 
 
+@remembering()
 def open_start(
     flag: str, folder: str, step: int | None = None, weights_only: bool = False, foreign_ok: bool = False
 ) -> Start:
     named, candidates = f"{flag} {folder}".strip(), Folder(folder).candidates()
     if step is not None:
         if step not in (steps := Folder(folder).iterations()):
-            aside = next(Path(folder).glob(f"iter_{step:07}.superseded*"), None)
+            aside = next(Folder(folder).path.glob(f"iter_{step:07}.superseded*"), None)
             hint = (
                 f". A rewind has set {aside} aside; to go on from that, give it as --load, with another --save"
                 * bool(aside)
@@ -256,11 +260,11 @@ def open_start(
                 f"--ckpt-step {step}: {folder} has no such checkpoint; it has {steps[::-1] or 'none'}{hint}"
             )
         candidates = [Folder(folder).checkpoint(step)]
-    if reason := other_format(candidates[0] if candidates else Path(folder)):
+    if reason := other_format(candidates[0] if candidates else places.place(folder)):
         raise InputError(f"{flag} {reason}".strip())
     notes = [warning] if step is None and (warning := Folder(folder).tracker_warning()) else []
     if not candidates:
-        lack = "holds no checkpoint" if os.path.isdir(folder) else "is not a folder"
+        lack = "holds no checkpoint" if is_object_url(folder) or os.path.isdir(folder) else "is not a folder"
         hint = "; a new run needs no --load, or the same folder as --save" if flag == "--load" else ""
         raise InputError(f"{named} {lack}; check the path{hint}")
     if is_checkpoint(candidates[0]) and not any(map(is_ours, candidates)):

@@ -7,7 +7,6 @@ These write and read the same files from one thread, with a checksum on the way,
 import io
 import json
 import math
-import os
 import pickle
 import re
 from collections import defaultdict
@@ -26,12 +25,13 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from megatron_ext.architecture import EMBEDDING, OUTPUT, architecture_of
 from megatron_ext.checkpoint import pickles
 from megatron_ext.checkpoint.folder import INDEX
-from megatron_ext.checkpoint.manifest import Manifest
+from megatron_ext.checkpoint.manifest import BOX_CHECKSUMS, Damaged, Manifest
 from megatron_ext.checkpoint.megatron_args import HYBRID_MODEL
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.files import sync_file
 from megatron_ext.common.notes import Note
+from megatron_ext.common.objects import StoreError
+from megatron_ext.common.places import Place, creating, read_ranges
 from megatron_ext.config.schema import Config
 from megatron_ext.runtime.device import HOST
 
@@ -67,15 +67,20 @@ class StoredBox:
     file: str
     start: int
     length: int
+    # Only of a box that was saved to a store.
+    checksum: str = ""
 
 
 class _Hashing:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, each_box: bool) -> None:
         self._file, self.digest, self.size = file, xxhash.xxh3_64(), 0
+        self._box = xxhash.xxh3_64() if each_box else None
         self.error: OSError | None = None
 
     def write(self, content: Any) -> int:
         self.digest.update(content)
+        if self._box:
+            self._box.update(content)
         self.size += len(content)
         # torch.save would turn the error into one about its zip file, or abort in a destructor.
         try:
@@ -88,6 +93,13 @@ class _Hashing:
     def flush(self) -> None:
         pass
 
+    def end_box(self) -> str:
+        if not self._box:
+            return ""
+        checksum = self._box.hexdigest()
+        self._box.reset()
+        return checksum
+
 
 def _boxes(piece: Piece) -> Iterator[Piece]:
     axis = max(0, piece.data.dim() - 2)
@@ -99,12 +111,12 @@ def _boxes(piece: Piece) -> Iterator[Piece]:
 
 
 def write_pieces(
-    path: Path, pieces: Iterable[Piece], heartbeat: Callable[[], None] = lambda: None
+    path: Place, pieces: Iterable[Piece], heartbeat: Callable[[], None] = lambda: None
 ) -> tuple[list[StoredBox], tuple[int, str]]:
     """Write and sync one file. Returns where its boxes lie, and its size and checksum."""
     stored = []
-    with open(path, "wb") as file:
-        stream: Any = _Hashing(file)
+    with creating(path) as file:
+        stream: Any = _Hashing(file, each_box=not isinstance(path, Path))
         for box in (box for piece in pieces for box in _boxes(piece)):
             data, start = box.data.to(HOST).contiguous(), stream.size
             # torch.save writes a view's whole storage. By way of NumPy, the view becomes a storage of its own.
@@ -113,9 +125,8 @@ def write_pieces(
             if stream.error:
                 raise stream.error
             place = (box.offset, tuple(data.shape), path.name, start, stream.size - start)
-            stored.append(StoredBox(box.key, box.global_shape, data.dtype, *place))
+            stored.append(StoredBox(box.key, box.global_shape, data.dtype, *place, stream.end_box()))
             heartbeat()
-        sync_file(file)
     return stored, (stream.size, stream.digest.hexdigest())
 
 
@@ -123,11 +134,14 @@ def index_files(stored: Iterable[StoredBox], iteration: int) -> dict[str, bytes]
     """The small files that make a folder of tensors a checkpoint for megatron-core."""
     tensors: dict[str, Any] = {}
     places = {}
+    checksums: dict[str, dict[int, str]] = defaultdict(dict)
     for box in stored:
         empty = dcp.TensorStorageMetadata(dcp.TensorProperties(box.dtype), torch.Size(box.global_shape), [])
         chunks = tensors.setdefault(box.key, empty).chunks
         places[dcp.MetadataIndex(box.key, box.offset, len(chunks))] = _StorageInfo(box.file, box.start, box.length)
         chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape)))
+        if box.checksum:
+            checksums[box.file][box.start] = box.checksum
     common = io.BytesIO()
     torch.save({"iteration": iteration, "checkpoint_version": 3.0}, common)
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
@@ -135,7 +149,7 @@ def index_files(stored: Iterable[StoredBox], iteration: int) -> dict[str, bytes]
         INDEX: pickle.dumps(dcp.Metadata(tensors, planner_data={}, storage_data=places)),
         "common.pt": common.getvalue(),
         "metadata.json": json.dumps(backends | {"common_backend": "torch", "common_backend_version": 1}).encode(),
-    }
+    } | ({BOX_CHECKSUMS: json.dumps(checksums).encode()} if checksums else {})
 
 
 def _matrices(offset: tuple[int, ...], shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
@@ -144,11 +158,12 @@ def _matrices(offset: tuple[int, ...], shape: tuple[int, ...]) -> Iterator[tuple
 
 
 class Reader:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self.folder = folder
         self.boxes: dict[str, list[StoredBox]] = defaultdict(list)
         try:
             index = pickles.loads((folder / INDEX).read_bytes(), _ALLOWED, _INERT)
+            checksums = json.loads(file.read_bytes()) if (file := folder / BOX_CHECKSUMS).is_file() else None
             for key, tensor in index.state_dict_metadata.items():
                 for chunk in getattr(tensor, "chunks", ()):
                     at = index.storage_data[dcp.MetadataIndex(key, chunk.offsets)]
@@ -158,8 +173,11 @@ class Reader:
                         Path(at.relative_path).name,
                         at.offset,
                         at.length,
+                        checksums[at.relative_path][str(at.offset)] if checksums else "",
                     )
                     self.boxes[key].append(StoredBox(key, tuple(tensor.size), tensor.properties.dtype, *place))
+        except StoreError:
+            raise
         except Exception as error:  # a damaged pickle can raise anything
             raise InputError(
                 f"{folder / INDEX} is not a checkpoint's index ({error}); restore it from a copy"
@@ -228,18 +246,24 @@ class Reader:
                 raise InputError(f"{self.folder} lacks a part of {piece.key}; restore it from a copy")
             for number in near[elements > 0]:
                 wanted[self.boxes[piece.key][number]].append(piece)
-        for box in sorted(wanted, key=lambda box: (box.file, box.start)):
-            data = self._read(box)
+        boxes = sorted(wanted, key=lambda box: (box.file, box.start))
+        contents = read_ranges([(self.folder / box.file, box.start, box.length) for box in boxes])
+        for box in boxes:
+            data = self._decode(box, contents)
             for piece in wanted[box]:
                 own, other = piece.overlap(box.offset, box.shape) or ()
                 piece.data[own] = data[other]
             heartbeat()
 
-    def _read(self, box: StoredBox) -> torch.Tensor:
+    def _decode(self, box: StoredBox, contents: Iterator[bytes]) -> torch.Tensor:
         try:
-            with open(self.folder / box.file, "rb") as file:
-                file.seek(box.start)
-                content = file.read(min(box.length, os.fstat(file.fileno()).st_size))
+            content = next(contents)
+            if box.checksum and xxhash.xxh3_64_hexdigest(content) != box.checksum:
+                damage = Damaged(f"{box.file} fails its checksum")
+                damage.folder = self.folder
+                raise damage
             return torch.load(io.BytesIO(content), HOST, weights_only=True).reshape(box.shape)
+        except StoreError:
+            raise
         except (OSError, EOFError, RuntimeError, ValueError, AttributeError, pickle.UnpicklingError):
             raise InputError(f"{self.folder / box.file}: {box.key} cannot be read; restore it from a copy") from None

@@ -1,6 +1,5 @@
-"""The last step of every save and import: the index, the tokenizer and the manifest, and then the name."""
+"""The last step of every save and import: the index, the tokenizer and the manifest, and then the commit."""
 
-import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.tensors import StoredBox, index_files, write_pieces
-from megatron_ext.common.files import naming, sync_file, sync_folder
+from megatron_ext.common.files import naming
 from megatron_ext.tokenizer import Tokenizer
 
 
@@ -28,35 +27,27 @@ def commit(
     hf_assets: dict[str, bytes],
 ) -> None:
     """`manifest` lists the files of tensors, which are in the partial folder and synced."""
-    partial, small = folder.partial(iteration), index_files(stored, iteration)
+    small = index_files(stored, iteration)
     small |= {f"{manifests.TOKENIZER_FOLDER}/{name}": content for name, content in tokenizer.files().items()}
     small |= {f"{manifests.HF_ASSETS_FOLDER}/{name}": content for name, content in hf_assets.items()}
     manifest = replace(
         manifest, files=manifest.files | {name: manifests.checksum(data) for name, data in small.items()}
     )
-    subfolders = {partial / manifests.TOKENIZER_FOLDER, *((partial / name).parent for name in small)}
-    for subfolder in subfolders:
-        subfolder.mkdir(parents=True, exist_ok=True)
-    for name, content in (small | {manifests.FILE: manifest.dumps()}).items():
-        with open(partial / name, "wb") as file:
-            file.write(content)
-            sync_file(file)
-    for subfolder in subfolders - {partial}:
-        sync_folder(subfolder)
-    folder.commit(iteration)
+    folder.commit(iteration, small | {manifests.FILE: manifest.dumps()})
 
 
 def write_weights(
     folder: Folder, pieces: Iterable[Piece], manifest: Manifest, tokenizer: Tokenizer, hf_assets: dict[str, bytes]
 ) -> None:
     """A checkpoint that belongs to no run, as iteration 0 of an empty folder."""
-    name, partial = "__0_0.distcp", folder.partial(0)
+    name, partial = folder.tensor_file(0), folder.partial(0)
     folder.lock()
     try:
-        with naming(folder.path):
+        with naming(str(folder.path)):
+            folder.begin(0)
             partial.mkdir()
             stored, checksum = write_pieces(partial / name, pieces)
             commit(folder, 0, stored, replace(manifest, files={name: checksum}), tokenizer, hf_assets)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        folder.discard(0)
         folder.unlock()

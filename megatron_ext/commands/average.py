@@ -1,9 +1,7 @@
 """Average the weights of several checkpoints of one model, for --eval-only, --finetune or export-hf."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from megatron_ext.architecture.comparison import differences
 from megatron_ext.checkpoint import manifest as manifests
@@ -11,9 +9,10 @@ from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.checkpoint.plugin_records import is_edited
 from megatron_ext.checkpoint.start import open_start
-from megatron_ext.common.arguments import Parser, local
+from megatron_ext.common.arguments import Parser, local_or_remote
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import unwritable
+from megatron_ext.common.places import Place, real
 from megatron_ext.common.termination import unwinding_on_term
 from megatron_ext.common.text import printable
 from megatron_ext.config import schema
@@ -43,29 +42,33 @@ def _unequal(first: Manifest, second: Manifest) -> Iterator[str]:
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megatron-ext average", __doc__)
     parser.add_argument(
-        "checkpoints", nargs="+", type=local, metavar="CHECKPOINT", help="iter_* folders, or a run's for its latest"
+        "checkpoints",
+        nargs="+",
+        type=local_or_remote,
+        metavar="CHECKPOINT",
+        help="iter_* folders, or a run's for its latest",
     )
-    parser.add_argument("--save", type=local, required=True, metavar="DIR", help="for the new checkpoint")
+    parser.add_argument("--save", type=local_or_remote, required=True, metavar="DIR", help="for the new checkpoint")
     parser.add_argument("--allow-unrelated", action="store_true", help="also of runs that share no earlier checkpoint")
     options = parser.parse_args(argv)
     target = Folder(options.save)
     if (reason := unwritable(options.save, is_folder=True)) or target.is_used():
         raise InputError(f"--save {options.save}: {reason or 'already holds checkpoints'}; give another folder")
     paths = [open_start("", folder).candidates[0] for folder in options.checkpoints]
-    if len({os.path.realpath(path) for path in paths}) < max(2, len(paths)):
+    if len({real(path) for path in paths}) < max(2, len(paths)):
         raise InputError("give two or more checkpoints, each once; DIR/iter_??????? names all of a run's")
     if aside := next(
         (path for path in paths if re.fullmatch(r"iter_\d+\.(superseded|damaged)(-\d+)?", path.name)), None
     ):
         raise InputError(f"{aside} was set aside, and is no part of its run; DIR/iter_??????? names those that are")
-    found: dict[Path, Manifest] = {}
+    found: dict[Place, Manifest] = {}
     try:
         for path in paths:
             found[path] = manifests.read(path)
             if difference := next(_unequal(found[paths[0]], found[path]), None):
                 raise InputError(f"{paths[0]} and {path} differ in {difference}; give checkpoints of one model")
         for path, manifest in found.items():
-            manifests.verify(path, manifest, manifest.files)
+            manifests.verify_for_reading(path, manifest, manifest.files)
     except Damaged as damage:
         raise InputError(f"{path} is damaged ({damage}); leave it out") from None
     if not (options.allow_unrelated or set.intersection(*(set(manifest.lineage) for manifest in found.values()))):
@@ -75,6 +78,9 @@ def main(argv: Sequence[str]) -> None:
         )
     from megatron_ext.checkpoint.average import average
 
-    with unwinding_on_term():
-        average(found, target)
+    try:
+        with unwinding_on_term():
+            average(found, target)
+    except Damaged as damage:
+        raise InputError(f"{damage.folder} is damaged ({damage}); leave it out") from None
     print(printable(f"saved the mean of {', '.join(map(str, paths))} as {target.checkpoint(0)}"))

@@ -8,12 +8,13 @@ from megatron_ext import validation
 from megatron_ext.architecture import architecture_of
 from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint.folder import Folder
-from megatron_ext.checkpoint.lock import Lock
+from megatron_ext.checkpoint.lock import refusal
 from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.checkpoint.start import no_whole_checkpoint
 from megatron_ext.common import text
 from megatron_ext.common.arguments import Parser, positive
 from megatron_ext.common.notes import Note, warning
+from megatron_ext.common.objects import is_object_url
 from megatron_ext.config.layout import describe_layout
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
@@ -32,7 +33,10 @@ from megatron_ext.runtime.open_files import limit_problems
 _CARDS_OF_RECIPE = {"blockwise": ("h100", "h200", "b200", "gb200"), "mxfp8": ("b200", "gb200")}
 
 
-def _free_bytes(folder: str) -> int:
+def _free_bytes(folder: str) -> int | None:
+    """None in an object store."""
+    if is_object_url(folder):
+        return None
     path = Path(folder).absolute()
     return shutil.disk_usage(next(parent for parent in (path, *path.parents) if parent.exists())).free
 
@@ -40,17 +44,16 @@ def _free_bytes(folder: str) -> int:
 def _disk_problems(config: Config) -> Iterator[str]:
     flags = config.checkpoint
     if flags.save and not flags.eval_only:
+        folder, free = Folder(flags.save), _free_bytes(flags.save)
         # The new checkpoint is whole before an old one goes.
-        more = (
-            max(1, flags.keep_checkpoints + 1 - len(Folder(flags.save).iterations())) if flags.keep_checkpoints else 1
-        )
-        if (free := _free_bytes(flags.save)) < more * checkpoint_bytes(config):
+        more = max(1, flags.keep_checkpoints + 1 - len(folder.iterations())) if flags.keep_checkpoints else 1
+        if free is not None and free < more * checkpoint_bytes(config):
             yield (
                 f"--save {flags.save} has {text.size(free)} free, and needs room for "
                 f"{text.plural(more, 'checkpoint')} of {text.size(checkpoint_bytes(config))}; "
                 "free some, or give another folder"
             )
-        elif flags.save_wgrads_interval:
+        elif free is not None and flags.save_wgrads_interval:
             saves = config.batch.end()[0] // flags.save_wgrads_interval
             size = 4 * architecture_of(config).parameters
             if free < more * checkpoint_bytes(config) + saves * size:
@@ -58,8 +61,8 @@ def _disk_problems(config: Config) -> Iterator[str]:
                     f"--save {flags.save} has {text.size(free)} free, and over the whole run --save-wgrads-interval "
                     f"{flags.save_wgrads_interval} keeps {saves:,} × {text.size(size)}; raise it, or free some"
                 )
-        if holder := Folder(flags.save).holder():
-            yield Lock(Path(flags.save)).refusal(holder)
+        if holder := folder.holder():
+            yield refusal(folder.path, holder)
 
 
 def _device_problems(config: Config, machine: Machine | None) -> Iterator[str]:
@@ -150,13 +153,10 @@ def _report(job: Job, machine: Machine | None) -> Iterator[str]:
         milestones = (last - progress.iteration) // flags.save_retain_interval if flags.save_retain_interval else 0
         kept = min(saves, milestones + (flags.keep_checkpoints or saves)) + bool(flags.clock_minutes)
         total, free = checkpoint_bytes(config) * kept, _free_bytes(flags.save)
-        rows.append(
-            (
-                "disk",
-                f"{text.size(checkpoint_bytes(config))} a save, {text.size(total)} in all; {text.size(free)} free",
-            )
-        )
-        notes += [warning("the disk will fill before the run ends; give --keep-checkpoints")] * (total > free)
+        sizes = f"{text.size(checkpoint_bytes(config))} a save, {text.size(total)} in all"
+        rows.append(("store", sizes) if free is None else ("disk", f"{sizes}; {text.size(free)} free"))
+        if free is not None and total > free:
+            notes.append(warning("the disk will fill before the run ends; give --keep-checkpoints"))
     if machine and memory.fullest(config).with_room > machine.usable_bytes:
         notes.append(warning("memory is tight; `megatron-ext plan` lists layouts with more room"))
     yield from (

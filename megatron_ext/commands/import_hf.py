@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from megatron_ext.architecture import architecture_of
-from megatron_ext.common.arguments import Parser, local
+from megatron_ext.common.arguments import Parser, local, local_or_remote
 from megatron_ext.common.termination import unwinding_on_term
 from megatron_ext.common.text import printable
 
@@ -12,7 +12,7 @@ from megatron_ext.common.text import printable
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megatron-ext import-hf", __doc__)
     parser.add_argument("source", type=local, metavar="NAME_OR_DIR", help="a model's name on the Hub, or its folder")
-    parser.add_argument("--save", type=local, required=True, metavar="DIR", help="for the new checkpoint")
+    parser.add_argument("--save", type=local_or_remote, required=True, metavar="DIR", help="for the new checkpoint")
     options = parser.parse_args(argv)
     from megatron_ext.hf.importing import import_model
 

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 
 from megatron_ext.architecture import describe
 from megatron_ext.checkpoint import manifest as manifests
@@ -10,8 +9,9 @@ from megatron_ext.checkpoint import retention
 from megatron_ext.checkpoint.folder import Folder, is_checkpoint, is_ours, other_format
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.common import text
-from megatron_ext.common.arguments import Parser, local_path
+from megatron_ext.common.arguments import Parser, local_or_remote
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.places import Place
 from megatron_ext.config import schema
 from megatron_ext.config.parse import to_argv
 
@@ -44,7 +44,7 @@ def _describe(manifest: Manifest) -> list[tuple[str, str]]:
     ]
 
 
-def _why_kept(path: Path, manifest: Manifest) -> str:
+def _why_kept(path: Place, manifest: Manifest) -> str:
     marks = [
         f"for the branch in {mark.read_text(errors='replace').strip()}" if mark.suffix else f"by its file {mark.name}"
         for mark in retention.marks(path)
@@ -54,14 +54,15 @@ def _why_kept(path: Path, manifest: Manifest) -> str:
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser("megatron-ext inspect", __doc__)
-    parser.add_argument("folder", type=local_path, metavar="CHECKPOINT_DIR")
+    parser.add_argument("folder", type=local_or_remote, metavar="CHECKPOINT_DIR")
     parser.add_argument("--quick", action="store_true", help="check only the files' sizes")
     options = parser.parse_args(argv)
-    candidates = Folder(options.folder).candidates()
-    if reason := other_format(candidates[0] if candidates else options.folder):
+    folder = Folder(options.folder)
+    candidates = folder.candidates()
+    if reason := other_format(candidates[0] if candidates else folder.path):
         raise InputError(reason)
     if not candidates:
-        raise InputError(f"{options.folder} holds no checkpoint; give the folder that --save wrote")
+        raise InputError(f"{folder.path} holds no checkpoint; give the folder that --save wrote")
     rows, shown, status = [], None, 0
     for path in candidates:
         verified = path == candidates[0] and not options.quick
@@ -84,10 +85,10 @@ def main(argv: Sequence[str]) -> int:
                     _why_kept(path, manifest),
                 ]
             )
-    rows += [[path.name, "", "set aside", ""] for path in sorted(options.folder.glob("iter_*.*"))]
+    rows += [[name, "", "set aside", ""] for name in sorted(path.name for path in folder.path.glob("iter_*.*"))]
     if shown:
         print(text.printable(text.table(_describe(shown), "")))
     print(text.printable(text.table(rows)))
-    if warning := Folder(options.folder).tracker_warning():
+    if warning := folder.tracker_warning():
         print(text.printable(str(warning)))
     return status

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 
 from megatron_ext.common.arguments import Parser, positive
 from megatron_ext.common.errors import InputError, complain
+from megatron_ext.common.objects import is_object_url
+from megatron_ext.common.objects.environment import service_of
 from megatron_ext.elastic.order import Order
 from megatron_ext.elastic.sizes import Sizes
 from megatron_ext.job.layouts import checked_model
@@ -32,7 +34,9 @@ def main(argv: Sequence[str]) -> int:
     if "nproc" in parsed.values:
         raise InputError("--nproc starts ranks on one machine, and here Ray starts them; give --max-ranks instead")
     sizes = Sizes(parsed.values, vocab, options.min_ranks, options.max_ranks)
-    defaults = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+    words = (word for value in parsed.values.values() for word in (value if isinstance(value, tuple) else [value]))
+    passed_on = (*_PASSED_ON, *(service_of(word).prefix for word in words if is_object_url(word)))
+    defaults = {name: value for name, value in os.environ.items() if name.startswith(passed_on)}
     order = Order(f"ray-{uuid.uuid4().hex[:12]}", flags, os.getcwd(), defaults, sizes.first_valid())
     job = order.prepare()
     if not (job.config.checkpoint.save or job.config.checkpoint.eval_only):

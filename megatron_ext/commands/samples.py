@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ext.checkpoint.start import open_start
-from megatron_ext.common.arguments import Parser, local, local_path, positive
+from megatron_ext.common.arguments import Parser, local_or_remote, local_path, positive
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.text import printable
 from megatron_ext.config import schema
@@ -57,7 +57,9 @@ def main(argv: Sequence[str]) -> None:
     parser = Parser("megatron-ext samples", __doc__)
     parser.add_argument("metrics", type=local_path, metavar="METRICS.jsonl", help="the run's --metrics-file")
     parser.add_argument("--iteration", type=positive, metavar="N", help="only this one [all that were skipped]")
-    parser.add_argument("--load", type=local, metavar="DIR", help="a checkpoint with the tokenizer [the token file's]")
+    parser.add_argument(
+        "--load", type=local_or_remote, metavar="DIR", help="a checkpoint with the tokenizer [the token file's]"
+    )
     options = parser.parse_args(argv)
     tokenizer = None
     if options.load and (start := open_start("--load", options.load)).manifest and start.path:

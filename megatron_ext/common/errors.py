@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from megatron_ext.common.text import printable
+from megatron_ext.common.text import printable, without_secrets
 
 
 class RunError(Exception):
@@ -15,7 +15,7 @@ class RunError(Exception):
     status = 1
 
     def render(self) -> str:
-        return f"error: {printable(str(self))}"
+        return f"error: {printable(without_secrets(str(self)))}"
 
 
 class InputError(RunError):
@@ -46,6 +46,15 @@ def collect(problems: list[str]) -> Iterator[None]:
 
 def describe_os_error(error: OSError) -> str:
     return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+
+
+def failure_of(action: Callable[[], object]) -> str | None:
+    """For an error that other ranks must hear of, or that the run survives."""
+    try:
+        action()
+    except OSError as error:
+        return describe_os_error(error)
+    return None
 
 
 def complain(message: str) -> None:

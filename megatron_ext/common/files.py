@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import IO
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.objects import is_object_url, url_problem, without_secrets
+from megatron_ext.common.objects import ObjectPath, is_object_url, url_problem
+from megatron_ext.common.text import without_secrets
 
 _IS_A_URL = "is a URL, which is not taken here"
 
@@ -58,6 +59,8 @@ def path_problem(word: str, remote: bool) -> str | None:
 
 def unwritable(path: str | Path, is_folder: bool) -> str | None:
     """Why nothing could be written at `path`, found without creating anything. None if it could."""
+    if is_object_url(path):
+        return None  # only a write would tell
     if is_url(path):
         return _IS_A_URL
     path = Path(path).absolute()
@@ -86,7 +89,9 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path | ObjectPath, content: bytes) -> None:
+    if isinstance(path, ObjectPath):
+        return path.write_bytes(content)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with naming(path), open(partial, "wb") as file:

@@ -54,3 +54,9 @@ def table(rows: Sequence[Sequence[object]], indent: str = "  ") -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join((indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells)
+
+
+def without_secrets(text: str) -> str:
+    """Takes the user, the password and the query out of each URL. A secret key may hold a slash."""
+    text = re.sub(r"(://)(?:[^\s/@]*|[^\s/:]*:\S*)@", r"\1...@", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s=]*=[^\s'\"]*", r"\1?...", text)

@@ -597,7 +597,7 @@ class Logging:
     wandb_exp_name: str = of_start("", "The W&B run's name.")
     wandb_entity: str = of_start("", "The W&B team or user.")
     wandb_save_dir: str = of_start(
-        "", "Where W&B keeps its files. The default is --save, or else the working folder.", path=True
+        "", "Where W&B keeps its files. The default is a local --save, or else the working folder.", path=True
     )
     profile: bool = of_start(False, "Write a PyTorch trace of some iterations, and print where their time went.")
     profile_step_start: int = of_start(10, "The trace starts after this iteration.", least=0)

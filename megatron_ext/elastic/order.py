@@ -3,9 +3,9 @@
 import os
 import socket
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from megatron_ext.common.errors import InputError, describe_os_error
+from megatron_ext.common.places import Place, place
 from megatron_ext.common.versions import RELEASE
 from megatron_ext.config.parse import parse
 from megatron_ext.job import Job, prepare
@@ -27,9 +27,9 @@ class Order:
     def env(self) -> dict[str, str]:
         return self.defaults | dict(os.environ) | {"MEGATRON_EXT_JOB_ID": self.id}
 
-    def marker(self, save: str) -> Path:
+    def marker(self, save: str) -> Place:
         """The driver writes it. A node that does not find it has a --save folder of its own."""
-        return Path(save, f".{self.id}")
+        return place(save) / f".{self.id}"
 
     def prepare(self) -> Job:
         return prepare(self.argv, self.valid_ranks, machine=hardware.BOUNDLESS)

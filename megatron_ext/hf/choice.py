@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_ext.checkpoint.manifest import HF_ASSETS_FOLDER
+from megatron_ext.checkpoint.manifest import HF_ASSETS_FOLDER, Damaged
 from megatron_ext.checkpoint.plugin_records import records_of
 from megatron_ext.checkpoint.start import Start
 from megatron_ext.common.errors import InputError
@@ -81,9 +81,9 @@ def export_form(model: Model, tokenizer: Tokenizer, imported: Path | None, neede
 
 
 def export_line(config: Config, tokenizer: Tokenizer, start: Start) -> str:
-    imported = start.path / HF_ASSETS_FOLDER if start.path else None
     needed = [name for name, plugin in records_of(config).items() if plugin["needed"]]
     try:
+        imported = start.manifest.local_folder(start.path, HF_ASSETS_FOLDER) if start.manifest and start.path else None
         return export_form(config.model, assets.text_tokenizer(tokenizer, imported), imported, needed).describe()
-    except InputError as error:
+    except (InputError, Damaged) as error:
         return f"`export-hf` will refuse it: {error}"

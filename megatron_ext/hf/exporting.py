@@ -17,6 +17,7 @@ from megatron_ext.architecture import EMBEDDING, OUTPUT, Role, describe
 from megatron_ext.checkpoint.manifest import HF_ASSETS_FOLDER, Manifest
 from megatron_ext.checkpoint.tensors import Reader
 from megatron_ext.common.errors import InputError, RunError
+from megatron_ext.common.places import Place
 from megatron_ext.config import schema
 from megatron_ext.hf import assets, rescaling
 from megatron_ext.hf.choice import Form, export_form
@@ -105,10 +106,11 @@ def _dtype_of(manifest: Manifest, reader: Reader) -> torch.dtype:
 
 
 def export_model(
-    checkpoint: Path, manifest: Manifest, output: Path, dtype: torch.dtype | None, servers: Collection[str] = ()
+    checkpoint: Place, manifest: Manifest, output: Path, dtype: torch.dtype | None, servers: Collection[str] = ()
 ) -> Form:
     """`output` appears only when it is whole."""
-    model, imported, reader = manifest.section(schema.Model), checkpoint / HF_ASSETS_FOLDER, Reader(checkpoint)
+    model, reader = manifest.section(schema.Model), Reader(checkpoint)
+    imported = manifest.local_folder(checkpoint, HF_ASSETS_FOLDER)
     runs_own = load_tokenizer(manifest.tokenizer_flags(checkpoint))
     tokenizer = assets.text_tokenizer(runs_own, imported)
     form = export_form(model, tokenizer, imported, manifest.needed_plugins)

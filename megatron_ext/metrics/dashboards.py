@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from megatron_ext.common.objects import is_object_url
 from megatron_ext.config.schema import Config
 from megatron_ext.metrics.records import DIGESTS, Record
 
@@ -97,7 +98,8 @@ class Wandb:
         import wandb
 
         settings = config.logging
-        folder = Path(settings.wandb_save_dir or config.checkpoint.save or ".")
+        save = config.checkpoint.save
+        folder = Path(settings.wandb_save_dir or ("" if is_object_url(save) else save))
         folder.mkdir(parents=True, exist_ok=True)
 
         def start(mode: Any) -> Any:

@@ -1,13 +1,13 @@
 """What is printed before the first iteration."""
 
 from collections import defaultdict
-from pathlib import Path
 
 from megatron_ext.architecture import architecture_of
 from megatron_ext.architecture.context import gathers_keys
 from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.common import text
 from megatron_ext.common.notes import Note, warning
+from megatron_ext.common.places import Place
 from megatron_ext.config.layout import describe_layout, stage_layers
 from megatron_ext.config.schema import Config
 from megatron_ext.hf.choice import export_line
@@ -21,7 +21,7 @@ _MOST_ROWS = 16
 _LEAST_CORES = 4
 
 
-def summary(job: Job, trainer: Trainer, progress: Progress, origin: Path | None) -> str:
+def summary(job: Job, trainer: Trainer, progress: Progress, origin: Place | None) -> str:
     """A collective: every rank tells what it holds. Only rank 0 gets the text."""
     holdings = _holdings(trainer)
     if not trainer.world.is_rank_zero:

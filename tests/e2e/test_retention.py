@@ -173,7 +173,7 @@ def test_a_rollback_to_an_earlier_starts_checkpoint_keeps_what_this_start_has_ch
 @pytest.mark.parametrize("locked", [None, True], ids=["no-locks", "locks-within-a-node"])
 def test_a_second_job_stays_out_where_locks_do_not_reach_it_and_a_dead_one_is_succeeded(locked):
     def on_another_node():
-        lock.try_lock, lock._this_kernel, lock._RENEWAL_SECONDS = lambda file: locked, lambda: f"{os.getpid()}.", 0.1
+        lock.try_lock, lock.this_kernel, lock._RENEWAL_SECONDS = lambda file: locked, lambda: f"{os.getpid()}.", 0.1
 
     first = Training(own("c") | ENDLESS, on_another_node).reach(1)
     (partial := Folder("c").partial(9)).mkdir()
@@ -193,16 +193,13 @@ def test_a_job_whose_lease_was_taken_saves_nothing_more():
     assert kept("c") == []
 
 
-def test_no_path_may_be_a_url():
-    for name in (name for name, flag in FLAGS.items() if flag.path):
-        assert "s3://lab/x is a URL" in refusal(GPT | {name: "s3://lab/x"}), name
-    for argv in (
-        ("average", "a", "b", "--save"),
-        ("import-hf", "a", "--save"),
-        ("inspect",),
-        ("verify", "--write"),
-        ("export-hf", "a", "--output"),
-    ):
+def test_only_the_urls_of_objects_are_taken_and_only_where_they_work():
+    for name, flag in ((name, flag) for name, flag in FLAGS.items() if flag.path):
+        url = "ftp://lab/x" if flag.remote else "s3://lab/x"
+        assert f"{url} is a URL" in refusal(GPT | {name: url}), name
+    for argv in (("average", "a", "b", "--save"), ("import-hf", "a", "--save"), ("inspect",)):
+        assert "is a URL" in command(*argv, "ftp://lab/x", status=2)
+    for argv in (("verify", "--write"), ("export-hf", "a", "--output")):
         assert "is a URL" in command(*argv, "gs://lab/x", status=2)
     assert os.listdir() == []
 

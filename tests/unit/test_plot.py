@@ -42,5 +42,5 @@ def test_a_url_is_no_path(metrics, tmp_path, monkeypatch):
     assert "--output: s3://lab/p.png is a URL" in command("plot", metrics, "--output", "s3://lab/p.png", status=2)
     assert "gs://lab/m.jsonl is a URL" in command("plot", "gs://lab/m.jsonl", "--output", "p.png", status=2)
     assert "s3://lab/m.jsonl is a URL" in command("samples", "s3://lab/m.jsonl", status=2)
-    assert "--load: s3://lab/c is a URL" in command("samples", metrics, "--load", "s3://lab/c", status=2)
+    assert "--load: ftp://lab/c is a URL" in command("samples", metrics, "--load", "ftp://lab/c", status=2)
     assert list(tmp_path.iterdir()) == [metrics]

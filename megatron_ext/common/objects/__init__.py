@@ -6,15 +6,18 @@ Every call may be made from any thread and after a fork, and waits out an outage
 
 from megatron_ext.common.objects.failures import Changed, StoreError
 from megatron_ext.common.objects.operations import Listing, Stored, delete, head, listing, put, read
-from megatron_ext.common.objects.streams import Writer, open_reader
-from megatron_ext.common.objects.urls import is_object_url, url_problem, without_secrets
+from megatron_ext.common.objects.path import ObjectPath, remembering
+from megatron_ext.common.objects.streams import Writer, copy, open_reader
+from megatron_ext.common.objects.urls import is_object_url, url_problem
 
 __all__ = [
     "Changed",
     "Listing",
+    "ObjectPath",
     "StoreError",
     "Stored",
     "Writer",
+    "copy",
     "delete",
     "head",
     "is_object_url",
@@ -22,6 +25,6 @@ __all__ = [
     "open_reader",
     "put",
     "read",
+    "remembering",
     "url_problem",
-    "without_secrets",
 ]

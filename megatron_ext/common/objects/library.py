@@ -57,7 +57,7 @@ def own() -> Library:
 
 
 def require(url: str) -> None:
-    if "obstore" not in sys.modules and not importlib.util.find_spec("obstore"):
+    if not importlib.util.find_spec("obstore"):
         raise InputError(f"{url} needs obstore; run `pip install 'megatron-ext[object-storage]'`")
     environment.check(url)
 

@@ -16,6 +16,8 @@ from megatron_ext.common.objects.urls import split
 # S3 takes 10,000 parts, so an object can have 312 GiB.
 _PART_BYTES = 2**25
 _PARTS_UNDER_WAY = 4
+# The server copies an object in one request, which has a timeout, and which S3 refuses above 5 GB.
+_LARGEST_COPY = 2**30
 
 
 class _Ranges(io.RawIOBase):
@@ -117,3 +119,15 @@ class Writer:
         except Unreachable:
             note_outage(split(self.name)[0], started)
             raise
+
+
+def copy(source: Stored, url: str, heartbeat: Callable[[], None] = lambda: None) -> None:
+    """Within a bucket. A large object passes through this process."""
+    if source.size <= _LARGEST_COPY:
+        request(source.url, lambda client, key: client.copy(key, split(url)[1]))
+    else:
+        with Writer(url) as file:
+            for start in range(0, source.size, _PART_BYTES):
+                file.write(operations.read(source.url, start, _PART_BYTES, source.etag))
+                heartbeat()
+    heartbeat()

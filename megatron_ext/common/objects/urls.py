@@ -3,17 +3,13 @@
 import re
 
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.text import without_secrets
 
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
 def is_object_url(word: object) -> bool:
     return str(word).startswith(("s3://", "gs://", "az://"))
-
-
-def without_secrets(url: str) -> str:
-    """Any URL, as a message may show it. A secret key may hold a slash, so all before the last @ is left out."""
-    return re.sub(r"(?s)^([^:/]*:/+).*@", r"\1...@", re.sub(r"(?s)\?.*", "?...", url))
 
 
 def url_problem(url: str) -> str | None:
@@ -26,7 +22,7 @@ def url_problem(url: str) -> str | None:
             "credentials and the endpoint in the environment"
         )
     if not _BUCKET.fullmatch(bucket):
-        return f"{without_secrets(url)} names no bucket; write it as {scheme}://BUCKET/PATH"
+        return f"{scheme}://... names no bucket; write it as {scheme}://BUCKET/PATH"
     if key and ({"", ".", ".."} & set(key.removesuffix("/").split("/")) or not key.isprintable()):
         return f"{without_secrets(url)!r} has //, . or .. in its path, or a character that cannot be printed; remove it"
     return None

@@ -1,6 +1,5 @@
 """--save-wgrads-interval: each rank writes the gradients of the shards that it owns."""
 
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 from megatron_ext.checkpoint import gradients
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.tensors import write_pieces
-from megatron_ext.common.errors import describe_os_error
+from megatron_ext.common.errors import describe_os_error, failure_of
+from megatron_ext.common.places import remove_tree
 from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.runtime.device import HOST
 from megatron_ext.training.persistence import copies
@@ -28,6 +28,8 @@ def save_if_due(trainer: Trainer, iteration: int, unscale: float, reporter: Repo
         return
     folder = gradients.folder_of(flags.save, iteration)
     partial = gradients.partial_of(folder)
+    if error := world.broadcast(failure_of(lambda: gradients.begin(folder)) if world.is_rank_zero else None):
+        return _warn(reporter, iteration, error)
     try:
         partial.mkdir(parents=True, exist_ok=True)
         pieces = _pieces(trainer, unscale)
@@ -38,11 +40,12 @@ def save_if_due(trainer: Trainer, iteration: int, unscale: float, reporter: Repo
     if not world.is_rank_zero:
         return
     error = next((result for result in results if isinstance(result, str)), None)
-    try:
-        if not error:
-            gradients.commit(folder, (box for boxes in results for box in boxes), iteration, drift)
-    except OSError as failure:
-        error = describe_os_error(failure)
+    stored = (box for boxes in results for box in boxes)
+    error = error or failure_of(lambda: gradients.commit(folder, stored, iteration, drift))
     if error:
-        shutil.rmtree(partial, ignore_errors=True)
-        reporter.say(f"warning: the gradients of iteration {iteration} could not be saved: {error}")
+        failure_of(lambda: remove_tree(partial))
+        _warn(reporter, iteration, error)
+
+
+def _warn(reporter: Reporter, iteration: int, error: str) -> None:
+    reporter.say(f"warning: the gradients of iteration {iteration} could not be saved: {error}")

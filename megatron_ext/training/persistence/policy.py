@@ -3,15 +3,14 @@
 import time
 import uuid
 from dataclasses import replace
-from pathlib import Path
 
 from megatron_ext.checkpoint import retention
-from megatron_ext.checkpoint.folder import RUN_ID_FILE, Folder, iteration_of
+from megatron_ext.checkpoint.folder import Folder, iteration_of
 from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.checkpoint.retention import Kept
 from megatron_ext.checkpoint.start import Start, Way, open_start
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.files import write_atomically
+from megatron_ext.common.places import Place, place
 from megatron_ext.faults import requeue
 from megatron_ext.hf.assets import without_vocabulary
 from megatron_ext.job import Job
@@ -27,7 +26,7 @@ class Checkpoints:
         self._flags = job.config.checkpoint
         self._folder = Folder(self._flags.save) if self._flags.save and not self._flags.eval_only else None
         self._saver: Saver | None = None
-        self.origin: Path | None = None
+        self.origin: Place | None = None
         self.run_id = ""
         # The iteration of the newest checkpoint that this run could go on from.
         self.saved_iteration = 0
@@ -73,7 +72,7 @@ class Checkpoints:
         if moved_on or (not start.in_place and folder.is_used()):
             raise InputError(f"another job has just saved in --save {folder.path}; start again, or give another folder")
         run_id = run_id or folder.run_id() or _new_run_id()
-        write_atomically(folder.path / RUN_ID_FILE, f"{run_id}\n".encode())
+        folder.set_run_id(run_id)
         return run_id
 
     def _keep_branch_point(self) -> bool:
@@ -90,9 +89,15 @@ class Checkpoints:
 
     def _rewind(self, folder: Folder, restored: Restored) -> None:
         """Make the checkpoint that was loaded the latest."""
-        self._world.gather(None)
-        for moved in folder.rewind(restored.progress.iteration, restored.damaged) if self._world.is_rank_zero else ():
-            self._reporter.say(f"set aside as {moved}")
+        world = self._world
+        world.gather(None)
+        moves = folder.rewind(restored.progress.iteration, restored.damaged) if world.is_rank_zero else None
+        for later, aside in world.broadcast(moves).items():
+            folder.copy_share(later, aside, world.rank, world.size, self._trainer.heartbeat)
+            world.gather(None)
+            if world.is_rank_zero:
+                folder.set_aside(later, aside)
+                self._reporter.say(f"set aside as {aside}")
         if self._saver:
             self._saver.iteration = restored.progress.iteration
 
@@ -143,7 +148,7 @@ class Checkpoints:
         start = self._job.start
         origin = start.path if start.way is Way.CONTINUE else None
         if start.parent:
-            origin = retention.needed_by(self.run_id, Path(start.parent["path"]).parent) or origin
+            origin = retention.needed_by(self.run_id, place(start.parent["path"]).parent) or origin
         if origin and origin.exists() and (self._flags.save_interval or not own.path):
             return open_start("", str(origin))
         return own if own.path else None

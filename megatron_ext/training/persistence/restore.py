@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -14,23 +14,65 @@ from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.checkpoint.start import Start, no_whole_checkpoint, takes_optimizer
 from megatron_ext.checkpoint.tensors import Reader
+from megatron_ext.common.places import Place
 from megatron_ext.data.sampler import Position
 from megatron_ext.optim.loss_scale import starting_scale
+from megatron_ext.parallel.world import World
 from megatron_ext.training.trainer import Trainer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Restored:
     progress: Progress
-    path: Path | None
-    damaged: set[Path]
+    path: Place | None
+    damaged: set[Place]
     manifest: Manifest | None
 
 
 def restore(trainer: Trainer, start: Start, say: Callable[[str], None]) -> Restored:
+    if not start.manifest:
+        return _restore_from(start.path, None, trainer, start, say)
+    world, faults = trainer.world, dict[Place, str]()
+    for path in start.candidates:
+        try:
+            manifest = _on_all_ranks(world, partial(_verified, path, trainer))
+            restored = _restore_from(path, manifest, trainer, start, say)
+        except Damaged as damage:
+            faults[path] = str(damage)
+        else:
+            for bad, cause in faults.items():
+                say(f"warning: {bad} is damaged ({cause}), so {path.name} is used")
+            return replace(restored, damaged=set(faults))
+    raise no_whole_checkpoint(str(start.candidates[0].parent), [f"{path.name}: {why}" for path, why in faults.items()])
+
+
+def _on_all_ranks(world: World, work: Callable[[], T]) -> T:
+    """A collective. If any rank finds damage, all raise it."""
+    fault = None
+    try:
+        result = work()
+    except Damaged as damage:
+        fault = str(damage)
+    if fault := next(filter(None, world.gather(fault)), None):
+        raise Damaged(fault)
+    return result
+
+
+def _verified(path: Place, trainer: Trainer) -> Manifest:
+    manifest, world = manifests.read(path), trainer.world
+    manifests.verify_for_reading(
+        path, manifest, manifests.share_of(manifest, world.rank, world.size), trainer.heartbeat
+    )
+    return manifest
+
+
+def _restore_from(
+    path: Place | None, manifest: Manifest | None, trainer: Trainer, start: Start, say: Callable[[str], None]
+) -> Restored:
     config = trainer.config
     progress = Progress(Position(config.model.seed, config.model.seq_length))
-    path, manifest, damaged = _first_whole(trainer, start, say) if start.manifest else (start.path, None, set())
     with_optimizer = False
     if manifest and manifest.progress and not start.weights_only:
         progress = Progress.from_json(manifest.progress)
@@ -38,7 +80,7 @@ def restore(trainer: Trainer, start: Start, say: Callable[[str], None]) -> Resto
     trainer.clear()
     if path:
         reader = Reader(path)
-        _load(trainer, reader, with_optimizer, manifest)
+        _on_all_ranks(trainer.world, partial(_load, trainer, reader, with_optimizer, manifest))
         for note in reader.padding_notes(config.vocab):
             say(str(note))
     else:
@@ -47,23 +89,7 @@ def restore(trainer: Trainer, start: Start, say: Callable[[str], None]) -> Resto
     if not with_optimizer:
         progress.updates = 0
     progress.loss_scale = starting_scale(config.precision, progress.loss_scale)
-    return Restored(progress, path, damaged, manifest)
-
-
-def _first_whole(trainer: Trainer, start: Start, say: Callable[[str], None]) -> tuple[Path, Manifest | None, set[Path]]:
-    world, faults = trainer.world, dict[Path, str]()
-    for path in start.candidates:
-        try:
-            manifest, fault = manifests.read(path), None
-            manifests.verify(path, manifest, manifests.share_of(manifest, world.rank, world.size), trainer.heartbeat)
-        except Damaged as damage:
-            fault = str(damage)
-        if not (fault := next(filter(None, world.gather(fault)), None)):
-            for bad, cause in faults.items():
-                say(f"warning: {bad} is damaged ({cause}), so {path.name} is used")
-            return path, manifest, set(faults)
-        faults[path] = fault
-    raise no_whole_checkpoint(str(start.candidates[0].parent), [f"{path.name}: {why}" for path, why in faults.items()])
+    return Restored(progress, path, set(), manifest)
 
 
 def _load(trainer: Trainer, reader: Reader, with_optimizer: bool, manifest: Manifest | None) -> None:

@@ -1,12 +1,10 @@
 """Saves a run: each rank writes what it alone holds, then rank zero makes the checkpoint whole."""
 
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ext.architecture import architecture_of
-from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint import plugin_records, retention
-from megatron_ext.checkpoint.folder import Folder
+from megatron_ext.checkpoint.folder import Folder, name_of
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.progress import Progress
@@ -24,8 +21,8 @@ from megatron_ext.checkpoint.start import takes_optimizer
 from megatron_ext.checkpoint.tensors import write_pieces
 from megatron_ext.checkpoint.writing import commit, tokenizer_fields
 from megatron_ext.common import text
-from megatron_ext.common.errors import RunError, describe_os_error
-from megatron_ext.common.files import write_atomically
+from megatron_ext.common.errors import RunError, describe_os_error, failure_of
+from megatron_ext.common.places import Place, place
 from megatron_ext.faults import requeue
 from megatron_ext.job import Job
 from megatron_ext.metrics.reporter import Reporter
@@ -95,7 +92,7 @@ class Saver:
             self._note(self._write(tensors, manifest, progress.iteration, self._heartbeat))
         self.stalled_seconds += time.perf_counter() - started
 
-    def amend(self, path: Path, manifest: Manifest, progress: Progress) -> None:
+    def amend(self, path: Place, manifest: Manifest, progress: Progress) -> None:
         """Give a checkpoint that has just been loaded another progress. Its tensors stay as they are.
 
         It also gets this start's flags, for the next to inherit, unless it has the optimizer state that they replace.
@@ -106,7 +103,7 @@ class Saver:
         manifest = replace(manifest, progress=asdict(progress), kept=kept)
         try:
             if self._world.is_rank_zero:
-                write_atomically(path / manifests.FILE, manifest.dumps())
+                self._folder.amend(path, manifest.dumps())
         except OSError as failure:
             error = describe_os_error(failure)
             self._reporter.say(f"warning: the rollback could not be saved: {error}")
@@ -141,20 +138,24 @@ class Saver:
     ) -> str | None:
         """Returns, on every rank, why the save failed."""
         partial, started = self._folder.partial(iteration), time.perf_counter()
-        name = f"__{self._world.rank}_0.distcp"
+        name, is_first = self._folder.tensor_file(self._world.rank), self._world.is_rank_zero
+        result: Any = self._from_rank_zero(failure_of(lambda: self._folder.begin(iteration)) if is_first else None)
         try:
-            partial.mkdir(exist_ok=True)
-            result: Any = (name, *write_pieces(partial / name, self._pieces(tensors), heartbeat))
+            if not result:
+                partial.mkdir(exist_ok=True)
+                result = (name, *write_pieces(partial / name, self._pieces(tensors), heartbeat))
         except OSError as error:
             result = describe_os_error(error)
-        results, outcome = [result] * self._world.size, [None]
+        results = [result] * self._world.size
         if self._group:
-            dist.gather_object(result, results if self._world.is_rank_zero else None, dst=0, group=self._group)
-        if self._world.is_rank_zero:
-            outcome = [self._commit(results, manifest, iteration, started)]  # type: ignore[list-item]
+            dist.gather_object(result, results if is_first else None, dst=0, group=self._group)
+        return self._from_rank_zero(self._commit(results, manifest, iteration, started) if is_first else None)
+
+    def _from_rank_zero(self, error: str | None) -> str | None:
+        errors = [error]
         if self._group:
-            dist.broadcast_object_list(outcome, src=0, group=self._group)
-        return outcome[0]
+            dist.broadcast_object_list(errors, src=0, group=self._group)
+        return errors[0]
 
     def _commit(self, results: list[Any], manifest: Manifest, iteration: int, started: float) -> str | None:
         error = next((result for result in results if isinstance(result, str)), None)
@@ -167,16 +168,16 @@ class Saver:
         except OSError as failure:
             error = describe_os_error(failure)
         if error:
-            shutil.rmtree(self._folder.partial(iteration), ignore_errors=True)
+            self._folder.discard(iteration)
             self._reporter.say(f"warning: iteration {iteration} could not be saved in {self._folder.path}: {error}")
             return error
         requeue.report("running", iteration)
         size, seconds = text.size(sum(size for size, _ in files.values())), time.perf_counter() - started
-        self._reporter.say(f"saved {self._folder.checkpoint(iteration)} ({size}, {seconds:.1f} s)")
+        self._reporter.say(f"saved {self._folder.path / name_of(iteration)} ({size}, {seconds:.1f} s)")
         target, parent = self._rollback_target(manifest), manifest.parent
-        if parent and (target != parent["iteration"] or self._folder.checkpoint(parent["iteration"]).exists()):
-            retention.unmark(manifest.run_id, Path(parent["path"]).parent)
         try:
+            if parent and (target != parent["iteration"] or self._folder.checkpoint(parent["iteration"]).exists()):
+                retention.unmark(manifest.run_id, place(parent["path"]).parent)
             if self._flags.keep_checkpoints or self._flags.clock_minutes:
                 retention.prune(self._folder, self._flags.keep_checkpoints, target)
         except OSError as failure:
