@@ -51,13 +51,14 @@ def is_ours(path: Place) -> bool:
 
     From 0.20 on Megatron-LM also keeps a tokenizer in each checkpoint, but beside a `run_config.yaml`.
     """
-    has_our_tokenizer = (path / manifest.TOKENIZER_FOLDER).exists() and not (path / "run_config.yaml").exists()
-    return has_our_tokenizer or (path / manifest.FILE).exists()
+    if (path / manifest.FILE).exists():
+        return True
+    return (path / manifest.TOKENIZER_FOLDER).exists() and not (path / "run_config.yaml").exists()
 
 
 def other_format(path: Place) -> str | None:
     """What to tell of a checkpoint that is in a format which is not read."""
-    if (path / GRADIENTS_FILE).exists():
+    if (path / GRADIENTS_FILE).is_file():
         return f"{path} holds gradients, not weights; give the run's --save folder"
     if is_checkpoint(path):
         return None

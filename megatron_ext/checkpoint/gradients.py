@@ -11,7 +11,6 @@ from torch import Tensor
 
 from megatron_ext.architecture import Architecture, Role, whole
 from megatron_ext.checkpoint.folder import GRADIENTS_FILE, INDEX
-from megatron_ext.checkpoint.names import partial_name
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.tensors import Reader, StoredBox, index_files
 from megatron_ext.common import places
@@ -34,7 +33,7 @@ def folder_of(save: str | Place, iteration: int) -> Place:
 
 def partial_of(folder: Place) -> Place:
     """A store has no rename. There `begin` clears the place, and the index, which a reader needs, is written last."""
-    return folder.with_name(partial_name(folder.name)) if isinstance(folder, Path) else folder
+    return folder.with_name(f".{folder.name}.partial") if isinstance(folder, Path) else folder
 
 
 def begin(folder: Place) -> None:

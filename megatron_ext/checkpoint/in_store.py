@@ -13,11 +13,15 @@ from contextlib import suppress
 
 from megatron_ext.checkpoint import manifest
 from megatron_ext.checkpoint.lease import Lease
-from megatron_ext.checkpoint.names import NEXT_TRACKER, TRACKER, partial_name, removed_name
+from megatron_ext.checkpoint.names import NEXT_TRACKER, TRACKER
 from megatron_ext.common import objects
 from megatron_ext.common.objects import ObjectPath
 
 _LARGEST_PUT = 2**25
+
+
+def _mark(name: str) -> str:
+    return f".{name}.unfinished"
 
 
 class InStore:
@@ -37,7 +41,7 @@ class InStore:
         self._lease.release()
 
     def _marked(self) -> set[str]:
-        found = (re.fullmatch(r"\.(iter_.+)\.(partial|removed)", path.name) for path in self._path.iterdir())
+        found = (re.fullmatch(r"\.(iter_.+)\.unfinished", path.name) for path in self._path.iterdir())
         return {match[1] for match in found if match}
 
     def _is_committed(self, name: str) -> bool:
@@ -47,12 +51,12 @@ class InStore:
         return {name for name in self._marked() if not self._is_committed(name)}
 
     def _clear(self, name: str) -> None:
-        """Remove a checkpoint's marks, and before them its files, unless it is committed."""
+        """Remove a checkpoint's mark, and before them its files, unless it is committed."""
         if not self._is_committed(name):
             files = objects.listing((self._path / name).url, recursive=True).objects
             self._lease.check()
             objects.delete(*(one.url for one in files))
-        objects.delete(*((self._path / mark(name)).url for mark in (partial_name, removed_name)))
+        (self._path / _mark(name)).unlink()
 
     def write(self, name: str, content: bytes) -> None:
         if len(content) <= _LARGEST_PUT:
@@ -72,13 +76,13 @@ class InStore:
         self._lease.check()
         if self._is_committed(name):
             raise FileExistsError(errno.EEXIST, "it holds a checkpoint already", str(self._path / name))
-        self.write(partial_name(name), b"")
+        self.write(_mark(name), b"")
 
     def discard(self, name: str) -> None:
         with suppress(OSError):
             # If the lease is lost, its next holder may have cleared the mark before this job's last file arrived.
             if not self._is_committed(name) and (self._path / name).is_dir():
-                (self._path / removed_name(name)).touch()
+                (self._path / _mark(name)).touch()
             self._lease.check()
             self._clear(name)
 
@@ -88,10 +92,10 @@ class InStore:
         self.write(NEXT_TRACKER, str(iteration).encode())
         objects.put((self._path / name / manifest.FILE).url, files[manifest.FILE], new=True, guard=self._lease.check)
         self.write(TRACKER, str(iteration).encode())
-        objects.delete((self._path / NEXT_TRACKER).url, (self._path / partial_name(name)).url)
+        objects.delete((self._path / NEXT_TRACKER).url, (self._path / _mark(name)).url)
 
     def remove(self, name: str) -> None:
-        self.write(removed_name(name), b"")
+        self.write(_mark(name), b"")
         (self._path / name / manifest.FILE).unlink()
         self._clear(name)
 
@@ -109,5 +113,5 @@ class InStore:
         for one in sorted(files, key=lambda one: one.url == (old / manifest.FILE).url):
             if (file := one.url.removeprefix(old.url)) not in copied:
                 objects.copy(one, new.url + file)
-        (self._path / partial_name(new_name)).unlink()
+        (self._path / _mark(new_name)).unlink()
         self.remove(name)

@@ -3,11 +3,3 @@
 TRACKER = "latest_checkpointed_iteration.txt"
 # The tracker's next content. It is written before a checkpoint is committed, so a crash between the two loses nothing.
 NEXT_TRACKER = f".{TRACKER}.next"
-
-
-def partial_name(name: str) -> str:
-    return f".{name}.partial"
-
-
-def removed_name(name: str) -> str:
-    return f".{name}.removed"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron_ext.checkpoint import manifest
 from megatron_ext.checkpoint.lock import Lock
-from megatron_ext.checkpoint.names import NEXT_TRACKER, TRACKER, partial_name, removed_name
+from megatron_ext.checkpoint.names import NEXT_TRACKER, TRACKER
 from megatron_ext.common.files import sync_folder, write_atomically
 from megatron_ext.common.places import creating
 
@@ -21,7 +21,7 @@ class OnDisk:
         self._lock = Lock(self._path)
         self._lock.acquire(heartbeat)
         # First, since what a crash left may be what has filled the disk.
-        for path in [*self._path.glob(partial_name("iter_*")), *self._path.glob(removed_name("iter_*"))]:
+        for path in [*self._path.glob(".iter_*.partial"), *self._path.glob(".iter_*.removed")]:
             shutil.rmtree(path, ignore_errors=True)
         self._lock.take_lease()
 
@@ -39,7 +39,7 @@ class OnDisk:
         write_atomically(self._path / name, content)
 
     def partial(self, name: str) -> Path:
-        return self._path / partial_name(name)
+        return self._path / f".{name}.partial"
 
     def tensor_file(self, rank: int) -> str:
         return f"__{rank}_0.distcp"
@@ -71,7 +71,7 @@ class OnDisk:
 
     def remove(self, name: str) -> None:
         # Renamed first, so that a crash cannot leave half a checkpoint under a checkpoint's name.
-        shutil.rmtree((self._path / name).rename(self._path / removed_name(name)))
+        shutil.rmtree((self._path / name).rename(self._path / f".{name}.removed"))
 
     def copy_share(self, name: str, new_name: str, rank: int, ranks: int, heartbeat: Callable[[], None]) -> None:
         pass

@@ -45,8 +45,9 @@ def _disk_problems(config: Config) -> Iterator[str]:
     flags = config.checkpoint
     if flags.save and not flags.eval_only:
         folder, free = Folder(flags.save), _free_bytes(flags.save)
+        there = len(folder.iterations())
         # The new checkpoint is whole before an old one goes.
-        more = max(1, flags.keep_checkpoints + 1 - len(folder.iterations())) if flags.keep_checkpoints else 1
+        more = max(1, flags.keep_checkpoints + 1 - there) if flags.keep_checkpoints else 1
         if free is not None and free < more * checkpoint_bytes(config):
             yield (
                 f"--save {flags.save} has {text.size(free)} free, and needs room for "

@@ -11,10 +11,12 @@ import pytest
 from megatron_ext.checkpoint import lease, manifest
 from megatron_ext.common import objects
 from megatron_ext.common.objects import retries, streams
+from megatron_ext.job import prepare
 from megatron_ext.training.persistence import saver
 from tests.e2e.test_restarts import GUARDED, spoil_bad_batches
-from tests.harness import GPT, LLAMA, Training, argv_of, assert_same_run, command, layout, one_process, train
+from tests.harness import GPT, LLAMA, ROOT, Training, argv_of, assert_same_run, command, layout, one_process, train
 from tests.object_store import BUCKET, KEY, NOBODY, SECRET
+from tests.processes import Process
 
 pytestmark = pytest.mark.slow
 RUN = f"{BUCKET}/runs/one"
@@ -102,6 +104,18 @@ def test_kills_in_saves_another_layout_and_an_outage_leave_the_curve_as_it_is(st
     assert "checksums match" in command("inspect", "copy")
 
 
+def test_an_outage_that_outlasts_the_patience_ends_the_run_with_its_cause(store):
+    def impatient():
+        retries.PATIENCE_SECONDS = 1
+
+    run = Training(SMALL | OWN | {"save_interval": 2, "train_iters": 10**6}, client(store, impatient)).reach(3)
+    store.stop()
+    assert "2 saves in a row failed" in run.wait(1).output
+    assert "does not answer" in run.output and "Traceback" not in run.output
+    store.start()
+    assert "checksums match" in command("inspect", RUN, before=store.enter)
+
+
 def test_a_wrong_setup_gets_one_error_that_shows_no_secret(store):
     def refused(url=RUN, patch=lambda: None, status=2, flags=("save", "load"), **variables):
         run = train(SMALL | dict.fromkeys(flags, url), status, client(store, patch, **variables))
@@ -115,6 +129,8 @@ def test_a_wrong_setup_gets_one_error_that_shows_no_secret(store):
     for flags in (["save"], ["load"], ["save", "load"]):
         output = refused(flags=flags, AWS_SECRET_ACCESS_KEY="hush")
         assert output.startswith(f"error: {RUN}: ") and "refuses the credentials" in output and output.count("\n") == 1
+    wrong_key = client(store, AWS_ACCESS_KEY_ID="hush")
+    assert command("check", *argv_of(SMALL | OWN), status=2, before=wrong_key).count("\n") == 1
     for words, options in {
         "has no such bucket": {"url": "s3://absent/run"},
         "no credentials were found": {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None},
@@ -169,7 +185,7 @@ def test_a_rewind_loses_nothing_and_a_damaged_checkpoint_is_passed_over(store):
     whole = train(flags, before=store.enter)
     store.download(RUN, "before")
     rewind = flags | {"ckpt_step": 6, "lr": 1e-4}
-    killed(rewind, client(store, killed_before(".iter_0000010.removed")))
+    killed(rewind, client(store, killed_before(".iter_0000010.unfinished")))
     killed(rewind, client(store, copies_pass_through_the_ranks, killed_before("iter_0000010.superseded-2/__1")))
     assert f"set aside as {RUN}/iter_0000009.superseded" in train(rewind, before=store.enter).output
     store.download(RUN, "after")
@@ -190,10 +206,21 @@ def test_a_rewind_loses_nothing_and_a_damaged_checkpoint_is_passed_over(store):
     assert "iter_0000010.damaged" in folders(store)
 
     store.take_requests()
+    Process(lambda: prepare(argv_of(OWN)) and 0, store.enter).wait()
+    assert len(store.take_requests()) <= 6, "each rank makes these"
     further = train({"load": f"{RUN}/iter_0000009.superseded"}, before=store.enter)
     assert further.values("loss") == pytest.approx(whole.values("loss")[9:], rel=1e-5)
     fetched = [one.target for one in store.take_requests() if one.method == "GET" and ".distcp" in one.target]
     assert len(fetched) == len(set(fetched)) == 2
+
+
+def test_a_checkpoint_of_megatron_has_no_manifest_and_is_read_all_the_same(store):
+    store.upload(ROOT / "tests/fixtures/megatron-0.21", RUN)
+    assert "not ours; --finetune takes its weights" in command("inspect", RUN, before=store.enter)
+    flags = {"finetune": True, "mock_data": True, "micro_batch_size": 2, "train_iters": 3, "lr": 1e-3}
+    flags |= {"vocab_size": 127}
+    local = train(flags | {"load": ROOT / "tests/fixtures/megatron-0.21"})
+    assert_same_run(train(flags | {"load": RUN}, before=store.enter), local, loss=0, norm=0)
 
 
 def test_rollbacks_go_as_on_disk(store):
