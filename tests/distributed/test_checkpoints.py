@@ -182,7 +182,7 @@ def test_with_no_whole_checkpoint_nothing_starts_and_nothing_moves(saved):
 def test_a_crash_between_the_rename_and_the_tracker_loses_nothing(saved):
     (saved["save"] / folders.TRACKER).write_text("2\n")
     assert prepare(argv_of(saved)).start.path.name == "iter_0000002"
-    (saved["save"] / folders._NEXT_TRACKER).write_text("4")
+    (saved["save"] / folders.NEXT_TRACKER).write_text("4")
     assert prepare(argv_of(saved)).start.path.name == "iter_0000004"
 
 
