@@ -26,7 +26,8 @@ def plain_curve(job: Job) -> list[float]:
     assert train.file and config.schedule.lr
     batch, width = config.batch.global_batch_size, config.model.seq_length + 1
     tokens = torch.from_numpy(train.file.read([(train.first_token, train.tokens)]).astype(np.int64))
-    held_out = torch.from_numpy(valid.read(np.arange(EVAL_BATCHES * batch), config.model.seed).astype(np.int64))
+    spans = valid.windows(np.arange(EVAL_BATCHES * batch), config.model.seed)
+    held_out = torch.from_numpy(valid.read(spans, by_blocks=False).tokens.astype(np.int64))
     torch.manual_seed(config.model.seed)
     model = PlainGPT(config)
     optimizer, curve = adamw(list(model.parameters()), config), []

@@ -3,25 +3,25 @@
 import glob
 import os
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from shlex import quote
-from typing import Any
 
-from tqdm import tqdm
+import numpy as np
 
-from data_tools import foreign
+from data_tools import foreign, progress, storage
+from data_tools.documents import Documents, origins_of
 from data_tools.foreign_files import ENDINGS, Shard, masked_tokens, open_shard, size_of
 from data_tools.inputs import some
-from data_tools.writer import TokenWriter
-from megatron_ext.common import text
+from data_tools.writer import TokenWriter, info_of, prefix_problems
+from megatron_ext.common import places, text
 from megatron_ext.common.errors import InputError, collect
-from megatron_ext.common.files import naming, unwritable
+from megatron_ext.common.files import naming
+from megatron_ext.common.objects import is_object_url
 from megatron_ext.config import schema
-from megatron_ext.data.token_file import Info, token_type
+from megatron_ext.data.token_file import token_type
 from megatron_ext.tokenizer import Tokenizer, load_tokenizer
 
 # The ending of an index, and that of its shard.
@@ -37,6 +37,8 @@ class Task:
     token_bytes: int | None = None
     append_eod: bool = False
     drop_loss_masks: bool = False
+    # Of the shuffle, if there is to be one.
+    seed: int | None = None
 
 
 def _by_number(path: str) -> list[str | int]:
@@ -56,11 +58,14 @@ def _find(words: Sequence[str], format: str | None) -> list[str]:
     endings = (ENDINGS[format],) if format else tuple(dict.fromkeys(ENDINGS.values()))
     files, left_out, problems = dict[str, str](), defaultdict[str, list[str]](list), []
     for word in words:
-        matches = [word] if os.path.lexists(word) else glob.glob(word, recursive=True)
-        below = {path: path.removeprefix(match.rstrip(os.sep)) for match in matches for path in _under(match)}
+        if is_object_url(word):
+            matches = list(below := storage.objects_named(word))
+        else:
+            matches = [word] if os.path.lexists(word) else glob.glob(word, recursive=True)
+            below = {path: path.removeprefix(match.rstrip(os.sep)) for match in matches for path in _under(match)}
         paths = sorted(below, key=_by_number)
         # Files that are named outright may have any ending.
-        choosy = any(map(os.path.isdir, matches)) or any(path.endswith(endings) for path in paths)
+        choosy = any(below.values()) or any(path.endswith(endings) for path in paths)
         taken = 0
         for path in paths:
             if path.endswith(_COMPANIONS):
@@ -170,37 +175,21 @@ def _notes(changes: foreign.Changes, tokenizer: Tokenizer, documents: int) -> It
         yield "--split cannot divide one document; to validate, give --train-data-path and --valid-data-path"
 
 
-def _with_progress(batches: Iterable[foreign.Documents], tokens: int) -> Iterator[foreign.Documents]:
-    # In a log file, one line a minute.
-    pace: dict[str, Any] = (
-        {} if sys.stderr.isatty() else {"mininterval": 60, "maxinterval": 60, "delay": 60, "ncols": 0}
-    )
-    tqdm.monitor_interval = 0
-    with tqdm(total=tokens, unit=" tokens", unit_scale=True, **pace) as bar:
-        for batch in batches:
-            yield batch
-            bar.update(min(len(batch.tokens), tokens - bar.n))
+class _Batches:
+    """The documents as the writer takes them. `names` and `bos` are known once they have all been read."""
 
+    def __init__(self, batches: Iterable[foreign.Documents], tokens: int, bos: int | None) -> None:
+        self._batches, self._tokens, self.bos = batches, tokens, bos
+        self.names: dict[str, int] = {}
 
-def _info(flags: schema.TokenizerFlags, tokenizer: Tokenizer) -> Info:
-    paths = {k: os.path.abspath(v) for k, v in asdict(flags).items() if schema.FLAGS[k].path and os.path.exists(v)}
-    return Info(tokenizer.describe(), tokenizer.fingerprint, asdict(flags) | paths, True, 0, 0, tokenizer.eod)
-
-
-def _write(batches: Iterable[foreign.Documents], prefix: str, tokenizer: Tokenizer, info: Info) -> Info:
-    writer = TokenWriter(prefix, token_type(tokenizer.size))
-    bos = tokenizer.own_bos()
-    try:
-        for tokens, lengths, _ in batches:
-            writer.add_tokens(tokens)
-            writer.add_lengths(lengths)
-            if bos is not None and (tokens[lengths.cumsum() - lengths] != bos).any():
-                bos = None
-        info = replace(info, documents=writer.sequences, tokens=writer.tokens, bos=bos)
-        writer.finish(info, writer.sequences)
-    finally:
-        writer.discard()
-    return info
+    def __iter__(self) -> Iterator[Documents]:
+        with progress.bar(self._tokens, " tokens") as bar:
+            for tokens, lengths, origins in self._batches:
+                if self.bos is not None and (tokens[lengths.cumsum() - lengths] != self.bos).any():
+                    self.bos = None
+                files = np.array([self.names.setdefault(name, len(self.names)) for name in origins.names])
+                yield Documents(tokens, lengths, origins_of(files[origins.files], origins.lines))
+                bar.update(min(len(tokens), self._tokens - bar.n))
 
 
 def run(task: Task, inputs: Sequence[str], prefix: str) -> None:
@@ -209,18 +198,26 @@ def run(task: Task, inputs: Sequence[str], prefix: str) -> None:
         paths = _find(inputs, task.format)
     with collect(problems):
         tokenizer = load_tokenizer(task.tokenizer)
-    if reason := unwritable(f"{prefix}.bin", is_folder=False):
-        problems.append(f"--output-prefix {prefix}: {reason}")
-    elif os.path.exists(f"{prefix}.bin") and not os.path.exists(f"{prefix}.idx"):
+    if found := prefix_problems(prefix):
+        problems += found
+    elif storage.is_file(f"{prefix}.bin") and not storage.is_file(f"{prefix}.idx"):
         problems.append(f"--output-prefix {prefix} would overwrite {prefix}.bin, which is not ours; give another")
     if problems:
         raise InputError(*problems)
     shards = _open(task, tokenizer, paths)
     print(text.printable("\n".join(_report(shards))), flush=True)
     reader = foreign.Reader(tokenizer, task.append_eod)
-    batches = _with_progress(reader.documents(shards), sum(shard.tokens for shard in shards))
-    with naming(prefix):
-        info = _write(batches, prefix, tokenizer, _info(task.tokenizer, tokenizer))
-    for note in _notes(reader.changes, tokenizer, info.documents):
+    batches = _Batches(reader.documents(shards), sum(shard.tokens for shard in shards), tokenizer.own_bos())
+    writer = TokenWriter(prefix, token_type(tokenizer.size))
+    try:
+        with naming(prefix):
+            for batch in batches:
+                writer.add(batch)
+            own = {shard.path for shard in shards}
+            names = [places.absolute(name) if name in own else name for name in batches.names]
+            writer.finish_in_order(replace(info_of(task.tokenizer, tokenizer), bos=batches.bos, seed=task.seed), names)
+    finally:
+        writer.discard()
+    for note in _notes(reader.changes, tokenizer, writer.sequences):
         print(text.printable(f"note: {note}"))
-    print(text.printable(f"{prefix}: {text.plural(info.documents, 'document')}, {text.plural(info.tokens, 'token')}"))
+    print(writer.counts())

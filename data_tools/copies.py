@@ -1,6 +1,5 @@
 """Inputs that repeat one another. `--split` would take its validation documents from the copy."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -9,12 +8,13 @@ from typing import NamedTuple
 
 import xxhash
 
-from data_tools import corpus
+from data_tools import corpus, storage
+from data_tools.documents import BATCH_TOKENS
 from data_tools.inputs import some
 from data_tools.workers import pool_of
-from data_tools.writer import STRETCH
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.objects import StoreError
 from megatron_ext.data.token_file import TokenFile
 
 # Inputs are read further only if this much of their beginnings is the same.
@@ -89,16 +89,18 @@ def _refuse_overlap(names: dict[Content, str], measure: Measure) -> None:
 
 
 def _documents(reading: corpus.Reading, path: str, most: int | None) -> Content:
-    if not os.path.isfile(path):  # a pipe can be read only once
+    if not storage.is_file(path):  # a pipe can be read only once
         return Content()
-    rows = (row for batch in corpus.batches(path, reading) for row in corpus.rows(batch, reading)[0] if any(row))
+    rows = (
+        row for batch in corpus.batches(path, reading) for row in corpus.rows(batch, reading)[0].values() if any(row)
+    )
     digest, length = xxhash.xxh3_128(), 0
     try:
         for row in islice(rows, most):
             length += 1
-            for document in row:
+            for document in map(str, row):
                 digest.update(f"{len(document)} {document}".encode())
-    except corpus.NoTextUnit:
+    except (corpus.NoTextUnit, StoreError):
         raise
     except (InputError, OSError):  # it is reported in its turn, once the files before it are finished
         return Content()
@@ -107,6 +109,6 @@ def _documents(reading: corpus.Reading, path: str, most: int | None) -> Content:
 
 def _tokens(file: TokenFile, most: int | None) -> Content:
     digest, length = xxhash.xxh3_128(), min(file.tokens, most or file.tokens)
-    for start in range(0, length, STRETCH):
-        digest.update(file.read([(start, min(STRETCH, length - start))]).astype("<i8").tobytes())
+    for start in range(0, length, BATCH_TOKENS):
+        digest.update(file.read([(start, min(BATCH_TOKENS, length - start))]).astype("<i8").tobytes())
     return Content(length, digest.hexdigest())

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -12,8 +11,11 @@ from typing import Any, BinaryIO
 
 from xopen import xopen
 
+from data_tools import storage
+from data_tools.chats.messages import RECORD_KEYS, Chat, is_chat, read_chat
 from data_tools.inputs import KINDS, ending
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.objects import Changed, StoreError
 
 TEXT_UNITS = ("line", "paragraph", "file")
 _BATCH_CHARACTERS = 2**18
@@ -46,10 +48,17 @@ class NoTextUnit(InputError):
     """A file is plain text, and nothing says where its documents end."""
 
 
+class _Nameless(io.RawIOBase):
+    def __init__(self, file: io.BufferedReader) -> None:
+        self.readable, self.readinto = file.readable, file.readinto  # type: ignore[method-assign,assignment]
+        self.seekable, self.seek, self.tell = file.seekable, file.seek, file.tell  # type: ignore[method-assign]
+
+
 def batches(path: str, reading: Reading) -> Iterator[RawBatch]:
     with ExitStack() as stack:
-        # Opened by its descriptor, it has no name: xopen then goes by the content, and a wrong name does no harm.
-        raw = stack.enter_context(open(stack.enter_context(open(path, "rb")).fileno(), "rb", closefd=False))
+        raw = stack.enter_context(storage.open_input(path))
+        # Without a name xopen goes by the content, and a wrong name does no harm.
+        raw = stack.enter_context(io.BufferedReader(_Nameless(raw)))
         number = 0
         try:
             kind, items = _open(path, raw, reading, stack)
@@ -68,8 +77,8 @@ def batches(path: str, reading: Reading) -> Iterator[RawBatch]:
             # The readers of xz and bz2 stop in silence at a damaged seam between two streams.
             if kind != "parquet" and raw.read(1):
                 raise ValueError("bytes follow the end of its compressed stream")
-            yield RawBatch(path, kind, batch, os.path.getsize(path))
-        except (InputError, MemoryError):
+            yield RawBatch(path, kind, batch, storage.status(path).size)
+        except (InputError, MemoryError, StoreError, Changed):
             raise
         except Exception as error:  # each decompressor has errors of its own
             raise InputError(
@@ -148,14 +157,26 @@ def _rows(path: str, raw: BinaryIO, keys: tuple[str, ...]) -> Iterator[tuple[int
         if absent := [column for column in columns if column not in names]:
             first = next((row for group in file.iter_batches(1, use_threads=False) for row in group.to_pylist()), None)
             raise InputError(f"{path}: no column {absent[0]!r}; {_way_on(first or dict.fromkeys(names))}")
+        if is_nested := any(pyarrow.types.is_nested(file.schema_arrow.field(column).type) for column in columns):
+            columns += [key for key in RECORD_KEYS if key in names]
         groups = file.iter_batches(256, columns=list(dict.fromkeys(columns)), use_threads=False)
-        yield from enumerate((row for group in groups for row in group.to_pylist()), 1)
+        rows = (row for group in groups for row in group.to_pylist())
+        yield from enumerate(({key: _present(value) for key, value in r.items()} if is_nested else r for r in rows), 1)
     except pyarrow.ArrowException as error:
         raise ValueError(str(error).strip()) from None
 
 
-def parse(kind: str, item: Any, reading: Reading) -> list[str]:
-    """One text for each key. Null counts as empty."""
+def _present(value: Any, in_list: bool = False) -> Any:
+    """Parquet gives each object of a list every field that any of them has."""
+    if isinstance(value, list):
+        return [_present(item, in_list=True) for item in value]
+    if isinstance(value, dict):
+        return {key: _present(item, in_list) for key, item in value.items() if not (in_list and item is None)}
+    return value
+
+
+def parse(kind: str, item: Any, reading: Reading) -> list[str | Chat]:
+    """One text or chat for each key. Null counts as empty."""
     too_long = f"the document is over the limit of {reading.limit:,} characters; split it, or raise --max-document-mb"
     if item is None:
         raise BadLine(too_long)
@@ -164,12 +185,17 @@ def parse(kind: str, item: Any, reading: Reading) -> list[str]:
             raise InputError("plain text has one text for each document; give one name in --json-keys")
         return [_checked(item, "not valid UTF-8; save the file as UTF-8")]
     record = _object(item) if kind == "json" else item
-    texts = []
+    texts: list[str | Chat] = []
     for key in reading.keys:
         try:
             text = _value(record, key)
         except KeyError:
             raise BadLine(f"no key {key!r}; {_way_on(record)}") from None
+        if is_chat(text):
+            if kind == "parquet" and len(str(text)) > reading.limit:
+                raise BadLine(too_long)
+            texts.append(read_chat(text, record) if text else "")
+            continue
         if not isinstance(text, str):
             raise BadLine(f"{key!r} holds a value of type {type(text).__name__}, not text; {_way_on(record)}")
         if len(text) > reading.limit:
@@ -191,13 +217,8 @@ def _value(record: dict, key: str) -> Any:
 def _way_on(record: dict) -> str:
     """How to get at the text of a record that has none under --json-keys."""
     for key, turns in record.items():
-        for field in ("content", "value"):  # OpenAI's form, and ShareGPT's
-            if isinstance(turns, list) and turns and all(isinstance(turn, dict) and field in turn for turn in turns):
-                program = f'{{text: ([.[{json.dumps(key)}][].{field}] | join("\\n"))}}'
-                return (
-                    f"{key!r} holds a chat, and only plain documents are read. To train on its words without the "
-                    f"roles, join the turns under 'text', as `jq -c {shlex.quote(program)}` does for JSON Lines"
-                )
+        if turns and is_chat(turns):
+            return f"{key!r} holds a chat, so give --json-keys {shlex.quote(key)}"
     keys = list(islice(_text_keys(record), 20))
     return f"choose --json-keys from {keys}" if keys else "each document must be one string, under a key"
 
@@ -231,19 +252,19 @@ def _object(line: str) -> dict:
 
 
 def rows(
-    batch: RawBatch, reading: Reading, check: Callable[[list[str]], object] | None = None
-) -> tuple[list[list[str]], list[str]]:
-    """The texts of each good line, and the message for each one that is skipped. `check` may raise a ValueError."""
-    good, bad = [], []
+    batch: RawBatch, reading: Reading, prepare: Callable[[list[str | Chat]], list] = lambda texts: texts
+) -> tuple[dict[int, list], list[str]]:
+    """By its number, the texts of each good line; and the message for each one that is skipped.
+
+    `prepare` may put something in a text's place, or raise a ValueError.
+    """
+    good, bad = {}, []
     for number, item in batch.items:
         try:
-            texts = parse(batch.kind, item, reading)
-            if check:
-                check(texts)
-            good.append(texts)
+            good[number] = prepare(parse(batch.kind, item, reading))
         except ValueError as error:
             bad.append(f"{batch.path}:{number}: {error}")
     if bad and not reading.skip_bad_lines:
         # Where no line has text, skipping would leave nothing.
-        raise InputError(bad[0] + " (--skip-bad-lines skips such lines)" * any(map(any, good)))
+        raise InputError(bad[0] + " (--skip-bad-lines skips such lines)" * any(map(any, good.values())))
     return good, bad

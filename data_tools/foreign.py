@@ -8,7 +8,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from data_tools.foreign_files import Origins, Shard, document_ends, open_input
+from data_tools.foreign_files import Origins, Shard, document_ends
+from data_tools.storage import open_input
 from megatron_ext.common.errors import InputError
 from megatron_ext.data.token_file import token_type
 from megatron_ext.tokenizer import Tokenizer

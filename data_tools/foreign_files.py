@@ -3,17 +3,18 @@
 import csv
 import gzip
 import io
-import os
 import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from data_tools.writer import STRETCH
+from data_tools import storage
+from data_tools.documents import BATCH_TOKENS
+from data_tools.storage import open_input
 from megatron_ext.common.errors import InputError
 
 ENDINGS = {"datatrove": ".ds", "dolma": ".npy", "llm.c": ".bin", "nanogpt": ".bin"}
@@ -24,14 +25,9 @@ _ROWS = 2**14
 _AGAIN = "copy it again"
 
 
-def open_input(path: str) -> BinaryIO:
-    """Every input is opened here, and is read from its beginning on."""
-    return open(path, "rb")
-
-
 def size_of(path: str) -> int | None:
     """None if there is no such file."""
-    return os.path.getsize(path) if os.path.isfile(path) else None
+    return storage.status(path).size if storage.is_file(path) else None
 
 
 class Origins(NamedTuple):
@@ -231,6 +227,6 @@ def masked_tokens(shard: Shard) -> int:
     if size != shard.tokens:
         raise InputError(f"{path} has {size:,} bytes for {shard.tokens:,} tokens; {_AGAIN}, or remove it")
     with open_input(path) as file:
-        while content := file.read(16 * STRETCH):
+        while content := file.read(BATCH_TOKENS):
             masked += content.count(0)
     return masked

@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from data_tools import storage
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.objects import is_object_url
 
 KINDS = {".jsonl": "json", ".json": "json", ".ndjson": "json", ".txt": "text", ".text": "text", ".parquet": "parquet"}
 _TITLES = {"json": "JSON Lines", "text": "plain text", "parquet": "Parquet", None: "told by content"}
@@ -59,10 +61,16 @@ def find_files(words: Sequence[str]) -> Inputs:
     first_names: dict[str, str] = {}
     for word in words:
         found: list[str] = []
-        for path in [word] if os.path.exists(word) else sorted(glob.glob(word, recursive=True)):
-            found += sorted(_walk(path, inputs.left_out, ())) if os.path.isdir(path) else [path]
+        if is_object_url(word):
+            below = storage.objects_named(word)
+            found = [url for url, rest in below.items() if not rest or _is_read(url, "/." in rest, inputs.left_out)]
+            is_folder = bool(below)
+        else:
+            for path in [word] if os.path.exists(word) else sorted(glob.glob(word, recursive=True)):
+                found += sorted(_walk(path, inputs.left_out, ())) if os.path.isdir(path) else [path]
+            is_folder = os.path.isdir(word)
         if not found:
-            lack = f"holds no file that ends in {', '.join(KINDS)}" if os.path.isdir(word) else "no such file"
+            lack = f"holds no file that ends in {', '.join(KINDS)}" if is_folder else "no such file"
             problems.append(f"--input {word}: {lack}")
         for path in found:
             if first_names.setdefault(os.path.realpath(path), path) != path:
@@ -87,15 +95,24 @@ def _walk(folder: str, left_out: dict[str, list[str]], above: tuple[str, ...]) -
         left_out["as a link to a folder that it lies in"].append(folder)
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith("."):
-            left_out["as hidden"].append(entry.path)
-        elif entry.is_dir():
+        is_hidden = entry.name.startswith(".")
+        if entry.is_dir() and not is_hidden:
             yield from _walk(entry.path, left_out, (*above, real))
-        elif entry.name.endswith(_OUR_FILES):
-            left_out["as the output of preprocess"].append(entry.path)
-        elif ending(entry.name) not in KINDS:
-            left_out["for its ending (name it in --input to read it)"].append(entry.path)
-        elif not entry.is_file():
-            left_out["as a broken link, or no regular file"].append(entry.path)
-        else:
+        elif _is_read(entry.path, is_hidden, left_out):
             yield entry.path
+
+
+def _is_read(path: str, is_hidden: bool, left_out: dict[str, list[str]]) -> bool:
+    """Of a file in a folder."""
+    if is_hidden:
+        reason = "as hidden"
+    elif path.endswith(_OUR_FILES):
+        reason = "as the output of preprocess"
+    elif ending(path) not in KINDS:
+        reason = "for its ending (name it in --input to read it)"
+    elif not storage.is_file(path):
+        reason = "as a broken link, or no regular file"
+    else:
+        return True
+    left_out[reason].append(path)
+    return False

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from data_tools import storage
+from megatron_ext.common import places
 from megatron_ext.common.files import write_atomically
 
 VERSION = 1
@@ -22,6 +23,8 @@ class Mark:
     empty: list[int]
     bad_lines: int = 0
     bad_list_bytes: int = 0
+    # What the user should know of the chats, and how often each thing was met.
+    remarks: dict[str, int] = field(default_factory=dict)
 
 
 class Journal:
@@ -31,8 +34,7 @@ class Journal:
         digest = hashlib.sha256(f"{VERSION} {settings}".encode())
         self._digests = [digest.hexdigest()]
         for file in files:
-            stat = os.stat(file)
-            digest.update(ascii((os.path.abspath(file), stat.st_size, stat.st_mtime_ns)).encode())
+            digest.update(ascii((places.absolute(file), *storage.status(file))).encode())
             self._digests.append(digest.hexdigest())
 
     def read(self) -> Mark | None:

@@ -1,4 +1,4 @@
-"""`merge`: join token files, keeping their documents' boundaries."""
+"""`merge` and `shuffle`: join token files, keeping their documents' boundaries and origins."""
 
 import glob
 import os
@@ -7,16 +7,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from data_tools import storage
 from data_tools.copies import distinct_token_files
-from data_tools.writer import STRETCH, TokenWriter
+from data_tools.documents import STRETCH, Joined
+from data_tools.writer import prefix_problems, write
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError, collect
-from megatron_ext.common.files import naming
+from megatron_ext.common.objects import is_object_url
+from megatron_ext.common.seeds import derive_seed
 from megatron_ext.data.token_file import Info, TokenFile
 
 
@@ -31,22 +33,36 @@ class PartOutput(NamedTuple):
     key: str
 
 
+def _named(word: str) -> tuple[list[str], bool]:
+    """The files that match a glob, or that lie in a folder; and whether it is a folder."""
+    if is_object_url(word):
+        below = storage.objects_named(word)
+        return [url for url, rest in below.items() if rest.count("/") < 2], any(below.values())
+    is_folder = os.path.isdir(word)
+    return sorted(glob.glob(os.path.join(glob.escape(word), "*") if is_folder else word)), is_folder
+
+
 def _open(inputs: Sequence[str], output: str) -> list[TokenFile]:
     files, problems = {}, list[str]()
     for word in inputs:
-        pattern = os.path.join(glob.escape(word), "*.idx") if os.path.isdir(word) else word
-        if os.path.isdir(word):
-            problems += _unfinished(word)
-        for path in sorted(glob.glob(pattern)) or [word]:
+        paths, is_folder = _named(word)
+        if is_folder:
+            problems += _unfinished(paths)
+            paths = [path for path in paths if path.endswith(".idx")]
+        for path in paths or [word]:
             with collect(problems):
                 file = TokenFile(path)
                 files[os.path.realpath(file.idx)] = file
     if os.path.realpath(f"{output}.idx") in files:
         problems.append(f"--output-prefix {output} is one of the inputs; give another")
+    problems += prefix_problems(output)
     problems += _part_problems(list(files.values()))
-    known = [(file.prefix, file.info) for file in files.values() if file.info]
+    filled = [file for file in files.values() if file.documents]
+    if len(kinds := {bool(file.chats): file.prefix for file in filled}) > 1:
+        raise InputError(f"{kinds[True]} holds chats, and {kinds[False]} plain text; blend them with --data-path")
+    known = [(file.prefix, file.info) for file in filled if file.info]
     for (first, made), (prefix, info) in product(known[:1], known[1:]):
-        if _making(info) != _making(made):
+        if _making(info) != _making(made) or (info.part and made.part and info.seed != made.seed):
             problems.append(
                 f"{first} was made by {_describe(made)}; {prefix} by {_describe(info)}. Preprocess them alike"
             )
@@ -55,19 +71,22 @@ def _open(inputs: Sequence[str], output: str) -> list[TokenFile]:
     return list(files.values())
 
 
-def _unfinished(folder: str) -> list[str]:
+def _unfinished(paths: list[str]) -> list[str]:
     """Tokens without an index, which the folder's `*.idx` would pass over."""
-    paths = sorted(Path(folder).glob("*.bin")) + sorted(Path(folder).glob("*.bin.partial"))
-    lone = [path for path in paths if not os.path.exists(str(path).removesuffix(".partial")[:-3] + "idx")]
+    tokens, present = [path for path in paths if path.endswith((".bin", ".bin.partial"))], set(paths)
+    lone = [path for path in tokens if path.removesuffix(".partial")[:-3] + "idx" not in present]
     return [f"{path} has no index; finish its preprocess, or remove it" for path in lone]
 
 
 def _making(info: Info) -> tuple[object, ...]:
-    return info.tokenizer_fingerprint, info.append_eod, info.bos
+    return info.tokenizer_fingerprint, info.append_eod, info.bos, info.chats
 
 
 def _describe(info: Info) -> str:
-    return f"{info.tokenizer}, --append-eod {info.append_eod}, --prepend-bos {info.bos is not None}"
+    ends = f"--append-eod {info.append_eod}, --prepend-bos {info.bos is not None}"
+    how = f"the chat template {derive_seed(info.chats.template) % 2**32:08x}" if info.chats else ends
+    order = ", --no-shuffle" if info.seed is None else f", --seed {info.seed}"
+    return f"{info.tokenizer}, {how}{order if info.part else ''}"
 
 
 def _part_of(file: TokenFile) -> PartOutput | None:
@@ -109,24 +128,18 @@ def _document_starts(files: list[TokenFile]) -> Iterator[np.ndarray]:
         sequences += file.sequences
 
 
-def merge(inputs: Sequence[str], output: str) -> None:
+def merge(inputs: Sequence[str], output: str, seed: int | None = None) -> None:
+    """With a `seed` it shuffles. So it does without one, if the inputs are the parts of a shuffled whole."""
     files = distinct_token_files(_open(inputs, output))
-    with naming(output):
-        _join(files, output)
-
-
-def _join(files: list[TokenFile], output: str) -> None:
-    writer = TokenWriter(output, np.result_type(*{file.dtype for file in files}))
-    documents, info = sum(file.documents for file in files), files[0].info
-    try:
-        for file in files:
-            for start in range(0, file.tokens, 16 * STRETCH):
-                writer.add_tokens(file.read([(start, min(16 * STRETCH, file.tokens - start))]))
-            for start in range(0, file.sequences, STRETCH):
-                writer.add_lengths(file.lengths(start, STRETCH))
-        known = info and all(file.info for file in files)
-        merged = replace(info, documents=documents, tokens=writer.tokens, part=None) if info and known else None
-        writer.finish(merged, documents, _document_starts(files))
-    finally:
-        writer.discard()
-    print(text.printable(f"{output}: {text.plural(documents, 'document')}, {text.plural(writer.tokens, 'token')}"))
+    info = next((file.info for file in files if file.documents), files[0].info)
+    info = info if all(file.info for file in files) else None
+    if seed is None and info and all(map(_part_of, files)):
+        seed = info.seed
+    joined, documents = Joined(files), sum(file.documents for file in files)
+    dtype, names = np.result_type(*{file.dtype for file in files}), joined.names or None
+    info = replace(info, part=None, seed=seed) if info else None
+    if seed is None:
+        batches, starts = joined.batches(joins_sentences=False), _document_starts(files)
+        print(write(output, dtype, batches, info, names, None, starts, documents).counts(documents))
+    else:
+        print(write(output, dtype, joined.batches(joins_sentences=True), info, names, (seed, joined.bytes)).counts())

@@ -26,7 +26,7 @@ def _passages(files: Sequence[str], reading: corpus.Reading, bad_lines: list[str
     for batch in (batch for file in files for batch in corpus.batches(file, by_unit)):
         rows, skipped = corpus.rows(batch, by_unit)
         bad_lines += skipped
-        documents = [document for row in rows for document in row]
+        documents = [one if isinstance(one, str) else one.words() for row in rows.values() for one in row]
         for document in ["\n".join(documents)] if batch.kind == "text" and not reading.text_unit else documents:
             yield from (document[i : i + _PASSAGE_CHARACTERS] for i in range(0, len(document), _PASSAGE_CHARACTERS))
 

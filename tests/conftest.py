@@ -1,6 +1,7 @@
 """torch and megatron-core are imported once, here. Each run is then a fork of this process, and starts at once."""
 
 import fcntl
+import os
 
 from tests.forks import allow_forks
 
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import settings
 
 from megatron_ext.commands.train import import_for_cpu_ranks
+from megatron_ext.common.objects.library import Library
 
 import_for_cpu_ranks()
 pytest.register_assert_rewrite("tests.harness", "tests.distributed.comparison")
@@ -54,6 +56,20 @@ def quick_tier_has_no_hub_and_no_compiler(request, monkeypatch, tmp_path_factory
         monkeypatch.setenv(name, value)
     with inductor.patch({"cpp.cxx": ("no-cxx",)}):
         yield
+
+
+@pytest.fixture(autouse=True)
+def only_the_tests_own_store_is_reached(monkeypatch):
+    """Anywhere else, a client with no credentials would ask the machine's metadata service for some."""
+    client, outside = Library.client, os.readlink("/proc/self/ns/net")
+
+    def guarded(*arguments):
+        if os.readlink("/proc/thread-self/ns/net") == outside:
+            pytest.fail("a test uses an object store outside the namespace of the `store` fixture")
+        return client(*arguments)
+
+    monkeypatch.setattr(Library, "client", guarded)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -218,9 +218,15 @@ def on_ranks(flags, function, before=None):
 
 def batches(job, trainer, count):
     config = job.config
-    sampler = Sampler(job.datasets["train"], Position(config.model.seed, config.model.seq_length))
+    sampler = Sampler(job.datasets["train"], Position.first(config))
     sizes = [config.batch.global_batch_size] * count
     return [rows for _, rows in load(sampler, sizes, config.data, trainer.world.place.dp, config.dp)]
+
+
+def first_samples(source, count):
+    """Those that an evaluation reads."""
+    sampler = Sampler([source], Position(1234, source.seq_length, order="samples"))
+    return sampler.read(sampler.draw(count), slice(None))
 
 
 def step(trainer, rows, number=1):

@@ -96,6 +96,7 @@ class ObjectStore:
     def enter(self, **variables):
         """Make this process a client. It is meant for the `before` of a `Process`. None unsets a variable."""
         self.namespace.join()
+        tempfile.tempdir = os.environ["TMPDIR"] = str(self._folder / "home")
         for name in list(os.environ):
             if name.upper().startswith(("AWS_", "GOOGLE_", "AZURE_")) or name.upper().endswith("_PROXY"):
                 del os.environ[name]

@@ -135,8 +135,11 @@ def notes(start: Start, config: Config, given: Mapping[str, Any]) -> Iterator[No
         yield Note(f"--use-checkpoint-opt_param-scheduler keeps the checkpoint's values of {' '.join(ignored)}")
     if position["seed"] != config.model.seed:
         yield Note(f"the data keeps the order of --seed {position['seed']}, so that no sample repeats")
-    if position["seq_length"] != config.model.seq_length:
-        yield warning("another --seq-length cuts other samples, so text from the current epoch may come again")
+    if position["seq_length"] != config.model.seq_length and config.data.data_order == "samples":
+        yield warning(
+            "this run has --data-order samples, where another --seq-length cuts other samples, so text from the "
+            "current epoch may come again"
+        )
     asked = given.get("eval_iters", 0) * config.batch.global_batch_size
     if asked not in (0, evaluation.eval_samples) and not ("eval_samples" in given or evaluation.full_validation):
         yield Note(

@@ -121,6 +121,13 @@ WHEN_ABSENT: dict[str, Any] = {
     "qk_clip": False,
     "qk_clip_threshold": 100.0,
     "qk_clip_alpha": 0.5,
+    "sft": False,
+    "pack_documents": False,
+    "data_order": "samples",
+    "tokenizer_special_tokens": (),
+    "chat_template": "",
+    "object_storage_cache_path": "",
+    "object_storage_cache_gb": 8.0,
 }
 
 

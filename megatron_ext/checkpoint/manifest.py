@@ -18,7 +18,7 @@ from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
 from megatron_ext.tokenizer import stored_flags
 
-VERSION = 3
+VERSION = 4
 FILE = "megatron_ext.json"
 TOKENIZER_FOLDER = "tokenizer"
 # The small files of the Hugging Face model that a run began from, which its export gives back.
@@ -73,6 +73,8 @@ class Manifest:
     trained: dict[str, str] = field(default_factory=dict)
     # The `lineage` of the checkpoint whose weights the run began with.
     ancestors: list[str] = field(default_factory=list)
+    # From version 4. Of the chats that the model has learned: the fields of `token_file.Chats`.
+    chats: dict[str, Any] | None = None
 
     @property
     def own_id(self) -> str:

@@ -45,4 +45,4 @@ class Progress:
     def from_json(fields: dict[str, Any]) -> "Progress":
         scale = LossScale(**fields["loss_scale"]) if fields["loss_scale"] else None
         fields = {"scheduled_save": fields["iteration"]} | fields
-        return replace(Progress(**fields), position=Position(**fields["position"]), loss_scale=scale)
+        return replace(Progress(**fields), position=Position.from_json(fields["position"]), loss_scale=scale)

@@ -131,7 +131,7 @@ def _tasks(job: Job) -> Iterator[str]:
 
 def _report(job: Job, machine: Machine | None) -> Iterator[str]:
     config, stored = job.config, job.start.progress
-    progress = Progress.from_json(stored) if stored else Progress(Position(config.model.seed, config.model.seq_length))
+    progress = Progress.from_json(stored) if stored else Progress(Position.first(config))
     last, need = config.batch.end(progress.iteration, progress.consumed_samples)[0], memory.fullest(config).total
     room = (
         f"of {text.size(machine.usable_bytes)} usable on each {machine.gpu.name}"

@@ -10,7 +10,6 @@ from megatron_ext.checkpoint.start import open_start
 from megatron_ext.common.arguments import Parser, local_or_remote, local_path, positive
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.text import printable
-from megatron_ext.config import schema
 from megatron_ext.data.source import Source
 from megatron_ext.data.token_file import TokenFile
 from megatron_ext.metrics import records
@@ -27,7 +26,7 @@ def _texts(part: dict, tokenizer: Tokenizer | None) -> Iterator[str]:
         raise InputError(f"{file.prefix} has changed since the run read it; put the old file back to see its samples")
     if not tokenizer and file and file.info:
         try:
-            tokenizer = _tokenizer(schema.TokenizerFlags(**file.info.tokenizer_flags))
+            tokenizer = _tokenizer(file.info.flags())
         except InputError:
             tokenizer = None
         if not tokenizer or tokenizer.fingerprint != file.info.tokenizer_fingerprint:
@@ -37,7 +36,11 @@ def _texts(part: dict, tokenizer: Tokenizer | None) -> Iterator[str]:
     fields = (part["first_token"], part["tokens"], 1, part["seq_length"], part["vocab"], part["eod"])
     source = Source(part["identity"], file, *fields)
     numbers = np.arange(part["samples"]) + part["first_sample"]
-    for number, ids in zip(numbers, source.read(numbers, part["seed"]).tolist(), strict=True):
+    if file:  # an earlier release recorded no spans
+        samples = [file.read(spans) for spans in part.get("spans") or source.windows(numbers, part["seed"])]
+    else:
+        samples = list(source.mock(numbers, part["seed"]).tokens)
+    for number, ids in zip(numbers, (sample.tolist() for sample in samples), strict=True):
         shown = _display(tokenizer)(ids) if tokenizer else " ".join(map(str, ids))
         yield f"--- {source.name}, sample {number}\n{shown}"
 

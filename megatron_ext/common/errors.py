@@ -41,7 +41,10 @@ def collect(problems: list[str]) -> Iterator[None]:
     except InputError as error:
         problems.extend(error.problems)
     except OSError as error:
-        problems.append(describe_os_error(error))
+        # What is wrong with a store is wrong for each of its objects.
+        is_of_a_store = "://" in str(error.filename) and not isinstance(error, FileNotFoundError)
+        if not (is_of_a_store and any(problem.endswith(f": {error.strerror}") for problem in problems)):
+            problems.append(describe_os_error(error))
 
 
 def describe_os_error(error: OSError) -> str:

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import stat
+import tempfile
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from megatron_ext.common import objects
 from megatron_ext.common.errors import InputError
@@ -17,6 +19,9 @@ from megatron_ext.common.objects import ObjectPath
 Place = Path | ObjectPath
 # Ranges of an object that lie this close are read in one request, and this many requests are under way.
 _GAP_BYTES, _REQUEST_BYTES, _READS_AHEAD = 2**18, 2**24, 4
+_REQUESTS_AT_ONCE = 32
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 def place(word: str | Place) -> Place:
@@ -91,3 +96,19 @@ def _read_run(run: list[tuple[Place, int, int]]) -> list[bytes]:
     (path, first, _), (_, last_start, last_length) = run[0], run[-1]
     content = read_range(path, first, last_start + last_length - first)
     return [content[start - first : start - first + length] for _, start, length in run]
+
+
+def each(function: Callable[[T], U], items: Sequence[T], is_remote: bool) -> list[U]:
+    """A request to a store is all waiting, so many are made at once. No thread is left for a later fork to meet."""
+    if not is_remote or len(items) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(min(len(items), _REQUESTS_AT_ONCE), "requests") as pool:
+        return list(pool.map(function, items))
+
+
+def private_folder() -> Path:
+    """This user's own, in the temporary folder."""
+    (folder := Path(tempfile.gettempdir(), f"megatron-ext-{os.getuid()}")).mkdir(mode=0o700, exist_ok=True)
+    if (found := folder.lstat()).st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        raise InputError(f"{folder} belongs to another user; export TMPDIR with a folder of your own")
+    return folder

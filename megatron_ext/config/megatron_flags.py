@@ -129,7 +129,7 @@ IGNORED = {
     "how data is indexed": """
         data-impl data-cache-path dataloader-type dataloader-defer-npy-index-mmap dataloader-fast-cache-load
         no-mmap-bin-files no-create-attention-mask-in-dataloader disable-msc enable-msc num-dataset-builder-threads
-        mid-level-dataset-surplus per-dataset-sequences-path object-storage-cache-path s3-cache-path valid-num-workers
+        mid-level-dataset-surplus per-dataset-sequences-path s3-cache-path valid-num-workers
         no-data-sharding disable-data-sharding no-pin-memory disable-pin-memory no-persistent-workers
         disable-persistent-workers
         """,
@@ -180,9 +180,8 @@ _IGNORED_NAMES = {name for names in IGNORED.values() for name in names.split()} 
 
 # The first feature that matches names the flag.
 REFUSED = {
-    "reinforcement learning and SFT": """
-        perform-rl-step rl-* no-rl-* grpo-* *langrl-* refit-* sft sft-* chat-template
-        """,
+    "reinforcement learning": "perform-rl-step rl-* no-rl-* grpo-* *langrl-* refit-*",
+    "chats that the trainer renders; give them to `data_tools preprocess`, and its output to --sft": "sft-*",
     "inference": """
         *inference-* *-inference flash-decode batch-invariant-mode *-prefill max-tokens-to-oom use-legacy-static-engine
         decode-only-cuda-graphs num-speculative-tokens use-same-sampling-seed-across-dp-ranks mamba-replay-* host
@@ -244,7 +243,7 @@ REFUSED = {
         """,
     "other data and tokenizer options": """
         fim-* phase-transition-iterations per-split-data-args-path iterations-to-skip *-weighted-split-paths*
-        vocab-extra-ids tokenizer-metadata tokenizer-special-tokens tokenizer-sentencepiece-legacy trust-remote-code
+        vocab-extra-ids tokenizer-metadata tokenizer-sentencepiece-legacy trust-remote-code
         null-tokenizer-pad-id train-full-dataset
         """,
     "other kinds of checkpoint": """

@@ -79,6 +79,8 @@ def _resolve_run(v: dict[str, Any]) -> None:
         v["keep_checkpoints"] = v["keep_checkpoints"] or 1
     if v["full_validation"]:  # as in Megatron-LM, it wins over --eval-iters 0
         v["eval_iters"] = v["eval_iters"] or 1
+    if v["sft"] or v["pack_documents"]:
+        v["reset_attention_mask"] = v["reset_position_ids"] = True
     v["grad_reduce_in_bf16"] = v["grad_reduce_in_bf16"] and v["bf16"]
     v["eval_samples"] = v["eval_samples"] or v["eval_iters"] * v["global_batch_size"]
     # With no balancing at all, a few experts soon take every token.

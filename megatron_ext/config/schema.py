@@ -87,17 +87,18 @@ class Data:
         (),
         "Token files: `P`, `P1 P2` weighted by size, or `w1 P1 w2 P2`.",
         path=True,
+        remote=True,
         replaces=(*_BY_SPLIT, "data_args_path", "mock_data"),
     )
     split: str = of_run("969,30,1", "Proportions of each --data-path's documents for training, validation and test.")
     train_data_path: tuple[str, ...] = of_run(
-        (), "Training files, in place of --data-path.", path=True, replaces=_ALL_SPLITS
+        (), "Training files, in place of --data-path.", path=True, remote=True, replaces=_ALL_SPLITS
     )
     valid_data_path: tuple[str, ...] = of_run(
-        (), "Validation files, with --train-data-path.", off_values=("",), path=True, replaces=_ALL_SPLITS
+        (), "Validation files, with --train-data-path.", off_values=("",), path=True, remote=True, replaces=_ALL_SPLITS
     )
     test_data_path: tuple[str, ...] = of_run(
-        (), "Test files, with --train-data-path.", off_values=("",), path=True, replaces=_ALL_SPLITS
+        (), "Test files, with --train-data-path.", off_values=("",), path=True, remote=True, replaces=_ALL_SPLITS
     )
     data_args_path: str = of_run(
         "",
@@ -111,12 +112,32 @@ class Data:
     num_workers: int = of_start(
         2, "Threads that read batches ahead of training; at most 4 are used.", least=0, below=257
     )
+    object_storage_cache_path: str = of_start(
+        "",
+        "A folder on each node's own disk, for tokens from an object store. By default it is a temporary one.",
+        path=True,
+    )
+    object_storage_cache_gb: float = of_start(8.0, "The most that this cache holds, in GiB.", least=1e-3, below=10**6)
     reset_position_ids: bool = of_run(False, "Count positions from the start of each document.")
     reset_attention_mask: bool = of_run(False, "Keep attention inside each document.")
     eod_mask_loss: bool = of_run(False, "Take no loss where the input is the end-of-document token.")
+    sft: bool = of_run(
+        False, "Pack whole chats, keep them apart, and learn only the assistant's turns. Plain text is read as ever."
+    )
+    pack_documents: bool = of_run(False, "Fill each sample with whole documents, and cut only those that do not fit.")
+    data_order: str = of_run(
+        "blocks",
+        "Shuffle each source by large blocks, which are read side by side, or sample by sample.",
+        choices=("blocks", "samples"),
+    )
     mean_document_length: int = of_run(
         4096, "The mean number of tokens in a document. The planner uses it under --reset-attention-mask."
     )
+
+    @property
+    def packs(self) -> bool:
+        """Whether samples may have padding."""
+        return self.sft or self.pack_documents
 
 
 @dataclass(frozen=True)
@@ -146,6 +167,10 @@ class TokenizerFlags:
     eod_token: str = of_model(
         "", "The token that ends a document, as it is spelled. The default is the tokenizer's end token."
     )
+    tokenizer_special_tokens: tuple[str, ...] = of_model(
+        (), "Special tokens to add to the tokenizer, as they are spelled. Those that it has keep their ids."
+    )
+    chat_template: str = of_model("", "A Jinja file to use in place of the tokenizer's chat template.", path=True)
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,13 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
 
+from megatron_ext.common import places
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.files import read_small
+from megatron_ext.common.objects import StoreError, is_object_url
 from megatron_ext.common.paths import expanded
 from megatron_ext.config.schema import Config, Data
+from megatron_ext.data.cache import Cache
 from megatron_ext.data.order import samples_per_epoch
 from megatron_ext.data.source import MOCK_TOKENS, Source, check_ids
 from megatron_ext.data.token_file import Info, TokenFile
@@ -56,7 +59,7 @@ def open_datasets(config: Config, tokenizer: Tokenizer | None, wanted: Sequence[
             else "no data: give --data-path, --train-data-path or --mock-data"
         )
     if data.mock_data:
-        mock = (None, 0, MOCK_TOKENS, 1, config.model.seq_length, config.vocab, eod)
+        mock = (None, 0, MOCK_TOKENS, 1, config.model.seq_length, config.vocab, eod, data.sft, data.pack_documents)
         return {split: [Source(f"mock/{split}", *mock)] for split in wanted}
     problems: list[str] = []
     parts: dict[str, list[_Part]] = {split: [] for split in wanted}
@@ -117,25 +120,44 @@ def weighted_paths(flag: str, words: Sequence[str]) -> list[tuple[str, Fraction 
 def _open_files(
     flag: str, words: Sequence[str], config: Config, tokenizer: Tokenizer | None, problems: list[str]
 ) -> _Files:
-    files, found = [], list[str]()
+    paths = []
     with collect(problems):
         paths = weighted_paths(flag, words)
-        for path, weight in paths:
-            with collect(found):
-                file = TokenFile(path)
-                _check_length(file, config, len(paths) > 1)
-                if tokenizer:
-                    _check_tokens(file, config, tokenizer, max(1024, _PROBED_TOKENS // len(paths)))
-                files.append((file, weight))
+    cache = Cache.of(config.data, max(1, sum(is_object_url(path) for path, _ in paths)))
+
+    def checked(path: str) -> TokenFile | InputError | OSError:
+        try:
+            file = TokenFile(path, cache)
+            _check_length(file, config, len(paths) > 1)
+            if tokenizer:
+                _check_tokens(file, config, tokenizer, max(1024, _PROBED_TOKENS // len(paths)))
+        except (InputError, OSError) as error:
+            return error
+        return file
+
+    results = places.each(checked, [path for path, _ in paths], any(is_object_url(path) for path, _ in paths))
+    files = [(one, weight) for one, (_, weight) in zip(results, paths, strict=True) if isinstance(one, TokenFile)]
+    found: list[str] = []
+    for error in (one for one in results if not isinstance(one, TokenFile)):
+        if isinstance(error, StoreError):  # it is the same for all files
+            raise error
+        with collect(found):
+            raise error
     problems += [f"{flag}: {problem}" for problem in found[:10]]
     if len(found) > 10:
         problems.append(f"{flag}: and {len(found) - 10} more files with problems")
     return files
 
 
+def _too_few(file: TokenFile, config: Config) -> int:
+    """The most tokens that give no sample. One of whole documents may be padded."""
+    is_packed = config.data.pack_documents or (config.data.sft and file.chats)
+    return 1 if is_packed else config.model.seq_length
+
+
 def _check_length(file: TokenFile, config: Config, has_others: bool) -> None:
     seq_length = config.model.seq_length
-    if file.tokens > seq_length:
+    if file.tokens > _too_few(file, config):
         return
     fix = "leave it out, or join the files with `python -m data_tools merge`" if has_others else "give more text"
     if not file.tokens:
@@ -154,6 +176,7 @@ def _same_vocabulary(info: Info, tokenizer: Tokenizer) -> bool:
 def _check_tokens(file: TokenFile, config: Config, tokenizer: Tokenizer, budget: int) -> None:
     info, data = file.info, config.data
     finds_ends = data.reset_position_ids or data.reset_attention_mask or data.eod_mask_loss
+    finds_ends &= not (file.chats or data.pack_documents)
     # NullTokenizer takes ids as they are, whatever made them.
     if info and tokenizer.kind != "NullTokenizer" and not _same_vocabulary(info, tokenizer):
         raise InputError(
@@ -168,8 +191,8 @@ def _check_tokens(file: TokenFile, config: Config, tokenizer: Tokenizer, budget:
         )
     if info and finds_ends and not info.append_eod and tokenizer.kind != "NullTokenizer":
         raise InputError(
-            f"{file.prefix} has no end-of-document tokens for --reset-position-ids, --reset-attention-mask "
-            "and --eod-mask-loss to find; preprocess its text again, without --no-append-eod"
+            f"{file.prefix} has no end-of-document tokens for --reset-position-ids, --reset-attention-mask, "
+            "--eod-mask-loss and --sft to find; preprocess its text again, without --no-append-eod"
         )
     check_ids(file, file.probe(budget), config.vocab)
 
@@ -185,8 +208,12 @@ def _shares(split: str) -> list[Fraction]:
 def _split_files(files: _Files, shares: list[Fraction], wanted: Sequence[str]) -> dict[str, list[_Part]]:
     parts: dict[str, list[_Part]] = {split: [] for split in wanted}
     bounds = [0, *accumulate(share / sum(shares) for share in shares)]
-    for file, weight in files:
-        offsets = [file.document_offset(round(bound * file.documents)) for bound in bounds]
+
+    def cut(file: TokenFile) -> list[int]:
+        return [file.document_offset(round(bound * file.documents)) for bound in bounds]
+
+    cuts = places.each(cut, [file for file, _ in files], any(file.is_remote for file, _ in files))
+    for (file, weight), offsets in zip(files, cuts, strict=True):
         for index, name in enumerate(SPLITS[: len(shares)]):
             if shares[index] and name in parts:
                 parts[name].append(_Part(file, weight, offsets[index], offsets[index + 1] - offsets[index]))
@@ -197,7 +224,9 @@ def _too_short(files: _Files, shares: list[Fraction], parts: dict[str, list[_Par
     seq_length = config.model.seq_length
 
     def short(parts: dict[str, list[_Part]]) -> list[tuple[str, _Part]]:
-        return [(split, part) for split, own in parts.items() for part in own if part.tokens <= seq_length]
+        return [
+            (split, part) for split, own in parts.items() for part in own if part.tokens <= _too_few(part.file, config)
+        ]
 
     if not seq_length or not (found := short(parts)):
         return []
@@ -221,7 +250,7 @@ def _too_short(files: _Files, shares: list[Fraction], parts: dict[str, list[_Par
 
 def _sources(parts: list[_Part], config: Config, eod: int) -> list[Source]:
     seq_length = max(1, config.model.seq_length)
-    weights = [part.weight or Fraction(samples_per_epoch(part.tokens, seq_length)) for part in parts]
+    weights = [part.weight or Fraction(max(1, samples_per_epoch(part.tokens, seq_length))) for part in parts]
     scale = math.lcm(*(weight.denominator for weight in weights))
     divisor = math.gcd(*(int(weight * scale) for weight in weights)) or 1
     sources, seen = [], Counter[str]()
@@ -230,5 +259,6 @@ def _sources(parts: list[_Part], config: Config, eod: int) -> list[Source]:
         seen[content] += 1
         whole = int(weight * scale) // divisor
         identity = f"{content}/{seen[content]}"
-        sources.append(Source(identity, part.file, part.first_token, part.tokens, whole, seq_length, config.vocab, eod))
+        reading = (seq_length, config.vocab, eod, config.data.sft, config.data.pack_documents)
+        sources.append(Source(identity, part.file, part.first_token, part.tokens, whole, *reading))
     return sources

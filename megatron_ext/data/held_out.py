@@ -1,6 +1,5 @@
 """What an evaluation reads of the validation or the test data, and how its sums become losses."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config.schema import Config
 from megatron_ext.data.blend import Blend
+from megatron_ext.data.packing import samples_in_first_epoch
 from megatron_ext.data.sampler import Draw, Position, Sampler
 from megatron_ext.data.source import Source
 
@@ -37,7 +37,7 @@ class HeldOut:
         return [
             {
                 "name": name,
-                "path": os.path.abspath(source.file.prefix) if source.file else None,
+                "path": source.file.location if source.file else None,
                 "identity": source.identity,
                 "first_token": source.first_token,
                 "tokens": source.tokens,
@@ -59,11 +59,16 @@ class Selection:
     @cached_property
     def own(self) -> np.ndarray:
         """The samples behind each source's own loss. Neither the weights nor the other sources change them."""
-        flags, epochs = self._config.evaluation, np.array([s.samples_per_epoch for s in self.held_out.sources])
-        if self._is_full:
-            return epochs
+        flags = self._config.evaluation
         most = self._total if flags.multiple_validation_sets else min(self._total, flags.eval_samples_per_source)
-        return epochs.clip(max=most)
+        return np.array(
+            [self._in_an_epoch(source, None if self._is_full else most) for source in self.held_out.sources]
+        )
+
+    def _in_an_epoch(self, source: Source, most: int | None) -> int:
+        if source.is_packed:
+            return samples_in_first_epoch(source, self._seed, most)
+        return min(source.samples_per_epoch, most or source.samples_per_epoch)
 
     @cached_property
     def mixed(self) -> np.ndarray:
@@ -82,7 +87,8 @@ class Selection:
         return int(np.maximum(self.own, self.mixed).sum())
 
     def sampler(self) -> Sampler:
-        position = Position(self._seed, self._config.model.seq_length)
+        """In the order by samples, whatever the run's is: its first few are scattered best, and none has a seam."""
+        position = Position(self._seed, self._config.model.seq_length, order="samples")
         return _InTurn(self.held_out.sources, position, np.maximum(self.own, self.mixed))
 
     def sums(self, draw: Draw, of_rows: np.ndarray) -> np.ndarray:
@@ -96,7 +102,7 @@ class Selection:
     def record(self, sums: np.ndarray) -> dict[str, Any]:
         (mixed, own), sources, names = sums, self.held_out.sources, self.held_out.names
         if self._is_full:  # each source counts by its weight, whatever its size
-            mixed = mixed * np.array([[s.weight / s.samples_per_epoch] for s in sources])
+            mixed = mixed * np.array([[s.weight / count] for s, count in zip(sources, self.own, strict=True)])
         parts = [f"{s.identity} {count}" for s, count in zip(sources, self.mixed, strict=True) if count]
         parts += [f"{s.identity} {s.weight}" for s in sources if s.weight and self._is_full]
         return {
@@ -113,7 +119,8 @@ class Selection:
         """Equal for two losses if they were taken on the same tokens, in the same way."""
         config, data = self._config, self._config.data
         way = (config.model.seq_length, data.reset_position_ids, data.reset_attention_mask, data.eod_mask_loss)
-        return f"{derive_seed('all' if self._is_full else self._seed, *way, *parts):016x}"[-8:]
+        packing = [name for name in ("sft", "pack_documents") if getattr(data, name)]
+        return f"{derive_seed('all' if self._is_full else self._seed, *way, *packing, *parts):016x}"[-8:]
 
 
 def _mean(total: float, tokens: float) -> float:
@@ -124,10 +131,9 @@ class _InTurn(Sampler):
     """Some samples of one source, then of the next. The last one's further samples fill the last batch."""
 
     def __init__(self, sources: list[Source], position: Position, counts: np.ndarray) -> None:
-        self.sources, self.seed, self._seq_length = sources, position.seed, position.seq_length
-        self._position, self._starts, self._next = position, counts.cumsum() - counts, 0
+        super().__init__(sources, position)
+        self._starts, self._next = counts.cumsum() - counts, 0
 
-    def draw(self, size: int) -> Draw:
+    def _choose(self, size: int) -> list[int]:
         rows, self._next = np.arange(self._next, self._next + size), self._next + size
-        chosen = self._starts.searchsorted(rows, "right") - 1
-        return Draw(chosen, rows - self._starts[chosen], self._position)
+        return (self._starts.searchsorted(rows, "right") - 1).tolist()

@@ -9,8 +9,10 @@ import numpy as np
 
 from megatron_ext.config.schema import Data
 from megatron_ext.data.sampler import Draw, Sampler
+from megatron_ext.data.source import Mark
 
-_MOST_AHEAD = 4
+# In batches. A request to an object store can take as long as several small steps.
+_MOST_AHEAD, _AHEAD_OF_A_STORE = 4, 16
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Rows:
     documents: np.ndarray | None
     # True at each document's last token.
     ends: np.ndarray | None = None
+    # 0 at padding, and 1 elsewhere. None where samples have no padding.
+    filled: np.ndarray | None = None
     # For multi-token prediction. A last axis counts its layers, and in the latter two the next token comes first.
     later_tokens: np.ndarray | None = None
     all_labels: np.ndarray | None = None
@@ -38,17 +42,24 @@ class Rows:
         return np.diff(numbers.searchsorted(np.arange(1, numbers[-1] + 2, dtype=numbers.dtype))).tolist()
 
 
-def make_rows(samples: np.ndarray, eod: int, data: Data) -> Rows:
+def make_rows(samples: np.ndarray, eod: int, data: Data, marks: np.ndarray | None = None) -> Rows:
     tokens = np.ascontiguousarray(samples[:, :-1])
     positions = np.tile(np.arange(tokens.shape[1]), (len(tokens), 1))
-    ends = tokens == eod
+    ends, is_label = tokens == eod, np.ones(tokens.shape, bool)
+    filled = np.ones(tokens.shape, np.float32) if data.packs else None
+    if marks is not None and marks.any():
+        own, next_ones = marks[:, :-1], marks[:, 1:]
+        ends = ends & (own & Mark.WITHIN_DOCUMENT == 0) | (next_ones & Mark.BEGINS_DOCUMENT > 0)
+        is_label = next_ones & Mark.NO_LABEL == 0
+        if filled is not None:  # a document's last token counts for nothing, wherever in a sample it falls
+            filled[next_ones & (Mark.PADDING | Mark.BEGINS_DOCUMENT) > 0] = 0
     starts = np.ones_like(ends)
     starts[:, 1:] = ends[:, :-1]
     if data.reset_position_ids:
         positions -= np.maximum.accumulate(positions * starts, axis=1)
-    loss_mask = (~ends if data.eod_mask_loss else np.ones_like(ends)).astype(np.float32)
+    loss_mask = (is_label & ~ends if data.eod_mask_loss else is_label).astype(np.float32)
     documents = starts.cumsum(dtype=np.int32).reshape(tokens.shape) if data.reset_attention_mask else None
-    return Rows(tokens, np.ascontiguousarray(samples[:, 1:]), positions, loss_mask, documents, ends)
+    return Rows(tokens, np.ascontiguousarray(samples[:, 1:]), positions, loss_mask, documents, ends, filled)
 
 
 def looking_ahead(rows: Rows, depths: int) -> Rows:
@@ -75,19 +86,24 @@ def load(
         if not reads:
             return draw, None
         share = len(draw.samples) // dp
-        samples = sampler.read(draw, slice(dp_rank * share, (dp_rank + 1) * share))
-        return draw, make_rows(samples, sampler.sources[0].eod, data)
+        tokens, marks = sampler.samples(draw, slice(dp_rank * share, (dp_rank + 1) * share))
+        return draw, make_rows(tokens, sampler.sources[0].eod, data, marks)
 
-    draws = map(sampler.draw, sizes)
     if not (reads and data.num_workers):
-        yield from map(read, draws)
+        yield from map(read, map(sampler.draw, sizes))
         return
     threads = min(data.num_workers, _MOST_AHEAD)
-    with ThreadPoolExecutor(threads, "loader") as pool:
-        ahead: deque[Future[tuple[Draw, Rows | None]]] = deque()
-        for draw in draws:
-            ahead.append(pool.submit(read, draw))
+    if any(source.is_remote for source in sampler.sources):
+        threads = _AHEAD_OF_A_STORE
+    in_turn, pool = ThreadPoolExecutor(1, "sampler"), ThreadPoolExecutor(threads, "loader")
+    ahead: deque[Future[tuple[Draw, Rows | None]]] = deque()
+    try:
+        for size in sizes:
+            ahead.append(pool.submit(lambda drawn: read(drawn.result()), in_turn.submit(sampler.draw, size)))
             if len(ahead) > threads:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+    finally:
+        for executor in (pool, in_turn):
+            executor.shutdown(cancel_futures=True)

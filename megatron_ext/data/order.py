@@ -1,4 +1,4 @@
-"""The order of one source's samples: a pure function of a key and the sample's number, with no index to build."""
+"""The order by samples: a pure function of a key and the sample's number, with no index to build."""
 
 import numpy as np
 
@@ -47,11 +47,11 @@ def window_starts(samples: np.ndarray, tokens: int, seq_length: int, key: int) -
     for epoch in map(int, np.unique(epochs)):
         chosen = epochs == epoch
         starts[chosen] = permute(places[chosen], count, derive_seed(key, epoch)) * seq_length
-        starts[chosen] += _shift(epoch, seq_length, key)
+        starts[chosen] += shift(epoch, seq_length, key)
     return starts % tokens
 
 
-def _shift(epoch: int, seq_length: int, key: int) -> int:
+def shift(epoch: int, seq_length: int, key: int) -> int:
     """Later epochs cut the text elsewhere, each at an offset of its own until all offsets are used."""
     if epoch == 0 or seq_length == 1:
         return 0

@@ -1,13 +1,13 @@
 """Ranges of tokens, known by their content: whether two overlap, in one token file or across files.
 
 A checkpoint keeps a range as JSON, with its source's `name` and `identity`, and its `landmarks`. A landmark is a few
-documents in a row: their lengths, by which an index can be searched, and a digest of their tokens. Neither depends on
-whether `preprocess` has put a start or an end token around each document.
+documents in a row: their lengths, by which an index can be searched, and a digest of their tokens. It also has some
+single `documents`, which a shuffle leaves as they are. None of these depends on whether `preprocess` has put a start or
+an end token around each document.
 """
 
 import re
-from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from megatron_ext.common import places
 from megatron_ext.data.source import Source
 from megatron_ext.data.token_file import TokenFile
 
 Range = dict[str, Any]
-_LANDMARKS, _DOCUMENTS = 3, 4
+_LANDMARKS, _RUN, _DOCUMENTS, _CANDIDATES = 3, 4, 16, 2**16
 # Every rank searches, once for each new source. These hold that to about a second.
-_MOST_DOCUMENTS_SEARCHED, _MOST_PLACES_READ = 2**25, 2**14
+_MOST_DOCUMENTS_SEARCHED, _MOST_READS, _TOKENS_OF_A_READ = 2**25, 2**14, 2**12
 _STRETCH = 2**20
 
 
@@ -54,54 +55,98 @@ def overlaps(identities: Iterable[str], others: Iterable[str]) -> Iterator[tuple
             )
 
 
-def _sequences(source: Source, file: TokenFile) -> range:
-    ends = (source.first_token, source.first_token + source.tokens)
-    with file.index_open():
-        return range(*(bisect_left(range(file.sequences), end, key=file.sequence_offset) for end in ends))
-
-
-def _digest(source: Source, file: TokenFile, sequence: int, lengths: Iterable[int]) -> str:
-    tokens = file.read([(file.sequence_offset(sequence), int(sum(lengths)))]).astype("<i4")
+def _frame(source: Source, file: TokenFile) -> list[int]:
     frame = (source.eod, file.info.eod, file.info.bos) if file.info else (source.eod,)
-    return xxhash.xxh3_64_hexdigest(tokens[~np.isin(tokens, [id for id in frame if id is not None])].tobytes())
+    return [id for id in frame if id is not None]
+
+
+def _digests(source: Source, file: TokenFile, sequences: np.ndarray) -> list[tuple[int, str]]:
+    """Of each document's text: its length, and a digest."""
+    spans = file.sequence_spans([range(number, number + 1) for number in sequences.tolist()])
+    found, frame = [], _frame(source, file)
+    for tokens in np.split(file.read(spans), np.cumsum([count for _, count in spans], dtype=int))[:-1]:
+        if len(tokens) > 2:
+            text = tokens[int(tokens[0] in frame) : len(tokens) - int(tokens[-1] in frame)]
+            found.append((len(text), xxhash.xxh3_64_hexdigest(text.astype("<i4").tobytes())))
+    return found
+
+
+def _digest_of_run(source: Source, file: TokenFile, sequence: int, lengths: Iterable[int]) -> str:
+    tokens = file.read([(file.sequence_offset(sequence), int(sum(lengths)))]).astype("<i4")
+    return xxhash.xxh3_64_hexdigest(tokens[~np.isin(tokens, _frame(source, file))].tobytes())
 
 
 def range_of(source: Source, name: str) -> Range:
-    landmarks = []
-    if (file := source.file) and len(sequences := _sequences(source, file)) >= _DOCUMENTS:
-        for first in sorted(
-            set(np.linspace(sequences.start, sequences.stop - _DOCUMENTS, _LANDMARKS, dtype=int).tolist())
-        ):
-            lengths = file.lengths(first, _DOCUMENTS).tolist()
-            landmarks.append({"lengths": lengths, "digest": _digest(source, file, first, lengths)})
-    return {"name": name, "identity": source.identity, "landmarks": landmarks}
+    landmarks, documents = [], []
+    if (file := source.file) and len(sequences := source.sequences) >= _RUN:
+        for first in sorted(set(np.linspace(sequences.start, sequences.stop - _RUN, _LANDMARKS, dtype=int).tolist())):
+            lengths = file.lengths(first, _RUN).tolist()
+            landmarks.append({"lengths": lengths, "digest": _digest_of_run(source, file, first, lengths)})
+        # Each stretch gives the document with its rarest length, which few in another file will have.
+        lengths, chosen = file.lengths(sequences.start, min(len(sequences), _CANDIDATES)), []
+        for stretch in np.array_split(np.arange(len(lengths)), min(_DOCUMENTS, len(lengths))):
+            _, firsts, counts = np.unique(-lengths[stretch], return_index=True, return_counts=True)
+            chosen.append(sequences.start + stretch[firsts[counts.argmin()]])
+        documents = [list(pair) for pair in dict.fromkeys(_digests(source, file, np.array(chosen)))]
+    return {"name": name, "identity": source.identity, "landmarks": landmarks, "documents": documents}
 
 
 def _keys(lengths: np.ndarray) -> np.ndarray:
     """One number for each run of documents, from the steps between their lengths."""
-    steps, count = np.diff(lengths.astype(np.int64)).view(np.uint64), len(lengths) - _DOCUMENTS + 1
+    steps, count = np.diff(lengths.astype(np.int64)).view(np.uint64), max(0, len(lengths) - _RUN + 1)
     keys = np.zeros(count, np.uint64)
-    for shift in range(_DOCUMENTS - 1):
+    for shift in range(_RUN - 1):
         keys = keys * np.uint64(65_599) + steps[shift : shift + count]
     return keys
 
 
+class _Search:
+    def __init__(self, ranges: list[Range], sources: int) -> None:
+        self._ranges, self._by_digest = ranges, defaultdict(list)
+        for number, one in enumerate(ranges):
+            for digest in [*(mark["digest"] for mark in one["landmarks"]), *map(tuple, one.get("documents", ()))]:
+                self._by_digest[digest].append(number)
+        runs = [_keys(np.array(landmark["lengths"]))[0] for one in ranges for landmark in one["landmarks"]]
+        self._runs = np.array(runs, np.uint64)
+        # With up to two tokens around each.
+        self._lengths = np.unique(
+            [n + more for one in ranges for n, _ in one.get("documents", ()) for more in range(3)]
+        )
+        self._reads = max(_DOCUMENTS, _MOST_READS // max(1, sources))
+
+    def shared_with(self, source: Source) -> list[Range]:
+        """One landmark tells. Of the single documents it takes a third, since any two corpora have a few in common."""
+        file = source.file
+        assert file
+        sequences, runs, candidates = source.sequences, list[tuple[int, np.ndarray]](), np.zeros((2, 0), np.int64)
+        for start in range(sequences.start, sequences.stop, _STRETCH):
+            lengths = file.lengths(start, min(_STRETCH + _RUN - 1, sequences.stop - start))
+            firsts = np.flatnonzero(np.isin(_keys(lengths), self._runs))[: self._reads - len(runs)].tolist()
+            runs += [(start + first, lengths[first : first + _RUN].copy()) for first in firsts]
+            found = np.flatnonzero(np.isin(lengths[:_STRETCH], self._lengths))
+            candidates = np.hstack([candidates, [start + found, lengths[found]]])
+        digests = places.each(lambda run: _digest_of_run(source, file, *run), runs, file.is_remote)
+        numbers = {number for digest in digests for number in self._by_digest.get(digest, ())}
+        # The rarest lengths first, for as many reads as are allowed.
+        _, kinds, counts = np.unique(candidates[1], return_inverse=True, return_counts=True)
+        sequences_read, lengths = candidates[:, np.argsort(counts[kinds], kind="stable")]
+        is_read = (1 + lengths // _TOKENS_OF_A_READ).cumsum() <= self._reads
+        documents = set(_digests(source, file, sequences_read[is_read]))
+        for number, count in Counter(n for one in documents for n in self._by_digest.get(one, ())).items():
+            if count >= max(_RUN, len(self._ranges[number]["documents"]) / 3):
+                numbers.add(number)
+        shared = (self._ranges[number] for number in sorted(numbers))
+        return [one for one in shared if not one["identity"].startswith(file.fingerprint())]
+
+
 def copies(ranges: list[Range], sources: Iterable[Source]) -> Iterator[tuple[Range, Source]]:
-    """The ranges of which a source in another file has a landmark, as after a merge, or when a corpus has grown."""
-    wanted = defaultdict(list)
-    for one in ranges:
-        for landmark in one["landmarks"]:
-            wanted[landmark["digest"]].append(one)
-    runs = [_keys(np.array(landmark["lengths"]))[0] for one in ranges for landmark in one["landmarks"]]
-    keys, documents_left, places_left = np.array(runs, np.uint64), _MOST_DOCUMENTS_SEARCHED, _MOST_PLACES_READ
-    for source in sources if wanted else ():
-        if not (file := source.file) or file.sequences > documents_left:
-            continue
-        documents_left -= file.sequences
-        sequences = _sequences(source, file)
-        for start in range(sequences.start, sequences.stop - _DOCUMENTS + 1, _STRETCH):
-            lengths = file.lengths(start, min(_STRETCH + _DOCUMENTS - 1, sequences.stop - start))
-            for place in np.flatnonzero(np.isin(_keys(lengths), keys))[:places_left].tolist():
-                places_left -= 1
-                found = wanted.get(_digest(source, file, start + place, lengths[place : place + _DOCUMENTS]), ())
-                yield from ((one, source) for one in found if not one["identity"].startswith(file.fingerprint()))
+    """The ranges whose text a source in another file has, as after a merge or a shuffle, or when a corpus has grown."""
+    ranges = [one for one in ranges if one["landmarks"]]
+    files, searched, left = {one["identity"].partition("/")[0] for one in ranges}, [], _MOST_DOCUMENTS_SEARCHED
+    for source in sources:
+        if (file := source.file) and file.sequences <= left and files - {file.fingerprint()}:
+            searched.append(source)
+            left -= file.sequences
+    search, is_remote = _Search(ranges, len(searched)), any(source.is_remote for source in searched)
+    for source, shared in zip(searched, places.each(search.shared_with, searched, is_remote), strict=True):
+        yield from ((one, source) for one in shared)

@@ -1,14 +1,16 @@
 """Which samples make up each global batch, and the position that a checkpoint keeps."""
 
-import os
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from megatron_ext.config.schema import Config
 from megatron_ext.data.blend import Blend
-from megatron_ext.data.source import Source
+from megatron_ext.data.blocks import BlockOrder, Span, by_lane
+from megatron_ext.data.packing import Cursor, Packer
+from megatron_ext.data.source import Samples, Source
 
 
 @dataclass(frozen=True)
@@ -17,11 +19,29 @@ class Position:
 
     seed: int
     seq_length: int
-    # Samples taken from each source, also from those that have since left the blend.
+    # Samples cut from each source at this length, also from those that have since left the blend.
     taken: dict[str, int] = field(default_factory=dict)
     # The current blend's weights, and the samples taken since it began.
     weights: dict[str, int] = field(default_factory=dict)
     blended: dict[str, int] = field(default_factory=dict)
+    # The run's --data-order. In that by blocks: each length before this one, and the samples that were cut at it.
+    order: str = "blocks"
+    earlier: dict[str, list[list[int]]] = field(default_factory=dict)
+    packed: dict[str, Cursor] = field(default_factory=dict)
+
+    @staticmethod
+    def first(config: Config) -> "Position":
+        return Position(config.model.seed, config.model.seq_length, order=config.data.data_order)
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Position":
+        """Before version 4 of the checkpoint there was one order."""
+        packed = {key: Cursor(**cursor) for key, cursor in fields.get("packed", {}).items()}
+        return replace(Position(**fields), order=fields.get("order", "samples"), packed=packed)
+
+    def tokens_read(self, identity: str) -> int:
+        cuts = [*self.earlier.get(identity, ()), (self.seq_length, self.taken.get(identity, 0))]
+        return sum(length * taken for length, taken in cuts) + self.packed.get(identity, Cursor()).tokens
 
 
 @dataclass(frozen=True)
@@ -31,52 +51,97 @@ class Draw:
     sources: np.ndarray
     samples: np.ndarray
     after: Position
+    # By source and sample, the documents of those that are packed.
+    packed: dict[tuple[int, int], list[Span]]
 
 
 class Sampler:
     def __init__(self, sources: list[Source], position: Position) -> None:
-        self.sources, self.seed, self._seq_length = sources, position.seed, sources[0].seq_length
-        self._weights = {source.identity: source.weight for source in sources}
-        # Another sequence length cuts other windows. The count of epochs is kept; the order cannot be.
-        self._taken = {key: taken * position.seq_length // self._seq_length for key, taken in position.taken.items()}
+        self.sources, self._start, self._seq_length = sources, position, sources[0].seq_length
+        self._by_blocks = position.order == "blocks" and bool(sources[0].file)
+        self._taken, self._earlier = dict(position.taken), position.earlier
+        if position.seq_length != self._seq_length and self._by_blocks:
+            cuts = {key: [position.seq_length, taken] for key, taken in position.taken.items() if taken}
+            self._earlier = self._earlier | {key: [*self._earlier.get(key, ()), cut] for key, cut in cuts.items()}
+            self._taken = dict.fromkeys(position.taken, 0)
+        else:  # where another length cuts other windows, only the count of epochs can be kept
+            self._taken = {key: taken * position.seq_length // self._seq_length for key, taken in self._taken.items()}
+        self._weights = {source.identity: source.weight for source in sources if source.weight}
         # A changed blend starts level: a new source does not catch up on the past.
         blended = position.blended if position.weights == self._weights else {}
         self._blend = Blend(list(self._weights.values()), [blended.get(key, 0) for key in self._weights])
+        self._orders: dict[int, BlockOrder] = {}
+        self._packers = {
+            index: Packer(source, position.seed, position.packed.get(source.identity, Cursor()))
+            for index, source in enumerate(sources)
+            if source.is_packed
+        }
 
     @property
     def position(self) -> Position:
-        blended = dict(zip(self._weights, self._blend.counts, strict=True))
-        return Position(self.seed, self._seq_length, dict(self._taken), self._weights, blended)
+        start, blended = self._start, dict(zip(self._weights, self._blend.counts, strict=True))
+        packed = start.packed | {self.sources[index].identity: one.cursor for index, one in self._packers.items()}
+        taken = dict(self._taken)
+        return Position(start.seed, self._seq_length, taken, self._weights, blended, start.order, self._earlier, packed)
+
+    def _choose(self, size: int) -> list[int]:
+        return self._blend.take(size)
 
     def draw(self, size: int) -> Draw:
-        chosen = self._blend.take(size)
-        samples = []
+        chosen, samples, packed = self._choose(size), [], {}
         for index in chosen:
-            key = self.sources[index].identity
-            samples.append(self._taken.get(key, 0))
-            self._taken[key] = samples[-1] + 1
-        return Draw(np.array(chosen), np.array(samples), self.position)
+            if packer := self._packers.get(index):
+                samples.append(packer.cursor.samples)
+                packed[index, samples[-1]] = packer.take()
+            else:
+                key = self.sources[index].identity
+                samples.append(self._taken.get(key, 0))
+                self._taken[key] = samples[-1] + 1
+        sources, numbers = np.array(chosen), np.array(samples)
+        rows = by_lane(sources, numbers) if self._by_blocks else slice(None)
+        return Draw(sources[rows], numbers[rows], self.position, packed)
+
+    def _spans(self, draw: Draw, index: int, samples: np.ndarray) -> list[list[Span]]:
+        source = self.sources[index]
+        if source.is_packed:
+            return [draw.packed[index, sample] for sample in samples.tolist()]
+        if not self._by_blocks:
+            return source.windows(samples, self._start.seed)
+        if index not in self._orders:
+            key, earlier = source.key(self._start.seed), self._earlier.get(source.identity, ())
+            self._orders[index] = BlockOrder(source.tokens, self._seq_length, key, earlier)
+        found = map(self._orders[index].spans, samples.tolist())
+        return [[(source.first_token + start, count) for start, count in spans] for spans in found]
+
+    def samples(self, draw: Draw, rows: slice) -> Samples:
+        sources, numbers = draw.sources[rows], draw.samples[rows]
+        shape = len(numbers), self._seq_length + 1
+        result = Samples(np.empty(shape, np.int64), np.empty(shape, np.uint8))
+        for index in np.unique(sources).tolist():
+            source, own = self.sources[index], sources == index
+            if source.file:
+                found = source.read(self._spans(draw, index, numbers[own]), self._by_blocks)
+            else:
+                found = source.mock(numbers[own], self._start.seed)
+            result.tokens[own], result.marks[own] = found
+        return result
 
     def read(self, draw: Draw, rows: slice) -> np.ndarray:
-        sources, samples = draw.sources[rows], draw.samples[rows]
-        tokens = np.empty((len(samples), self._seq_length + 1), np.int64)
-        for index in np.unique(sources):
-            tokens[sources == index] = self.sources[index].read(samples[sources == index], self.seed)
-        return tokens
+        return self.samples(draw, rows).tokens
 
     def describe(self, draw: Draw) -> Iterator[dict]:
         """All that is needed to read a batch again, for the record of an event."""
-        for index, count in Counter(draw.sources.tolist()).items():
-            source = self.sources[index]
+        for index in dict.fromkeys(draw.sources.tolist()):
+            source, samples = self.sources[index], np.sort(draw.samples[draw.sources == index])
             yield {
-                "path": os.path.abspath(source.file.prefix) if source.file else None,
+                "path": source.file.location if source.file else None,
                 "identity": source.identity,
                 "first_token": source.first_token,
                 "tokens": source.tokens,
                 "seq_length": source.seq_length,
                 "vocab": source.vocab,
                 "eod": source.eod,
-                "seed": self.seed,
-                "first_sample": int(draw.samples[draw.sources == index][0]),
-                "samples": count,
-            }
+                "seed": self._start.seed,
+                "first_sample": int(samples[0]),
+                "samples": len(samples),
+            } | ({"spans": self._spans(draw, index, samples)} if source.file else {})

@@ -1,35 +1,58 @@
 """Megatron's token files: `P.bin` holds the tokens back to back, and `P.idx` says where each sequence starts.
 
 megatron-core's own reader imports torch and maps both files whole. This one checks them within the second that
-flags get, and reads with `pread`, which holds no file open between batches and lets other threads run.
+flags get, and reads only what it is asked for.
 """
 
 import hashlib
 import json
-import os
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.files import is_url, read_small, url_refusal
+from megatron_ext.common.files import path_problem
+from megatron_ext.common.objects import is_object_url
+from megatron_ext.common.places import absolute
 from megatron_ext.common.versions import is_readable
+from megatron_ext.config.schema import TokenizerFlags
+from megatron_ext.data import files
+from megatron_ext.data.blocks import Span
+from megatron_ext.data.cache import Cache
 
 MAGIC = b"MMIDIDX\0\0"
 # Magic, version, token type, sequences, documents + 1. Then int32 lengths, int64 byte offsets, int64 document starts.
 HEADER = struct.Struct("<9sQBQQ")
 TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 INFO_SUFFIX = ".meta.json"
-INFO_VERSION = 2
+INFO_VERSION = 3
+_MOST_INFO_BYTES, _FINGERPRINTED = 2**20, 4096
+# Beside chats. It has a byte for each token, with these bits.
+MASK_SUFFIX = ".mask"
+LEARNED, BEGINS_CHAT = 1, 2
+_COPY_ALL = "copy all files of this prefix again, or run data_tools preprocess"
 _REDO = "copy both files again, or run data_tools preprocess"
 
 
 def token_type(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size < 65_500 else "<i4")
+
+
+@dataclass(frozen=True)
+class Chats:
+    """What an export needs to know of the chats that its model has learned."""
+
+    template: str
+    # The ids that end an assistant's turn. The first is that of a last turn with a plain answer.
+    turn_ends: list[int]
+    # What the template was given under that name.
+    eos_token: str
 
 
 @dataclass(frozen=True)
@@ -48,154 +71,196 @@ class Info:
     bos: int | None = None
     # Under --part: its index, the count of parts, and a digest of the input files that were dealt out to them.
     part: tuple[int, int, str] | None = None
+    # From version 3. The seed by which the documents are shuffled, if they are.
+    seed: int | None = None
+    chats: Chats | None = None
+
+    def flags(self) -> TokenizerFlags:
+        return TokenizerFlags(**{k: tuple(v) if isinstance(v, list) else v for k, v in self.tokenizer_flags.items()})  # type: ignore[arg-type]
 
     def dumps(self) -> str:
         return json.dumps({"version": INFO_VERSION, **asdict(self)}, indent=1) + "\n"
 
 
+class _Column(NamedTuple):
+    """Of the index."""
+
+    offset: int
+    dtype: np.dtype
+    size: int
+
+
 class TokenFile:
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix = _find_prefix(prefix)
-        self.bin, self.idx = prefix + ".bin", prefix + ".idx"
-        self._stamp, self._fingerprint = _stamp(os.stat(self.bin)), ""
-        with open(self.idx, "rb") as file:
-            header = file.read(HEADER.size)
+    def __init__(self, prefix: str, cache: Cache | None = None) -> None:
+        """The `cache` is for a file in an object store."""
+        self.prefix, self._tokens, self._index = _find(prefix, cache)
+        self.cache, self.is_remote, self.location = cache, is_object_url(prefix), absolute(self.prefix)
+        self.bin, self.idx = self._tokens.path, self._index.path
+        self._stamp, self._fingerprint = self._tokens.stamp, ""
+        header, _ = self._index.read([(0, min(HEADER.size, self._index.size))])
         if len(header) < HEADER.size or not header.startswith(MAGIC):
             raise InputError(f"{self.idx} is not a Megatron token index; {_REDO}")
         _, version, code, self.sequences, starts = HEADER.unpack(header)
         if version != 1 or code not in TOKEN_TYPES:
             raise InputError(f"{self.idx} has version {version} and token type {code}, which are unknown; {_REDO}")
         self.dtype, self.documents = np.dtype(TOKEN_TYPES[code]), starts - 1
-        expected, found = HEADER.size + 12 * self.sequences + 8 * starts, os.path.getsize(self.idx)
+        expected, found = HEADER.size + 12 * self.sequences + 8 * starts, self._index.size
         if found != expected or not starts:
             raise InputError(f"{self.idx} has {found:,} bytes, and its header promises {expected:,}; {_REDO}")
-        with self.index_open():
-            self.tokens = self._check_index()
+        self._lengths = _Column(HEADER.size, np.dtype("<i4"), self.sequences)
+        self._offsets = _Column(HEADER.size + 4 * self.sequences, np.dtype("<i8"), self.sequences)
+        self._starts = _Column(HEADER.size + 12 * self.sequences, np.dtype("<i8"), starts)
+        self.tokens = self._check_index()
         self.info = self._read_info()
+        self.chats = self.info.chats if self.info else None
+        self._mask = self._find_mask()
 
-    @contextmanager
-    def index_open(self) -> Iterator[None]:
-        """For many small reads: on a cluster's file system, opening costs more than reading."""
-        try:
-            with open(self.idx, "rb", buffering=0) as self._index:
-                yield
-        finally:
-            vars(self).pop("_index", None)
-
-    def _column(self, offset: int, dtype: str, start: int, count: int) -> np.ndarray:
-        width = np.dtype(dtype).itemsize
-        with nullcontext(self._index) if hasattr(self, "_index") else open(self.idx, "rb", buffering=0) as file:
-            return np.frombuffer(os.pread(file.fileno(), count * width, HEADER.size + offset + start * width), dtype)
+    def _entries(self, column: _Column, starts: Iterable[int], count: int) -> list[np.ndarray]:
+        """From each of `starts`, `count` of them, or as many as there are."""
+        width, spans = column.dtype.itemsize, [(start, min(count, column.size - start)) for start in starts]
+        content, _ = self._index.read([(column.offset + start * width, size * width) for start, size in spans])
+        if len(content) != width * sum(size for _, size in spans):
+            raise self._replaced()
+        return np.split(np.frombuffer(content, column.dtype), np.cumsum([size for _, size in spans], dtype=int))[:-1]
 
     def lengths(self, start: int, count: int) -> np.ndarray:
-        return self._column(0, "<i4", start, min(count, self.sequences - start))
+        return self._entries(self._lengths, [start], count)[0]
 
-    def _offsets(self, start: int, count: int) -> np.ndarray:
-        return self._column(4 * self.sequences, "<i8", start, min(count, self.sequences - start))
+    def some_lengths(self, budget: int) -> np.ndarray:
+        """Of all sequences, or of `budget` of them from all over the file."""
+        spans = _stretches(self.sequences, budget)
+        return np.concatenate(self._entries(self._lengths, [start for start, _ in spans], spans[0][1]))
 
     def document_starts(self, start: int, count: int) -> np.ndarray:
         """The first sequence of each document. Entry `documents` is the end."""
-        return self._column(12 * self.sequences, "<i8", start, min(count, self.documents + 1 - start))
+        return self._entries(self._starts, [start], count)[0]
 
     def _damaged(self) -> InputError:
         return InputError(f"{self.idx} is damaged: its lengths and offsets disagree; {_REDO}")
 
     def _check_index(self) -> int:
         """Check stretches spread over the index, both ends included, and return the number of tokens."""
-        end = 0
-        for start in _spread(self.sequences, 4096, 16):
-            offsets = self._offsets(start, 4096)
-            sizes = self.lengths(start, 4096).astype(np.int64) * self.dtype.itemsize
+        most = 2 if self.is_remote else 16
+        end, starts = 0, list(_spread(self.sequences, 4096, most))
+        columns = (self._entries(column, starts, 4096) for column in (self._offsets, self._lengths))
+        for start, offsets, lengths in zip(starts, *columns, strict=True):
+            sizes = lengths.astype(np.int64) * self.dtype.itemsize
             if sizes.min() < 0 or offsets[0] < 0 or (start == 0 and offsets[0]) or _have_gaps(offsets, sizes):
                 raise self._damaged()
             end = int(offsets[-1]) + int(sizes[-1])
-        for start in _spread(self.documents + 1, 4096, 16):
-            firsts = self.document_starts(start, 4096)
+        starts = list(_spread(self.documents + 1, 4096, most))
+        for start, firsts in zip(starts, self._entries(self._starts, starts, 4096), strict=True):
             if firsts.min() < 0 or (start == 0 and firsts[0]) or (np.diff(firsts) < 0).any():
                 raise self._damaged()
         if firsts[-1] != self.sequences:
             raise self._damaged()
-        if (found := os.path.getsize(self.bin)) != end:
+        if (found := self._tokens.size) != end:
             cause = "is cut short" if found < end else "does not belong to its index"
             raise InputError(f"{self.bin} {cause}: it has {found:,} bytes, and {self.idx} describes {end:,}; {_REDO}")
         return end // self.dtype.itemsize
 
     def _read_info(self) -> Info | None:
-        path = Path(self.prefix + INFO_SUFFIX)
-        if not path.exists():
+        if not (file := files.find(path := self.prefix + INFO_SUFFIX, self.cache)):
             return None
         try:
-            fields = json.loads(read_small("", path, 1))
+            fields = json.loads(file.read([(0, min(file.size, _MOST_INFO_BYTES))])[0])
             if not is_readable(fields.pop("version"), INFO_VERSION):
                 raise InputError(f"{path} was written by a later release; upgrade megatron-ext")
-            info = Info(**fields | {"part": tuple(fields["part"]) if fields.get("part") else None})
+            fields["part"] = tuple(fields["part"]) if fields.get("part") else None
+            info = Info(**fields | {"chats": Chats(**fields["chats"]) if fields.get("chats") else None})
         except (ValueError, TypeError, KeyError, AttributeError):
             raise InputError(f"{path} is damaged; remove it to train without the tokenizer check") from None
         if (info.documents, info.tokens) != (self.documents, self.tokens):
             raise InputError(f"{path} describes other tokens than {self.bin} holds; remove it, or {_REDO}")
         return info
 
+    def _find_mask(self) -> files.File | None:
+        path = self.prefix + MASK_SUFFIX
+        mask = files.find(path, self.cache) if self.chats or not self.info else None
+        if mask and not self.info:
+            raise InputError(f"{self.prefix} holds chats, and lacks its {INFO_SUFFIX}; {_COPY_ALL}")
+        if self.chats and not (mask and mask.size == self.tokens):
+            raise InputError(f"{path}, which says what is learned of the chats, is missing or cut short; {_COPY_ALL}")
+        return mask
+
     def document_offset(self, document: int) -> int:
         """The index of a document's first token. Document `documents` is the end."""
+        if document in (0, self.documents):
+            return self.tokens if document else 0
         return self.sequence_offset(int(self.document_starts(document, 1)[0]))
 
     def sequence_offset(self, sequence: int) -> int:
         if not 0 <= sequence <= self.sequences:
             raise self._damaged()
-        offset = (
-            self.tokens if sequence == self.sequences else int(self._offsets(sequence, 1)[0]) // self.dtype.itemsize
-        )
-        if not 0 <= offset <= self.tokens:
-            raise self._damaged()
-        return offset
+        return self.tokens if sequence == self.sequences else self.sequence_spans([range(sequence, sequence + 1)])[0][0]
 
-    def read(self, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+    def sequence_at(self, token: int) -> int:
+        """The first that begins at this token or later."""
+        if token in (0, self.tokens):
+            return self.sequences if token else 0
+        return bisect_left(range(self.sequences), token, key=self.sequence_offset)
+
+    def sequence_spans(self, runs: Sequence[range]) -> list[Span]:
+        """Of each sequence in these runs."""
+        found, longest = list[Span](), max(map(len, runs), default=0)
+        for run, offsets in zip(runs, self._entries(self._offsets, (r.start for r in runs), longest + 1), strict=True):
+            edges = [*(offsets // self.dtype.itemsize).tolist(), self.tokens][: len(run) + 1]
+            found += [(start, end - start) for start, end in pairwise(edges)]
+        if not all(0 <= start <= start + count <= self.tokens for start, count in found):
+            raise self._damaged()
+        return found
+
+    def read(self, spans: Sequence[Span], reads_on: bool = False) -> np.ndarray:
         """The tokens of each (start, count), joined. They are those of the file as it was when it was opened."""
-        with open(self.bin, "rb", buffering=0) as file:
-            tokens = self._read(file.fileno(), spans)
-            if (stamp := _stamp(os.fstat(file.fileno()))) != self._stamp:
-                # A file that was only touched, or restored from a copy, still has the tokens that a resume knows it by.
-                if stamp[0] != self._stamp[0] or self._digest(file.fileno()) != self._fingerprint:
-                    raise self._replaced()
-                self._stamp = stamp
+        tokens, stamp = self._read(spans, reads_on)
+        if stamp != self._stamp:
+            # A file that was only touched, or restored from a copy, still has the tokens that a resume knows it by.
+            if stamp[0] != self._stamp[0] or self._digest() != self._fingerprint:
+                raise self._replaced()
+            self._stamp = stamp
         return tokens
 
-    def _read(self, descriptor: int, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+    def _read(self, spans: Sequence[Span], reads_on: bool = False) -> tuple[np.ndarray, tuple]:
         width = self.dtype.itemsize
-        content = b"".join(os.pread(descriptor, count * width, start * width) for start, count in spans)
+        content, stamp = self._tokens.read([(start * width, count * width) for start, count in spans], reads_on)
         if len(content) != width * sum(count for _, count in spans):
             raise self._replaced()
-        return np.frombuffer(content, self.dtype)
+        return np.frombuffer(content, self.dtype), stamp
+
+    def read_mask(self, spans: Sequence[Span], reads_on: bool = False) -> np.ndarray:
+        assert self._mask
+        if len(content := self._mask.read(spans, reads_on)[0]) != sum(count for _, count in spans):
+            raise self._replaced()
+        return np.frombuffer(content, np.uint8)
+
+    def learned_share(self, budget: int) -> float:
+        """Of the chats' tokens, or of `budget` of them."""
+        return float((self.read_mask(_stretches(self.tokens, budget)) & LEARNED).mean())
 
     def _replaced(self) -> InputError:
         return InputError(
             f"{self.bin} has changed while it was being read; put the old file back, or start again to take the new one"
         )
 
-    def _stretches(self, budget: int) -> list[tuple[int, int]]:
-        if self.tokens <= budget:
-            return [(0, self.tokens)]
-        return [(start, budget // 16) for start in _spread(self.tokens, budget // 16, 16)]
-
     def probe(self, budget: int) -> np.ndarray:
-        """All tokens if there are at most `budget`, else that many, from all over the file."""
-        return self.read(self._stretches(budget))
+        """All tokens if there are at most `budget`, else that many, from all over the file. Of an object, few."""
+        return self.read(_stretches(self.tokens, _FINGERPRINTED if self.is_remote else budget))
 
     def fingerprint(self) -> str:
         """Tells files apart by content, so that a corpus keeps its order and position when it is moved or renamed."""
-        if not self._fingerprint:
-            with open(self.bin, "rb", buffering=0) as file:
-                self._fingerprint = self._digest(file.fileno())
+        self._fingerprint = self._fingerprint or self._digest()
         return self._fingerprint
 
-    def _digest(self, descriptor: int) -> str:
+    def _digest(self) -> str:
         digest = hashlib.sha256(f"{self.documents} {self.tokens}".encode())
-        digest.update(self._read(descriptor, self._stretches(4096)).astype("<i8").tobytes())
+        digest.update(self._read(_stretches(self.tokens, _FINGERPRINTED))[0].astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_size, status.st_mtime_ns, status.st_ino
+def _stretches(total: int, budget: int) -> list[Span]:
+    if total <= budget:
+        return [(0, total)]
+    return [(start, budget // 16) for start in _spread(total, budget // 16, 16)]
 
 
 def _have_gaps(offsets: np.ndarray, sizes: np.ndarray) -> bool:
@@ -208,13 +273,16 @@ def _spread(total: int, width: int, most: int) -> Iterator[int]:
     return (max(0, total - width) * i // max(1, stretches - 1) for i in range(stretches))
 
 
-def _find_prefix(path: str) -> str:
-    if is_url(path):
-        raise InputError(url_refusal(path))
-    for prefix in (path, path.removesuffix(".bin"), path.removesuffix(".idx")):
-        if os.path.isfile(prefix + ".idx") and os.path.isfile(prefix + ".bin"):
-            return prefix
-    absent = next(path + ending for ending in (".idx", ".bin") if not os.path.isfile(path + ending))
-    if os.path.isfile(f"{path}_text_document.idx"):
-        raise InputError(f"{absent}: no such file; did you mean {path}_text_document?")
+def _find(path: str, cache: Cache | None) -> tuple[str, files.File, files.File]:
+    """The prefix, the tokens and the index."""
+    if problem := path_problem(path, remote=True):
+        raise InputError(problem)
+    find = partial(files.find, cache=cache)
+    for prefix in dict.fromkeys((path, path.removesuffix(".bin"), path.removesuffix(".idx"))):
+        if (index := find(prefix + ".idx")) and (tokens := find(prefix + ".bin")):
+            return prefix, tokens, index
+    absent = next(path + ending for ending in (".idx", ".bin") if not find(path + ending))
+    for key in ("text", "messages"):
+        if find(f"{path}_{key}_document.idx"):
+            raise InputError(f"{absent}: no such file; did you mean {path}_{key}_document?")
     raise InputError(f"{absent}: no such file; give the prefix of the .bin and .idx that data_tools preprocess wrote")

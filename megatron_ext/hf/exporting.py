@@ -19,6 +19,7 @@ from megatron_ext.checkpoint.tensors import Reader
 from megatron_ext.common.errors import InputError, RunError
 from megatron_ext.common.places import Place
 from megatron_ext.config import schema
+from megatron_ext.data.token_file import Chats
 from megatron_ext.hf import assets, rescaling
 from megatron_ext.hf.choice import Form, export_form
 from megatron_ext.hf.config import around, to_hugging_face
@@ -118,11 +119,12 @@ def export_model(
     tensors = _Tensors(reader, model, manifest.vocab, form, dtype or _dtype_of(manifest, reader))
 
     length, has_chosen_end = model.max_position_embeddings, bool(manifest.flags["eod_token"])
-    files = assets.read(imported, assets.UNCHANGED) | model_files(tokenizer, imported, length, has_chosen_end)
+    chats = Chats(**manifest.chats) if manifest.chats else None
+    files = assets.read(imported, assets.UNCHANGED) | model_files(tokenizer, imported, length, has_chosen_end, chats)
     # The last id, which stands in where there is no tokenizer, says nothing of an imported model's documents.
     end = runs_own.eod if has_chosen_end or runs_own.files() else None
     settings = json.loads(files.get(HUGGING_FACE_CONFIG, "{}"))
-    ids, generation = generation_settings(tokenizer, settings, end, imported, length)
+    ids, generation = generation_settings(tokenizer, settings, end, imported, length, chats.turn_ends if chats else ())
     config = ids | to_hugging_face(form.model, manifest.vocab, form.family)
     config |= dict.fromkeys(("dtype", "torch_dtype"), str(tensors.dtype).removeprefix("torch."))
     if form.multimodal:

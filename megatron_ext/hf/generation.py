@@ -1,6 +1,6 @@
 """An export's special token ids, and its generation config."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,12 @@ _IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def generation_settings(
-    tokenizer: Tokenizer, settings: dict[str, Any], end: int | None, imported: Path, length: int
+    tokenizer: Tokenizer,
+    settings: dict[str, Any],
+    end: int | None,
+    imported: Path,
+    length: int,
+    turn_ends: Sequence[int] = (),
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The ids for config.json, and all of generation_config.json.
 
@@ -32,6 +37,8 @@ def generation_settings(
     ids = _also_ending_at(ids | {key: config[key] for key in _IDS if key in config} | changed, end)
     generation = {key: id for key, id in ids.items() if id is not None}
     generation = _also_ending_at(generation | assets.settings(imported, assets.GENERATION_CONFIG) | changed, end)
+    for turn_end in turn_ends:
+        ids, generation = _also_ending_at(ids, turn_end), _also_ending_at(generation, turn_end)
     first_length = config.get("max_position_embeddings", config.get("n_positions"))
     if first_length and generation.get("max_length") == first_length:
         generation["max_length"] = length

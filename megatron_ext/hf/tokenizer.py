@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.common.errors import InputError
+from megatron_ext.data.token_file import Chats
 from megatron_ext.hf import assets
 from megatron_ext.tokenizer import (
     HUGGING_FACE_CONFIG,
@@ -15,11 +16,9 @@ from megatron_ext.tokenizer import (
     conversion,
 )
 from megatron_ext.tokenizer.folder import SPECIAL_TOKENS
-from megatron_ext.tokenizer.hugging_face import named_token
+from megatron_ext.tokenizer.hugging_face import PLAIN_CLASS, named_token
 from megatron_ext.tokenizer.templates import DEFAULT, read_templates, template_files
 
-# This class takes tokenizer.json as it is; a model's own may rebuild it.
-_PLAIN_CLASS = "PreTrainedTokenizerFast"
 # In tokenizer.json. Qwen3.5's tokenizer has Qwen2's class in its settings, but keeps a letter and its marks together.
 _QWEN3_5_WORDS = rb"[\\p{L}\\p{M}]+|\\p{N}|"
 
@@ -35,11 +34,7 @@ def unfit_families(tokenizer: Tokenizer) -> list[str]:
 
 def exported_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     """The tokenizer's own files, with a tokenizer.json and its settings if it has none."""
-    files = tokenizer.files()
-    if isinstance(tokenizer, SentencePiece):
-        files[HUGGING_FACE_FILE], settings = _from_sentencepiece(files[SENTENCEPIECE_FILE], tokenizer)
-        files[HUGGING_FACE_CONFIG] = json.dumps(settings).encode()
-    return files
+    return (conversion.as_hugging_face(tokenizer) if isinstance(tokenizer, SentencePiece) else tokenizer).files()
 
 
 def imported_settings(imported: Path) -> dict[str, Any]:
@@ -53,7 +48,9 @@ def imported_settings(imported: Path) -> dict[str, Any]:
     return special | assets.settings(imported, HUGGING_FACE_CONFIG)
 
 
-def model_files(tokenizer: Tokenizer, imported: Path, length: int, has_chosen_end: bool) -> dict[str, bytes]:
+def model_files(
+    tokenizer: Tokenizer, imported: Path, length: int, has_chosen_end: bool, chats: Chats | None = None
+) -> dict[str, bytes]:
     """All the tokenizer's files for a model of this context length. `has_chosen_end` is for --eod-token."""
     if not (own := exported_files(tokenizer)):
         return {}
@@ -64,6 +61,12 @@ def model_files(tokenizer: Tokenizer, imported: Path, length: int, has_chosen_en
     if has_chosen_end and ends_turns_with_it and original.get("eos_token"):
         # Another would change the format of a chat. Generation stops at both.
         settings["eos_token"] = original["eos_token"]
+    if chats:
+        templates = templates if templates.get(DEFAULT) == chats.template else {DEFAULT: chats.template}
+        # llama.cpp stops at this token alone. A template that writes it must find what it found for the training.
+        settings["eos_token"] = (
+            chats.eos_token if "eos_token" in chats.template else tokenizer.spelling(chats.turn_ends[0])
+        )
     if templates:
         named = [{"name": name, "template": text} for name, text in templates.items()]
         settings["chat_template"] = templates[DEFAULT] if list(templates) == [DEFAULT] else named
@@ -71,7 +74,7 @@ def model_files(tokenizer: Tokenizer, imported: Path, length: int, has_chosen_en
     added = json.loads(own[HUGGING_FACE_FILE])["added_tokens"]
     settings["added_tokens_decoder"] = {str(token.pop("id")): token for token in added}
     if _QWEN3_5_WORDS in own[HUGGING_FACE_FILE]:
-        settings["tokenizer_class"] = _PLAIN_CLASS
+        settings["tokenizer_class"] = PLAIN_CLASS
     settings |= _ends_added(tokenizer, settings) | {"model_max_length": length}
     files = template_files(templates) | {HUGGING_FACE_FILE: own[HUGGING_FACE_FILE]}
     files[HUGGING_FACE_CONFIG] = json.dumps(_for_both_releases(settings), indent=2).encode()
@@ -108,26 +111,10 @@ def _ends_added(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, boo
 
 def _for_both_releases(settings: dict[str, Any]) -> dict[str, Any]:
     # `auto_map` names the code of a class, which is not exported.
-    if settings.pop("auto_map", None) or settings.get("tokenizer_class") in (None, "TokenizersBackend", _PLAIN_CLASS):
+    if settings.pop("auto_map", None) or settings.get("tokenizer_class") in (None, "TokenizersBackend", PLAIN_CLASS):
         # By default that class also gives token_type_ids, which `generate` refuses.
-        settings = {"model_input_names": ["input_ids", "attention_mask"]} | settings | {"tokenizer_class": _PLAIN_CLASS}
+        settings = {"model_input_names": ["input_ids", "attention_mask"]} | settings | {"tokenizer_class": PLAIN_CLASS}
     if isinstance(settings.get("extra_special_tokens"), list):
         tokens = [*(settings.get("additional_special_tokens") or []), *settings.pop("extra_special_tokens")]
         settings["additional_special_tokens"] = tokens
     return settings
-
-
-def _from_sentencepiece(content: bytes, source: SentencePiece) -> tuple[bytes, dict[str, Any]]:
-    proto = conversion.read_proto(content)
-    result = conversion.converted(proto, proto.normalizer_spec.add_dummy_prefix)
-    settings = {
-        "tokenizer_class": _PLAIN_CLASS,
-        "eos_token": source.spelling(source.eod),
-        "clean_up_tokenization_spaces": False,
-        # llama.cpp's converter reads this beside tokenizer.model.
-        "add_prefix_space": proto.normalizer_spec.add_dummy_prefix,
-    }
-    if (bos := source.own_bos()) is not None:
-        settings["bos_token"] = source.spelling(bos)
-        conversion.surround(result, settings["bos_token"] if source.bos >= 0 else None, None)
-    return result.to_str().encode(), settings

@@ -1,12 +1,12 @@
 """Keeps apart what a run trains on and what it measures itself on, over all its starts and through its branches."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron_ext.checkpoint.start import Start, Way
+from megatron_ext.common import places
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.notes import Note, warning
 from megatron_ext.config.schema import Config
@@ -53,7 +53,7 @@ def _reopened(paths: dict[str, str], at_hand: dict[str, Source], like: Source) -
             yield at_hand[identity]
         elif path and (span := Span.of(identity)):
             with suppress(InputError, OSError):
-                if (file := TokenFile(path)).fingerprint() == span.fingerprint:
+                if (file := TokenFile(path, like.file.cache if like.file else None)).fingerprint() == span.fingerprint:
                     yield replace(
                         like, identity=identity, file=file, first_token=span.first, tokens=span.end - span.first
                     )
@@ -69,7 +69,9 @@ def find(config: Config, start: Start, datasets: Datasets, held_out: dict[str, H
     before, seen = _held_out_before(start), _trained_before(start)
     training = {source.identity: source for source in datasets.get("train", ())}
     now = {s.identity: (s, name) for one in held_out.values() for s, name in zip(one.sources, one.names, strict=True)}
-    fresh = {key: ranges.range_of(*pair) for key, pair in now.items() if not before.get(key, {}).get("landmarks")}
+    unmarked = [pair for key, pair in now.items() if not before.get(key, {}).get("documents")]
+    marked = places.each(lambda pair: ranges.range_of(*pair), unmarked, any(s.is_remote for s, _ in unmarked))
+    fresh = {one["identity"]: one for one in marked}
     everything = before | fresh
     if start.trains_on and start.manifest and start.manifest.version == 1 and seen.keys() == training.keys():
         before = everything  # it lists nothing, and its data is as it was
@@ -93,7 +95,7 @@ def find(config: Config, start: Start, datasets: Datasets, held_out: dict[str, H
                     "--split, or give other data as --valid-data-path and --test-data-path"
                 )
     warnings = [f"the model has trained on tokens of {now[held][1]}, so its loss there is too low" for held in too_low]
-    paths = {identity: os.path.abspath(source.file.prefix) for identity, source in training.items() if source.file}
+    paths = {identity: source.file.location for identity, source in training.items() if source.file}
     return Leaks(list(everything.values()), trained | paths, _first(problems), list(map(warning, _first(warnings))))
 
 

@@ -19,7 +19,14 @@ from megatron_ext.data.token_file import TokenFile
 from megatron_ext.tokenizer import Tokenizer
 
 _WORDS = {"valid": "validation", "test": "test"}
-_WAY_OF_READING = ("seq_length", "reset_position_ids", "reset_attention_mask", "eod_mask_loss", "full_validation")
+_WAY_OF_READING: tuple[str, ...] = (
+    "seq_length",
+    "reset_position_ids",
+    "reset_attention_mask",
+    "eod_mask_loss",
+    "full_validation",
+)
+_WAY_OF_READING += ("sft", "pack_documents")
 Mixture = list[dict[str, Any]]
 
 
@@ -125,7 +132,7 @@ def _reopen(entry: dict[str, Any], like: Source) -> Source:
     if not entry["path"]:
         raise _Lost("the run began on mock data")
     try:
-        file = TokenFile(entry["path"])
+        file = TokenFile(entry["path"], like.file.cache if like.file else None)
     except (InputError, OSError) as error:
         raise _Missing(describe_os_error(error) if isinstance(error, OSError) else str(error)) from None
     source = replace(like, file=file, **{key: entry[key] for key in ("identity", "first_token", "tokens")})

@@ -22,7 +22,8 @@ from megatron_ext.config.setting import Parsed
 from megatron_ext.data import scrutiny
 from megatron_ext.data.datasets import Datasets
 from megatron_ext.data.held_out import HeldOut
-from megatron_ext.job import leaks, mixtures, sources
+from megatron_ext.data.token_file import Chats
+from megatron_ext.job import chats, leaks, mixtures, sources
 from megatron_ext.job.layouts import choose, require_a_model
 from megatron_ext.job.leaks import Leaks
 from megatron_ext.planner import caveats, hardware, report
@@ -43,6 +44,7 @@ class Job:
     leaks: Leaks
     # The rows of the summary that say where it starts, what it inherits and what it changes.
     origin: list[tuple[str, str]]
+    chats: Chats | None
 
     @property
     def data_digest(self) -> str:
@@ -102,6 +104,9 @@ def prepare(
     problems += sources.inherited_problems(start, parsed, datasets)
     blend = start.progress["position"]["weights"] if start.progress else {}
     problems += scrutiny.repeats(datasets.get("train", ()), blend)
+    if tokenizer:
+        with collect(problems):
+            problems += chats.problems(config, parsed, start, tokenizer, datasets)
     problems += mixtures.name_problems(config, datasets)
     problems += _environment_problems(config, runs_here)
     problems += _task_problems(config, tokenizer)
@@ -120,6 +125,7 @@ def prepare(
         *growth.notes(start.manifest, config),
         *sources.changes(start, datasets),
         *scrutiny.unseparated(datasets.get("train", ()), tokenizer),
+        *chats.notes(config, datasets),
         *of_mixtures,
         *found.notes,
         *parsed.notes,
@@ -135,6 +141,7 @@ def prepare(
         kept,
         found,
         changes.table(start, config, parsed.inherited),
+        chats.learned(config, start, datasets),
     )
 
 

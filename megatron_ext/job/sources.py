@@ -65,7 +65,7 @@ def data_table(config: Config, datasets: Datasets, progress: Progress) -> list[s
     to_come = config.batch.end(progress.iteration, progress.consumed_samples)[1] - progress.consumed_samples
     total, rows = sum(source.weight for source in sources), [["source", "share", "has", "will give", "epochs"]]
     for source in sources[:_MOST_SOURCES_SHOWN]:
-        given = progress.position.taken.get(source.identity, 0) * progress.position.seq_length
+        given = progress.position.tokens_read(source.identity)
         tokens = given + to_come * source.seq_length * source.weight / total
         counts = (f"{text.count(n)} tokens" for n in (source.tokens, tokens))
         rows.append([source.name, f"{source.weight / total:.1%}", *counts, f"{tokens / source.tokens:.2f}"])

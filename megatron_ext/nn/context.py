@@ -89,6 +89,8 @@ class ForwardContext:
     ) -> None:
         self.positions, self.loss_mask, self.training = batch.positions, batch.loss_mask, training
         self._shared, self._samples = shared, batch.boundaries.samples
+        # Like `loss_mask`, but 0 only at padding. None where samples have none.
+        self.filled = batch.filled
         # Each token's document, of whole samples. None unless parts must stay inside documents.
         self.documents = batch.boundaries.documents
         self._all_angles, self._all_masks = angles, masks

@@ -20,6 +20,8 @@ class Microbatch:
     labels: Any = None
     positions: Any = None
     loss_mask: Any = None
+    # As in `Rows`.
+    filled: Any = None
     # As in `Rows`, on the stage that has the layers for multi-token prediction.
     later_tokens: Any = None
     all_labels: Any = None

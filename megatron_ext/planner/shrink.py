@@ -105,7 +105,7 @@ def shrink(config: Config, ranks: int, on_cluster: bool) -> tuple[Flags, Flags, 
         micro += 1  # so that a rank's tokens begin within a sample here too
     # All that the update and the loss are made of, but for the precision of the update's state.
     kept = [name for name in schema.names_in(schema.Optimizer, schema.Loss, schema.Extensions) if name not in _ROUNDING]
-    kept += ["reset_position_ids", "reset_attention_mask", "eod_mask_loss"]
+    kept += ["reset_position_ids", "reset_attention_mask", "eod_mask_loss", "sft", "pack_documents"]
     common = _model(config, tp, cp, pipeline["num_layers"]) | {name: given[name] for name in kept}
     if config.optimizer.qk_clip:
         common["qk_clip_threshold"] = 1.0

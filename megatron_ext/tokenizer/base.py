@@ -18,7 +18,7 @@ class Tokenizer(ABC):
     kind: str
     size: int
     eod: int
-    # By name. They are for the export; training reads none.
+    # By name.
     chat_templates: Mapping[str, str] = MappingProxyType({})
 
     @abstractmethod

@@ -7,7 +7,8 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, processors
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.tokenizer.sentence_piece import SENTENCEPIECE_FILE, SPACE_MARK
+from megatron_ext.tokenizer.hugging_face import PLAIN_CLASS, HuggingFace
+from megatron_ext.tokenizer.sentence_piece import SENTENCEPIECE_FILE, SPACE_MARK, SentencePiece
 
 
 def read_proto(content: bytes) -> Any:
@@ -68,3 +69,19 @@ def surround(tokenizer: tokenizers.Tokenizer, first: str | None, last: str | Non
     if ends := [(token, tokenizer.token_to_id(token)) for token in dict.fromkeys((first, last)) if token]:
         template = [token for token in (first, "$A", last) if token]
         tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=ends)
+
+
+def as_hugging_face(source: SentencePiece) -> HuggingFace:
+    proto = read_proto(source.files()[SENTENCEPIECE_FILE])
+    result = converted(proto, proto.normalizer_spec.add_dummy_prefix)
+    settings = {
+        "tokenizer_class": PLAIN_CLASS,
+        "eos_token": source.spelling(source.eod),
+        "clean_up_tokenization_spaces": False,
+        # llama.cpp's converter reads this beside tokenizer.model.
+        "add_prefix_space": proto.normalizer_spec.add_dummy_prefix,
+    }
+    if (bos := source.own_bos()) is not None:
+        settings["bos_token"] = source.spelling(bos)
+        surround(result, settings["bos_token"] if source.bos >= 0 else None, None)
+    return HuggingFace(result.to_str().encode(), settings, SENTENCEPIECE_FILE, "").keep(source)

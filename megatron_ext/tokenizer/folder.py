@@ -10,7 +10,7 @@ from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import read_small
 from megatron_ext.tokenizer.base import HUGGING_FACE_CONFIG, MOST_MEBIBYTES, Tokenizer
 from megatron_ext.tokenizer.hub import model_file, read_json_object
-from megatron_ext.tokenizer.hugging_face import HUGGING_FACE_FILE, HuggingFace, named_token
+from megatron_ext.tokenizer.hugging_face import HUGGING_FACE_FILE, PLAIN_CLASS, HuggingFace, named_token
 from megatron_ext.tokenizer.sentence_piece import SENTENCEPIECE_FILE, SentencePiece
 from megatron_ext.tokenizer.templates import TEMPLATE_FILE
 
@@ -78,7 +78,7 @@ def _sentencepiece(path: Path, find: Find, settings: dict[str, Any], name: str, 
     model.add_special_tokens([token for token in ends.values() if token])
     conversion.surround(model, ends["bos_token"] if adds_bos else None, ends["eos_token"] if adds_eos else None)
     # The class that the settings name would rebuild the tokenizer from files that are no longer beside it.
-    settings = settings | ends | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings = settings | ends | {"tokenizer_class": PLAIN_CLASS}
     return HuggingFace(model.to_str().encode(), settings, name, eod_token, path.parent)
 
 

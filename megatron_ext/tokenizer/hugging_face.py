@@ -1,7 +1,7 @@
 """A `tokenizer.json` of Hugging Face's `tokenizers`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,11 @@ from megatron_ext.tokenizer.sentence_piece import SENTENCEPIECE_FILE
 from megatron_ext.tokenizer.templates import read_templates, template_files
 
 HUGGING_FACE_FILE = "tokenizer.json"
+# This class of `transformers` takes tokenizer.json as it is; a model's own may rebuild it.
+PLAIN_CLASS = "PreTrainedTokenizerFast"
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 # Code points that Unicode keeps out of all text.
-_NOT_TEXT = "\U0010fffe\U0010ffff\ufdd0"
+NOT_TEXT = "\U0010fffe\U0010ffff\ufdd0"
 
 
 def named_token(settings: dict[str, Any], key: str) -> str | None:
@@ -47,14 +49,28 @@ class HuggingFace(Tokenizer):
             raise InputError(f"{source} has no token {end!r} to end documents with; name another with --eod-token")
         self.size, self.eod = max(self._vocab.values()) + 1, self._vocab[end]
         self._files, self._settings = {HUGGING_FACE_FILE: definition}, settings | {"eos_token": end}
+        # A chat template means this one, whatever ends a document.
+        self._own_end = named_token(settings, "eos_token") or end
         if folder:
             self.chat_templates = read_templates(folder)
             if (folder / SENTENCEPIECE_FILE).is_file():
                 self._files[SENTENCEPIECE_FILE] = read_small("", folder / SENTENCEPIECE_FILE, MOST_MEBIBYTES)
 
-    @cached_property
-    def _encoder(self) -> Any:
-        """The same tokenizer, with other names for its special tokens, so that no text spells one.
+    def keep(self, original: Tokenizer) -> "HuggingFace":
+        """What an export needs of the tokenizer that this one was made from."""
+        self.chat_templates = original.chat_templates
+        self._files |= {name: content for name, content in original.files().items() if name == SENTENCEPIECE_FILE}
+        return self
+
+    def special_tokens(self) -> list[str]:
+        added = self._model.get_added_tokens_decoder()
+        return [token.content for id, token in added.items() if token.special or id == self.eod]
+
+    def hidden_name(self, token: str) -> str:
+        return f"{NOT_TEXT}{self._vocab[token]}{NOT_TEXT}"
+
+    def hiding(self, special: Collection[str]) -> Any:
+        """The library's tokenizer, with other names for these added tokens, so that no text spells one.
 
         The library's own switch only keeps them from being cut out first. Unigram then finds them in its vocabulary.
         """
@@ -62,8 +78,7 @@ class HuggingFace(Tokenizer):
 
         content = json.loads(self._model.to_str())
         model, added = content["model"], content["added_tokens"]
-        special = {token["content"] for token in added if token["special"] or token["id"] == self.eod}
-        hidden = {name: f"{_NOT_TEXT}{self._vocab[name]}{_NOT_TEXT}" for name in special}
+        hidden = {name: self.hidden_name(name) for name in special}
         for token in added:
             token["content"] = hidden.get(token["content"], token["content"])
         if isinstance(model["vocab"], dict):
@@ -73,8 +88,12 @@ class HuggingFace(Tokenizer):
         if model.get("unk_token") in hidden:
             model["unk_token"] = hidden[model["unk_token"]]
         if "merges" in model:
-            model["merges"] = [pair for pair in model["merges"] if special.isdisjoint((*pair, "".join(pair)))]
-        encoder = tokenizers.Tokenizer.from_str(json.dumps(content | {"truncation": None, "padding": None}))
+            model["merges"] = [pair for pair in model["merges"] if hidden.keys().isdisjoint((*pair, "".join(pair)))]
+        return tokenizers.Tokenizer.from_str(json.dumps(content | {"truncation": None, "padding": None}))
+
+    @cached_property
+    def _encoder(self) -> Any:
+        encoder = self.hiding(self.special_tokens())
         encoder.encode_special_tokens = True
         return encoder
 
@@ -95,6 +114,20 @@ class HuggingFace(Tokenizer):
 
     def find(self, spelling: str) -> int | None:
         return self._vocab.get(spelling)
+
+    def named_tokens(self) -> dict[str, str]:
+        """By their roles, such as `eos_token`."""
+        named = {key: named_token(self._settings, key) for key in self._settings if key.endswith("_token")}
+        return {key: token for key, token in named.items() if token} | {"eos_token": self._own_end}
+
+    def with_special_tokens(self, spellings: Sequence[str], eod_token: str) -> "HuggingFace":
+        import tokenizers
+
+        model = tokenizers.Tokenizer.from_buffer(self._files[HUGGING_FACE_FILE])
+        model.add_special_tokens([tokenizers.AddedToken(token, normalized=False) for token in spellings])
+        grown = HuggingFace(model.to_str().encode(), self._settings, "--tokenizer-special-tokens", eod_token)
+        grown._own_end = self._own_end
+        return grown.keep(self)
 
     def own_bos(self) -> int | None:
         return self._vocab.get(named_token(self._settings, "bos_token") or "")

@@ -1,6 +1,7 @@
 """From the tokenizer flags to a tokenizer."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from megatron_ext.common.errors import InputError
@@ -9,6 +10,7 @@ from megatron_ext.tokenizer.base import NullTokenizer, Tokenizer
 from megatron_ext.tokenizer.folder import byte_level_bpe, open_pretrained
 from megatron_ext.tokenizer.hugging_face import HUGGING_FACE_FILE, HuggingFace
 from megatron_ext.tokenizer.sentence_piece import SENTENCEPIECE_FILE, SentencePiece
+from megatron_ext.tokenizer.templates import DEFAULT, read_template
 
 
 def _load_hugging_face(name: str, eod_token: str) -> Tokenizer:
@@ -35,6 +37,39 @@ def _kind(flags: schema.TokenizerFlags) -> str:
 
 
 def load_tokenizer(flags: schema.TokenizerFlags) -> Tokenizer:
+    ends_with_a_new_token = flags.eod_token in flags.tokenizer_special_tokens
+    tokenizer = _as_stored(replace(flags, eod_token="") if ends_with_a_new_token else flags)
+    if flags.tokenizer_special_tokens:
+        tokenizer = _with_special_tokens(tokenizer, flags)
+    if flags.chat_template:
+        require_text(tokenizer, "--chat-template")
+        tokenizer.chat_templates = {DEFAULT: read_template(flags.chat_template, "--chat-template")}
+    return tokenizer
+
+
+def require_text(tokenizer: Tokenizer, what: str) -> None:
+    if isinstance(tokenizer, NullTokenizer):
+        raise InputError(f"{what} needs a tokenizer that reads text; give --tokenizer-model")
+
+
+def as_hugging_face(tokenizer: Tokenizer, what: str) -> HuggingFace:
+    """As an export has it."""
+    from megatron_ext.tokenizer import conversion
+
+    require_text(tokenizer, what)
+    converted = conversion.as_hugging_face(tokenizer) if isinstance(tokenizer, SentencePiece) else tokenizer
+    assert isinstance(converted, HuggingFace)
+    return converted
+
+
+def _with_special_tokens(tokenizer: Tokenizer, flags: schema.TokenizerFlags) -> Tokenizer:
+    if not all(token.strip() for token in flags.tokenizer_special_tokens):
+        raise InputError("--tokenizer-special-tokens holds an empty token; quote each one, as in '<|im_end|>'")
+    base = as_hugging_face(tokenizer, "--tokenizer-special-tokens")
+    return base.with_special_tokens(flags.tokenizer_special_tokens, flags.eod_token)
+
+
+def _as_stored(flags: schema.TokenizerFlags) -> Tokenizer:
     kind = _kind(flags)
     paths = {"--tokenizer-model": flags.tokenizer_model, "--vocab-file": flags.vocab_file}
     paths["--merge-file"] = flags.merge_file

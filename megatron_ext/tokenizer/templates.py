@@ -18,7 +18,7 @@ TEMPLATE_PATTERNS = (TEMPLATE_FILE, f"{_MORE_FOLDER}/*.jinja", _OLDER_FILE)
 def read_templates(folder: Path) -> dict[str, str]:
     """By name. As in `transformers`, files of their own come before a setting."""
     paths = {DEFAULT: folder / TEMPLATE_FILE} | {path.stem: path for path in sorted(folder.glob(TEMPLATE_PATTERNS[1]))}
-    if templates := {name: _text(path) for name, path in paths.items() if path.is_file()}:
+    if templates := {name: read_template(path) for name, path in paths.items() if path.is_file()}:
         return templates
     for path in (folder / HUGGING_FACE_CONFIG, folder / _OLDER_FILE):
         if path.is_file() and (setting := read_json_object(path).get("chat_template")):
@@ -26,11 +26,11 @@ def read_templates(folder: Path) -> dict[str, str]:
     return {}
 
 
-def _text(path: Path) -> str:
+def read_template(path: Path | str, flag: str = "") -> str:
     try:
-        return read_small("", path, MOST_MEBIBYTES).decode("utf-8-sig")
+        return read_small(flag, path, MOST_MEBIBYTES).decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8; save it as that") from None
+        raise InputError(f"{flag} {path} is not UTF-8; save it as that".strip()) from None
 
 
 def _by_name(setting: Any, path: Path) -> dict[str, str]:

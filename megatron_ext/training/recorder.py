@@ -103,6 +103,12 @@ class Recorder:
             "loss_scale": progress.loss_scale.value if progress.loss_scale else None,
             "params_norm": self._trainer.weight_norm() if self._config.logging.log_params_norm else None,
         }
+        if self._config.data.packs:
+            tokens = samples * self._config.model.seq_length
+            record["padding_share"] = 1 - measures.totals["filled"] / tokens
+            record["label_share"] = measures.totals["tokens"] / tokens
+        if self._config.data.sft:
+            record["chats_too_long"] = sum(cursor.too_long for cursor in progress.position.packed.values())
         self._reported_save_seconds = self._save_seconds
         self._reporter.write({field: value for field, value in record.items() if value is not None})
         if cause := self._collapse.update(measures.terms, samples * self._config.model.seq_length):

@@ -146,7 +146,7 @@ class Trainer:
         self._seed_dropout(iteration)
         # Dividing by all tokens now keeps fp16 in range. The masked ones are accounted for once they are counted.
         scale = loss_scale / (samples * self.config.model.seq_length)
-        self.model.start_step(scale)
+        self.model.start_step(scale * self._share_of_labels(whole_rows))
         with self.weights.watch(self.measure_state) if self._first_step else nullcontext():
             losses = self._run_pipeline(rows, samples, partial(Head.loss, scale=scale))
         self.gradients = self.weights.gradients()
@@ -159,6 +159,7 @@ class Trainer:
             self.metrics.add("loss", loss)
         self.metrics.add("squared norm", self.ownership.squared_norm(self.gradients))
         self.metrics.give("tokens", (rows.loss_mask > 0).sum() if counts and rows else 0)
+        self.metrics.give("filled", (rows.filled > 0).sum() if counts and rows and rows.filled is not None else 0)
         self.metrics.give("flops", self._flops_share(whole_rows))
         own_requests = requests()
         for name, is_raised in own_requests.items():
@@ -175,6 +176,13 @@ class Trainer:
             flops=totals["flops"],
             totals=totals,
         )
+
+    def _share_of_labels(self, rows: Rows | None) -> float:
+        """The sum of all gradients is divided by the labels. This makes that of a router's terms a mean over tokens."""
+        if rows is None or rows.filled is None or not self.config.model.num_experts:
+            return 1.0
+        labels, tokens = self.world.sum_numbers(np.array([(rows.loss_mask > 0).sum(), (rows.filled > 0).sum()], float))
+        return float(max(labels, 1) / max(tokens, 1))
 
     def update(
         self, measures: Measures, number: int, lr: float, vocabulary_lr: float, observe: Observer | None = None

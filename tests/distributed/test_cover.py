@@ -81,7 +81,7 @@ FACTORS = [
     {f"zero{stage}": {"zero_stage": stage} for stage in range(4)},
     {"": {}, "overlaps": OVERLAPS | {"ddp_bucket_size": 100_000}, "offload": {"cpu_offload": True}},
     {"": {}, "selective": SELECTIVE, "full": FULL},
-    {"": {}, "documents": DOCUMENTS},
+    {"": {}, "documents": DOCUMENTS, "sft": {"sft": True}},
     {"": {}, "muon": MUON},
     {"": {}, "megatron": MEGATRON},
 ]

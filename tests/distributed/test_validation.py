@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from megatron_ext.job import prepare
 from megatron_ext.metrics.curves import Curves
-from tests.harness import LLAMA, argv_of, command, layout, refusal, train, write_tokens
+from tests.harness import LLAMA, argv_of, command, first_samples, layout, refusal, train, write_tokens
 
 
 def blend(*weighted):
@@ -38,7 +38,7 @@ def first_evaluation(training):
 
 
 def their_loss(model, source, samples):
-    tokens = torch.from_numpy(source.read(np.arange(samples), 1234).astype(np.int64))
+    tokens = torch.from_numpy(first_samples(source, samples))
     with torch.no_grad():
         return F.cross_entropy(model(tokens[:, :-1]).logits.flatten(0, 1), tokens[:, 1:].flatten()).item()
 

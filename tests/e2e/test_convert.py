@@ -13,6 +13,7 @@ import pytest
 import data_tools.__main__
 from data_tools import foreign, foreign_files
 from megatron_ext.config import schema
+from megatron_ext.data.origins import Origins
 from megatron_ext.data.token_file import TokenFile
 from megatron_ext.tokenizer import NullTokenizer, load_tokenizer
 
@@ -74,7 +75,9 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def convert(capsys):
     def convert(flags, status=0):
-        found = data_tools.__main__.main(["convert", "--input", "in", "--output-prefix", "out/p", *flags.split()])
+        found = data_tools.__main__.main(
+            ["convert", "--input", "in", "--output-prefix", "out/p", "--no-shuffle", *flags.split()]
+        )
         output = "".join(capsys.readouterr())
         assert found == status, output
         assert not status or not list(Path("out").glob("*"))
@@ -91,15 +94,18 @@ def test_an_index_gives_the_documents_and_the_width(convert, write, width, flags
     write("in/10", documents[2:], width)
     assert "note" not in convert(flags)
     assert written() == documents
-    assert sorted(os.listdir("out")) == ["p.bin", "p.idx", "p.meta.json"]
+    assert sorted(os.listdir("out")) == ["p.bin", "p.idx", "p.meta.json", "p.origins"]
     assert TokenFile("out/p").info.eod == end
 
 
 @pytest.mark.parametrize("write", [lambda documents: datatrove("in/a.ds", documents), lambda d: dolma("in/a", d)])
 def test_the_result_is_what_preprocess_writes(convert, corpus, write):
     theirs = TokenFile(str(corpus.prefix))
-    write(np.split(theirs.read([(0, theirs.tokens)]), theirs.lengths(0, theirs.sequences).cumsum()[:-1]))
-    convert(f"--tokenizer-model {corpus.tokenizer}")
+    documents = np.split(theirs.read([(0, theirs.tokens)]), theirs.lengths(0, theirs.sequences).cumsum()[:-1])
+    write([documents[place] for place in Origins(theirs).records(0, theirs.sequences)["number"].argsort()])
+    convert(f"--tokenizer-model {corpus.tokenizer} --shuffle")
+    first = Origins(ours := TokenFile("out/p")).records(0, ours.sequences)["number"].argmin()
+    assert Origins(ours).of(first) in (f"{Path.cwd()}/in/a.ds:1", "raw,0.jsonl:1")
     for ending in (".bin", ".idx", ".meta.json"):
         assert Path(f"out/p{ending}").read_bytes() == Path(theirs.prefix + ending).read_bytes()
 

@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,6 +20,7 @@ from tests.harness import (
     batches,
     command,
     data_command,
+    first_samples,
     layout,
     logits_of,
     on_ranks,
@@ -30,8 +30,7 @@ from tests.harness import (
 
 def their_loss(model, flags):
     config = (job := prepare(argv_of(flags))).config
-    samples = job.datasets["valid"][0].read(np.arange(config.batch.global_batch_size), config.model.seed)
-    tokens = torch.from_numpy(samples.astype(np.int64))
+    tokens = torch.from_numpy(first_samples(job.datasets["valid"][0], config.batch.global_batch_size))
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(tokens[:, :-1]).logits
     return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).item()

@@ -1,16 +1,20 @@
 """Checkpoints on a real S3 server. Every process that is given a URL runs in the server's network namespace."""
 
 import os
+import shutil
 import signal
 import sys
 import time
+from itertools import count
 from pathlib import Path
 
 import pytest
 
 from megatron_ext.checkpoint import lease, manifest
-from megatron_ext.common import objects
+from megatron_ext.common import objects, places
 from megatron_ext.common.objects import retries, streams
+from megatron_ext.data.cache import Cache
+from megatron_ext.data.sampler import Sampler
 from megatron_ext.job import prepare
 from megatron_ext.training.persistence import saver
 from tests.e2e.test_restarts import GUARDED, spoil_bad_batches
@@ -67,8 +71,12 @@ def killed(flags, before):
     return run
 
 
-def test_kills_in_saves_another_layout_and_an_outage_leave_the_curve_as_it_is(store):
-    flags = GPT | OWN | {"save_interval": 2, "keep_checkpoints": 2, "metrics_file": "m.jsonl"}
+def test_kills_in_saves_another_layout_and_an_outage_leave_the_curve_as_it_is(store, corpus):
+    """The tokens are on the server too. With no cache and no reading ahead, the outage meets the loader as well."""
+    store.upload(Path(corpus.prefix).parent, f"{BUCKET}/data")
+    local = GPT | corpus.flags
+    flags = local | OWN | {"save_interval": 2, "keep_checkpoints": 2, "metrics_file": "m.jsonl"}
+    flags |= {"data_path": f"{BUCKET}/data/p_text_document", "num_workers": 0}
     among_tensors = killed_before("iter_0000004/__1_", ready=objects.ObjectPath(f"{RUN}/iter_0000004").is_dir)
     runs = [killed(flags | layout(dp=2, zero=1), client(store, among_tensors))]
     assert [name[:17] for name in store.names(RUN) if name.startswith("iter_0000004")] == ["iter_0000004/__0_"]
@@ -78,15 +86,25 @@ def test_kills_in_saves_another_layout_and_an_outage_leave_the_curve_as_it_is(st
     assert "holds no checkpoint" in command("inspect", f"{RUN}/iter_0000006", status=2, before=store.enter)
 
     def await_the_outage():
-        real = saver.write_pieces
+        Cache.look_up = Cache._keep = lambda *_: None
+        shutil.rmtree(places.private_folder())
+        real_write, real_read, reads = saver.write_pieces, Sampler.samples, count(1)
+
+        def wait():
+            while not Path("down").exists():
+                time.sleep(0.01)
 
         def write(*args):
             Path("saving").touch()
-            while not Path("down").exists():
-                time.sleep(0.01)
-            return real(*args)
+            wait()
+            return real_write(*args)
 
-        saver.write_pieces = write
+        def read(*args):
+            if next(reads) == 3:  # the first after that save
+                wait()
+            return real_read(*args)
+
+        saver.write_pieces, Sampler.samples = write, read
 
     run = Training(flags | layout(pp=2, async_save=True), client(store, await_the_outage))
     run.until(Path("saving").exists)
@@ -95,7 +113,7 @@ def test_kills_in_saves_another_layout_and_an_outage_leave_the_curve_as_it_is(st
     time.sleep(30)
     store.start()
     run.wait()
-    assert_same_run(run, one_process(GPT))
+    assert_same_run(run, one_process(local))
     assert f"resumes after {RUN}/iter_0000002" in runs[1].output and f"resumes after {RUN}/iter_0000004" in run.output
     assert not any(word in one.output for one in (*runs, run) for word in ("damaged", "set aside", "could not"))
     assert folders(store) == ["iter_0000008", "iter_0000010"]

@@ -6,9 +6,7 @@ import json
 import lzma
 import os
 import re
-import shutil
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -24,6 +22,7 @@ from data_tools import preprocess
 from data_tools.journal import Journal, Mark
 from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
+from megatron_ext.data.origins import Origins
 from megatron_ext.data.token_file import TokenFile
 from megatron_ext.tokenizer import load_tokenizer
 from tests.harness import data_command
@@ -60,17 +59,19 @@ def run(corpus, tmp_path):
 
 
 def texts_in(corpus, prefix):
+    """In the order that they had before the shuffle."""
     file, tokenizer = (
         TokenFile(str(prefix)),
         load_tokenizer(schema.TokenizerFlags(tokenizer_model=str(corpus.tokenizer))),
     )
     ids, ends = file.read([(0, file.tokens)]).tolist(), [file.document_offset(n) for n in range(file.documents + 1)]
     assert [place + 1 for place, id in enumerate(ids) if id == tokenizer.eod] == ends[1:]
-    return [tokenizer.decode(ids[start:end]) for start, end in zip(ends, ends[1:], strict=False)]  # noqa: RUF007
+    numbers = Origins(file).records(0, file.documents)["number"]
+    return [tokenizer.decode(ids[ends[place] : ends[place + 1]]) for place in numbers.argsort()]
 
 
 def content_of(prefix):
-    return [Path(f"{prefix}_text_document.{ending}").read_bytes() for ending in ("bin", "idx", "meta.json")]
+    return [Path(f"{prefix}_text_document.{ending}").read_bytes() for ending in ("bin", "idx", "meta.json", "origins")]
 
 
 SAVED_AS = {
@@ -104,7 +105,7 @@ def test_every_form_gives_the_same_documents(run, corpus, tmp_path, name):
     output = run("--input", tmp_path / name, *["--text-unit", "line"] * (".txt" in name))
     assert texts_in(corpus, tmp_path / "out/p_text_document") == TEXTS
     assert ("skipped 2 empty" in output) == (name == "empty-texts.jsonl")
-    assert len(list((tmp_path / "out").iterdir())) == 3
+    assert len(list((tmp_path / "out").iterdir())) == 4
 
 
 @pytest.mark.parametrize(("unit", "expected"), [("paragraph", ["a\nb\n", "c\n"]), ("file", ["a\nb\n\n\nc\n"])])
@@ -224,34 +225,13 @@ def test_a_pipe_is_read_once_and_whole(run, corpus, tmp_path):
     assert texts_in(corpus, tmp_path / "out/p_text_document") == ["file", "pipe"]
 
 
-CHATS = {
-    "messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}],
-    "the 'turns'": [{"from": "human", "value": "Hello"}, {"from": "gpt", "value": "Hi"}],
-}
-
-
-@pytest.mark.parametrize("key", CHATS)
-def test_a_chat_is_called_one_and_nobody_is_told_to_skip_it(run, corpus, tmp_path, key):
-    (tmp_path / "t.jsonl").write_text((json.dumps({"id": "1", key: CHATS[key]}) + "\n") * 3)
-    (tmp_path / "t.parquet").write_bytes(parquet(**{key: [CHATS[key]] * 3}))
-    for argv in ([tmp_path / "t.parquet"], [tmp_path / "t.jsonl"], [tmp_path / "t.jsonl", "--json-keys", key]):
-        refused = run("--input", *argv, status=2)
-        assert "holds a chat" in refused and "--skip-bad-lines" not in refused and "choose" not in refused
-    if shutil.which("jq"):
-        subprocess.run(
-            re.search("`(.*)`", refused)[1] + " t.jsonl > joined.jsonl", shell=True, cwd=tmp_path, check=True
-        )
-        run("--input", tmp_path / "joined.jsonl")
-        assert texts_in(corpus, tmp_path / "out/p_text_document") == ["Hello\nHi"] * 3
-
-
 URLS = [
-    "preprocess --vocab-size 9 --input t.jsonl --output-prefix s3://lab/p",
-    "preprocess --vocab-size 9 --input gs://lab/t.jsonl --output-prefix p",
+    "preprocess --vocab-size 9 --input t.jsonl --output-prefix ftp://lab/p",
+    "preprocess --vocab-size 9 --input ftp://lab/t.jsonl --output-prefix p",
     "preprocess --tokenizer-model https://lab/t.model --input t.jsonl --output-prefix p",
     "train-tokenizer --vocab-size 300 --input t.jsonl --output az://lab/t.model",
-    "merge --input p --output-prefix s3://lab/m",
-    "merge --input s3://lab/p --output-prefix m",
+    "merge --input p --output-prefix ftp://lab/m",
+    "merge --input ftp://lab/p --output-prefix m",
     "inspect file:///p",
 ]
 

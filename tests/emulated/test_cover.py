@@ -83,6 +83,7 @@ OTHERS = {
     "bf16-gradients": GPT | BF16 | layout(dp=2, zero=1, grad_reduce_in_bf16=True, global_batch_size=8),
     "wide-heads": LLAMA | BF16 | {"kv_channels": 320},
     "te-sequence-parallel": GPT | TE | layout(tp=2, sp=True, apply_layernorm_1p=True),
+    "sft-experts": EXPERTS | FIXED_ROUTES | MASKED | TE | BF16 | layout(tp=2, sp=True, ep=2, sft=True),
     "experts-with-biases": EXPERTS | FIXED_ROUTES | BF16 | {"disable_bias_linear": None},
     "fp8-overlap-zero-3": LLAMA | FP8 | layout(tp=2, sp=True, zero=3, tp_comm_overlap=True),
     "te-fp8": GPT | FP8 | TE | layout(tp=2, sp=True),

@@ -1,6 +1,8 @@
 """The order of samples: each once in an epoch, well mixed, in proportion, and kept through changes."""
 
+import time
 from collections import Counter
+from contextlib import closing
 from itertools import islice, pairwise
 
 import numpy as np
@@ -67,7 +69,8 @@ def datasets(*data_path, **flags):
 def test_splits_share_no_document(tmp_path_factory, lengths, shares):
     path = write_tokens(tmp_path_factory.mktemp("split") / "p", [[number] * n for number, n in enumerate(lengths)])
     parts = datasets(path, split=",".join(map(str, shares)))
-    seen = [set(s.read(np.arange(3 * s.samples_per_epoch), 1).flat) for (s,) in parts.values()]
+    samplers = [Sampler(sources, Position(1, 4)) for sources in parts.values()]
+    seen = [set(one.read(one.draw(3 * one.sources[0].samples_per_epoch), slice(None)).flat) for one in samplers]
     assert sum(map(len, seen)) == len(set.union(*seen)) == len(lengths)
 
 
@@ -124,7 +127,10 @@ def test_the_loader_runs_ahead_and_reads_only_where_needed(files):
 
     sampler, batches = make()
     draw, rows = next(batches)
-    assert (sum(draw.after.taken.values()), sum(sampler.position.taken.values())) == (6, 18)
+    with closing(batches):
+        assert sum(draw.after.taken.values()) == 6
+        while sum(sampler.position.taken.values()) != 18:
+            time.sleep(0.01)
     assert np.array_equal(rows.tokens, sampler.read(draw, slice(None))[2:4, :-1])
     assert [rows for _, rows in islice(make(reads=False)[1], 2)] == [None, None]
 

@@ -28,7 +28,7 @@ OLDEST_CHECKPOINT = ROOT / "tests/fixtures/checkpoint-v1/iter_0000004"
 @pytest.mark.parametrize("name", GOLDEN)
 def test_a_seed_gives_the_released_curve(name, parallel, monkeypatch):
     monkeypatch.chdir(V1)
-    run = train(GOLDEN[name]["flags"] | parallel)
+    run = train(GOLDEN[name]["flags"] | parallel | {"data_order": "samples"})
     for field, tolerance in {
         "loss": 1e-5,
         "grad_norm": 1e-4,
@@ -61,6 +61,7 @@ def test_an_unfinished_preprocess_goes_on_from_its_journal(tmp_path, monkeypatch
     for shard in shards:
         os.utime(shard, (10**9, 10**9))
     options = ["--tokenizer-model", "tok.model", "--append-eod", "--skip-bad-lines", "--output-prefix", "unfinished/p"]
+    options.append("--no-shuffle")
     assert "going on after 1 of 2 files" in data_command("preprocess", "--input", *shards, *options)
     for ending in ("bin", "idx"):
         assert (

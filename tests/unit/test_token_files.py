@@ -19,11 +19,12 @@ from data_tools import inspection
 from data_tools.writer import TokenWriter
 from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
+from megatron_ext.data.origins import Origins
 from megatron_ext.data.token_file import TokenFile
 from megatron_ext.job import prepare
 from megatron_ext.tokenizer import load_tokenizer
 from tests import harness
-from tests.harness import GPT, argv_of, data_command, train, write_tokens
+from tests.harness import GPT, argv_of, data_command, first_samples, train, write_tokens
 
 FLAGS = GPT | {"mock_data": None, "eval_iters": 0, "split": "1,0,0"}
 
@@ -43,6 +44,8 @@ def built_by_megatron(prefix, documents, dtype):
 def test_our_files_are_megatron_cores_byte_for_byte_and_feed_its_dataset(corpus, tmp_path):
     tokenizer = load_tokenizer(schema.TokenizerFlags(tokenizer_model=str(corpus.tokenizer)))
     documents = [[*ids, tokenizer.eod] for ids in tokenizer.encode([text for text in corpus.documents if text])]
+    order = Origins(TokenFile(corpus.prefix)).records(0, len(documents))["number"]
+    documents = [documents[number] for number in order]
     theirs = built_by_megatron(tmp_path / "theirs", [[ids] for ids in documents], np.uint16)
     for ending in (".bin", ".idx"):
         assert Path(corpus.prefix + ending).read_bytes() == Path(theirs + ending).read_bytes()
@@ -62,7 +65,7 @@ def test_our_files_are_megatron_cores_byte_for_byte_and_feed_its_dataset(corpus,
     dataset = GPTDataset(IndexedDataset(corpus.prefix), corpus.prefix, longest, None, Split.train, config)
     ours = write_tokens(tmp_path / "one", [documents[longest[0]]])
     (source,) = prepare(argv_of(FLAGS | {"data_path": ours, "vocab_size": 600, "seq_length": 16})).datasets["train"]
-    samples = source.read(np.arange(source.samples_per_epoch), seed=1)
+    samples = first_samples(source, source.samples_per_epoch)
     assert sorted(dataset[i]["tokens"].tolist() for i in range(len(dataset))) == sorted(samples[:, :-1].tolist())
 
 
@@ -130,7 +133,7 @@ def test_each_kind_of_file_expands_a_path_alike(tmp_path, monkeypatch, kind):
     for word, name in expected.items():
         assert prepare(argv_of(flags(word))).datasets["train"][0].name == name
     assert "the variable NO_SUCH is not set" in refusal(flags("$NO_SUCH/p"))
-    assert "URL" in refusal(flags("s3://lab/p"))
+    assert "URL" in refusal(flags("ftp://lab/p"))
 
 
 def test_merge_takes_no_tokens_twice(tmp_path):
@@ -207,4 +210,4 @@ def test_a_fuzzed_index_gives_data_or_a_clear_error(tmp_path_factory, changes, l
     except InputError as error:
         assert path in str(error)
     else:
-        assert all((source.read(np.arange(20), 1) == 7).all() for (source,) in job.datasets.values())
+        assert all((first_samples(source, 20) == 7).all() for (source,) in job.datasets.values())

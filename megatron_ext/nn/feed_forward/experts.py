@@ -78,7 +78,7 @@ class ExpertsModule(PartModule):
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         tokens = hidden.flatten(0, 1)
-        routes = self.routing.route(tokens, self.router, context.training)
+        routes = self.routing.route(tokens, self.router, context.training, context.filled)
         for name, total in routes.sums.items():
             context.add_sum(name, total)
         output = self._routed(tokens, routes).view(hidden.shape)

@@ -38,7 +38,7 @@ class Routes(NamedTuple):
     weights: Tensor
     # This rank's tokens for each expert.
     counts: Tensor
-    # In training: those counts, the near-ties, and the sum of each term.
+    # In training, and without the padding: those counts, the near-ties, and the sum of each term.
     sums: dict[str, Tensor]
 
 
@@ -52,7 +52,7 @@ class Routing:
         self.tp_rank, self.own_length = groups.tp.rank(), self.seq_length // config.grid.cp
         self.tp_cp, self.shares_samples = name_of(groups.tp_cp, "tp_cp"), groups.tp_cp.size() > 1
 
-    def route(self, hidden: Tensor, layer: Any, training: bool) -> Routes:
+    def route(self, hidden: Tensor, layer: Any, training: bool, filled: Tensor | None = None) -> Routes:
         router, state = self.router, self.state
         logits = F.linear(hidden.float(), layer.weight.float(), layer.bias.float() if router.has_logit_bias else None)
         if state.forced is not None:  # the router still gets the gradient
@@ -71,11 +71,14 @@ class Routing:
         counts = is_chosen.sum(0)
         if not training:
             return Routes(experts, weights, counts, {})
-        sums = self._terms(logits, scores, is_chosen, state.load)
+        if filled is not None:
+            filled = filled.reshape(-1, 1).narrow(0, self.tp_rank * len(hidden), len(hidden))
+        sums = self._terms(logits, scores, is_chosen, state.load, filled)
         if sums:
             loss = sum(self.terms[name] * total for name, total in sums.items())
             weights = _AddLoss.apply(weights, loss, state.loss_scale)
-        return Routes(experts, weights, counts, {COUNTS: counts, NEAR_TIES: ties, **sums})
+        counted = counts if filled is None else (is_chosen * filled).sum(0)
+        return Routes(experts, weights, counts, {COUNTS: counted, NEAR_TIES: ties, **sums})
 
     def _choose(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         if not (groups := self.router.groups):
@@ -87,26 +90,33 @@ class Routing:
         experts, ties = _best(allowed.flatten(1), self.router.topk)
         return experts, ties + group_ties
 
-    def _terms(self, logits: Tensor, scores: Tensor, is_chosen: Tensor, load: Tensor) -> dict[str, Tensor]:
+    def _terms(
+        self, logits: Tensor, scores: Tensor, is_chosen: Tensor, load: Tensor, filled: Tensor | None
+    ) -> dict[str, Tensor]:
         """A balance loss is each expert's share of the scores times its load over the mean, which is 1 when even."""
         shares, sums = _normalized(scores) if self.router.sigmoid else scores, {}
+        shares = shares if filled is None else shares * filled
         if SEQUENCE_BALANCE in self.terms:
             # As in DeepSeek-V3 and Megatron-LM, it counts the choices that the scores alone would make.
             if self.router.has_bias or self.router.groups:
                 is_chosen = _marks(scores.detach().topk(self.router.topk).indices, scores)
-            sums[SEQUENCE_BALANCE] = (shares * self._load_in_own_sample(is_chosen)).sum()
+            sums[SEQUENCE_BALANCE] = (shares * self._load_in_own_sample(is_chosen, filled)).sum()
         if GLOBAL_BALANCE in self.terms:
             sums[GLOBAL_BALANCE] = (shares * torch.where(load.sum() > 0, load, 1)).sum()
         if ROUTER_Z in self.terms:
-            sums[ROUTER_Z] = logits.logsumexp(-1).square().sum()
+            squares = logits.logsumexp(-1).square()
+            sums[ROUTER_Z] = (squares if filled is None else squares * filled[:, 0]).sum()
         return sums
 
-    def _load_in_own_sample(self, is_chosen: Tensor) -> Tensor:
+    def _load_in_own_sample(self, is_chosen: Tensor, filled: Tensor | None) -> Tensor:
         """For each token. A TP rank has a run of the microbatch's tokens, which may begin and end within a sample."""
         tokens, device = len(is_chosen), is_chosen.device
         sample = (torch.arange(tokens, device=device) + self.tp_rank * tokens) // self.own_length
+        is_chosen = is_chosen if filled is None else is_chosen * filled
         counts = (sample == torch.arange(self.samples, device=device)[:, None]).float() @ is_chosen
         counts = sum_for_all(counts, self.tp_cp) if self.shares_samples else counts
+        if filled is not None:
+            return (counts * self.router.experts / counts.sum(1, keepdim=True).clamp(min=1))[sample]
         return counts[sample] * (self.router.experts / (self.router.topk * self.seq_length))
 
 

@@ -72,7 +72,7 @@ def _restore_from(
     path: Place | None, manifest: Manifest | None, trainer: Trainer, start: Start, say: Callable[[str], None]
 ) -> Restored:
     config = trainer.config
-    progress = Progress(Position(config.model.seed, config.model.seq_length))
+    progress = Progress(Position.first(config))
     with_optimizer = False
     if manifest and manifest.progress and not start.weights_only:
         progress = Progress.from_json(manifest.progress)

@@ -64,6 +64,7 @@ class Saver:
             held_out=job.leaks.held_out,
             trained=job.leaks.trained,
             ancestors=job.start.lineage,
+            chats=asdict(job.chats) if job.chats else None,
         )
         state = trainer.state(with_optimizer=self._manifest.has_optimizer)
         self._state = [(prefix, shard, tensor) for prefix, shard, tensor in state if shard in trainer.ownership.owned]

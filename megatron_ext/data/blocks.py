@@ -1,0 +1,177 @@
+"""The order by blocks: like `order.py` a pure function with no index, but one that reads on where it has read before.
+
+An epoch cuts the source into equal stripes, and shuffles the blocks within each. A lane reads one stripe from its
+beginning to its end, and the samples come from the lanes in turn. So a batch has text from all over the source, while
+what has been read is one stretch of each lane. When the samples' length changes, what is left of the lanes is joined
+and dealt out again, and no token is lost or read twice.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from itertools import accumulate
+
+import numpy as np
+
+from megatron_ext.common.seeds import derive_seed
+from megatron_ext.data.order import mix, permute, shift
+
+LANES = 1024
+# A lane moves only among the places of its own group: those with its remainder by this.
+_GROUPS = 64
+BLOCK_TOKENS = 2**20
+# The first token, and the count.
+Span = tuple[int, int]
+
+
+def joined(spans: Iterable[Span]) -> list[Span]:
+    """Without the empty ones, and with neighbours made one."""
+    result: list[Span] = []
+    for start, count in spans:
+        if result and sum(result[-1]) == start:
+            result[-1] = (result[-1][0], result[-1][1] + count)
+        elif count:
+            result.append((start, count))
+    return result
+
+
+class _Deal:
+    """Some spans, read as one text, cut into windows of one length, and dealt out to the lanes."""
+
+    def __init__(self, spans: list[Span], length: int, key: int) -> None:
+        self.spans, self.length, self._key = spans, length, key
+        self._edges = [0, *accumulate(count for _, count in spans)]
+        self.windows = self._edges[-1] // length
+        self.lanes = min(LANES, self.windows)
+
+    @cached_property
+    def stripes(self) -> np.ndarray:
+        """The lanes in the order in which their stripes lie in the text."""
+        return np.argsort(mix(np.uint64(self._key) + np.arange(self.lanes, dtype=np.uint64)))
+
+    @cached_property
+    def stripe_starts(self) -> np.ndarray:
+        """In windows, with the end of the last."""
+        return np.append(0, self._given(self.windows).cumsum())
+
+    @cached_property
+    def _lane_starts(self) -> np.ndarray:
+        return self.stripe_starts[np.argsort(self.stripes)]
+
+    def _lane(self, turn: int, place: int) -> int:
+        """Each turn takes the lanes in another order, but for the last, in which only the first lanes have a window."""
+        if turn == self.windows // self.lanes:
+            return place
+        groups = math.gcd(self.lanes, _GROUPS)
+        return (place + groups * derive_seed(self._key, turn, place % groups)) % self.lanes
+
+    def _given(self, windows: int) -> np.ndarray:
+        """How many of the first `windows` each stripe gives."""
+        turns, more = divmod(windows, self.lanes)
+        given = np.full(self.lanes, turns)
+        given[[self._lane(turns, place) for place in range(more)]] += 1
+        return given[self.stripes]
+
+    def window(self, number: int) -> Iterator[Span]:
+        turn, place = divmod(number, self.lanes)
+        return self._stretch((int(self._lane_starts[self._lane(turn, place)]) + turn) * self.length, self.length)
+
+    def rest(self, taken: int) -> list[Span]:
+        """What the first `taken` windows leave."""
+        if not taken:
+            return self.spans
+        starts = (self.stripe_starts[:-1] + self._given(taken)) * self.length
+        ends = [*(self.stripe_starts[1:-1] * self.length).tolist(), self._edges[-1]]
+        pairs = zip(starts.tolist(), ends, strict=True)
+        return joined(span for start, end in pairs for span in self._stretch(start, end - start))
+
+    def _stretch(self, start: int, count: int) -> Iterator[Span]:
+        while count:
+            index = bisect_right(self._edges, start) - 1
+            size = min(count, self._edges[index + 1] - start)
+            yield self.spans[index][0] + start - self._edges[index], size
+            start, count = start + size, count - size
+
+
+class _Epoch:
+    def __init__(self, number: int, size: int, length: int, block: int, key: int) -> None:
+        self.number, self._size, self._key = number, size, derive_seed(key, "blocks", number)
+        self.first_deal = deal = _Deal([(0, size - 1)], length, self._key)
+        # Later epochs put the stripes elsewhere, and cut the samples at other tokens.
+        self._shift = (self._key % deal.windows * length + shift(number, length, key)) if number else 0
+        self._block = max(1, block // length) * length
+        # In each stripe. What lies beyond them stays at its end.
+        self._blocks = deal.windows // deal.lanes * length // self._block
+        self._shuffled = lru_cache(64)(self._shuffle)
+
+    def _shuffle(self, block: int) -> int:
+        return int(permute(np.array([block]), self._blocks, self._key)[0])
+
+    @cached_property
+    def _edges(self) -> np.ndarray:
+        return np.append(self.first_deal.stripe_starts[:-1] * self.first_deal.length, self._size - 1)
+
+    def in_source(self, spans: Iterable[Span]) -> list[Span]:
+        """Where some spans of the epoch's text lie, with the token that follows the last. The source is a ring."""
+        found = list(spans) if self._blocks < 2 else [piece for span in spans for piece in self._unshuffled(*span)]
+        found[-1] = (found[-1][0], found[-1][1] + 1)
+        pieces = []
+        for start, count in found:
+            start = (start + self._shift) % self._size
+            pieces += [(start, min(count, self._size - start)), (0, max(0, start + count - self._size))]
+        return joined(pieces)
+
+    def _unshuffled(self, start: int, count: int) -> Iterator[Span]:
+        while count:
+            stripe = int(self._edges.searchsorted(start, "right")) - 1
+            first, end = self._edges[stripe : stripe + 2].tolist()
+            block, offset = divmod(start - first, self._block)
+            if block < self._blocks:
+                size = min(count, self._block - offset)
+                turned = (self._shuffled(block) + derive_seed(self._key, stripe)) % self._blocks
+                yield first + turned * self._block + offset, size
+            else:
+                yield start, (size := min(count, end - start))
+            start, count = start + size, count - size
+
+
+class BlockOrder:
+    """Of `size` tokens. `earlier` has each length that they were read at before, and the samples taken at it."""
+
+    def __init__(self, size: int, length: int, key: int, earlier: Iterable[Sequence[int]] = (), block: int = 0) -> None:
+        self._size, self._key, self._block = size, key, block or BLOCK_TOKENS
+        self._epoch = lru_cache(2)(self._new_epoch)
+        # The epoch that was under way at the last change of the length, and what was left of it.
+        self._begun: _Epoch | None = None
+        self._rest = _Deal([], length, key)
+        for before, taken in earlier:
+            self._rest = _Deal(self._rest.spans, before, key)
+            self._begun, deal, number = self._find(taken - 1)
+            self._rest = _Deal(deal.rest(number + 1), length, key)
+
+    def _new_epoch(self, number: int, length: int) -> _Epoch:
+        return _Epoch(number, self._size, length, self._block, self._key)
+
+    def _find(self, sample: int) -> tuple[_Epoch, _Deal, int]:
+        if self._begun and sample < self._rest.windows:
+            return self._begun, self._rest, sample
+        epochs, number = divmod(sample - self._rest.windows, (self._size - 1) // self._rest.length)
+        epoch = self._epoch(epochs + (self._begun.number + 1 if self._begun else 0), self._rest.length)
+        return epoch, epoch.first_deal, number
+
+    def spans(self, sample: int) -> list[Span]:
+        """The `length + 1` tokens of a sample. There is more than one span where a block ends within it."""
+        epoch, deal, number = self._find(sample)
+        return epoch.in_source(deal.window(number))
+
+
+def by_lane(sources: np.ndarray, samples: np.ndarray) -> np.ndarray:
+    """An order for a batch's rows in which a group of lanes has about the same place in every batch.
+
+    A node then meets only its own share of the lanes, and need not fetch the others' blocks. With their bits
+    reversed, any run of numbers lies evenly over the whole range.
+    """
+    bits = np.arange(_GROUPS.bit_length() - 1)
+    groups = samples + (mix(sources.astype(np.uint64)) % np.uint64(_GROUPS)).astype(np.int64)
+    return np.argsort((groups[:, None] >> bits & 1) @ (1 << bits[::-1]), kind="stable")
