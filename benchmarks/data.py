@@ -105,7 +105,7 @@ def first_batch(blend: str, order: str) -> None:
 def loading(folder: Path) -> None:
     blends = {
         "100 million documents": [sparse_file(folder / "huge", 10**8, 500)],
-        "1,000 sources": [f"{n + 1} {sparse_file(folder / f's{n}', 20_000 + n, 500)}" for n in range(1000)],
+        "1,000 sources": [f"{n + 1} {sparse_file(folder / f's{n}', 20_000, 500 + n)}" for n in range(1000)],
     }
     rows: list[list[object]] = [["", "order", "first batch", "private memory", "tokens/s on one core", "files written"]]
     for name, words in blends.items():

@@ -26,7 +26,6 @@ Flags = dict[str, Any]
 RATE_FLAGS = [name for name in schema.names_in(schema.Schedule) if FLAGS[name].scope is Scope.RUN]
 # An evaluation takes no step, and its batch changes none of its figures.
 _NOT_FOR_EVALUATION = (*schema.names_in(schema.Batch, schema.Schedule, schema.Checkpoint), "eval_tasks")
-_OF_THE_CACHE = ("object_storage_cache_path", "object_storage_cache_gb")
 _NEEDED = (*MODEL_REQUIRED, *DATA_FLAGS, "micro_batch_size", "global_batch_size", "train_iters", "train_samples", "lr")
 
 
@@ -53,7 +52,9 @@ def with_checkpoint(parsed: Parsed) -> Start:
 def _command_digest(parsed: Parsed) -> str:
     """A job that is submitted again may have another layout, other logs and another time to exit."""
     free = schema.names_in(schema.Parallel, schema.Memory, schema.Kernels, schema.Batch, schema.Faults, schema.Logging)
-    free = [name for name in (*free, "async_save", "num_workers", *_OF_THE_CACHE) if FLAGS[name].scope is Scope.START]
+    free = [
+        name for name in (*free, "async_save", "num_workers", *schema.CACHE_FLAGS) if FLAGS[name].scope is Scope.START
+    ]
     flags = parsed.values | dict.fromkeys(parsed.turned_off)
     return str(derive_seed(repr(sorted((name, value) for name, value in flags.items() if name not in free))))
 

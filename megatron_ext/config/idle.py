@@ -8,6 +8,8 @@ from megatron_ext.config.flag import spell
 from megatron_ext.config.patterns import ATTENTION, DELTA_NET, MAMBA, marked_layers
 from megatron_ext.config.resolve import PIPELINE_FLAGS
 from megatron_ext.config.schema import (
+    CACHE_FLAGS,
+    DATA_FLAGS,
     DELTA_NET_FLAGS,
     EXPERT_FLAGS,
     FLAGS,
@@ -78,6 +80,7 @@ def idle_flags(config: Config) -> list[Idle]:
     delta_nets = marked_layers("linear_attention_freq", model.linear_attention_freq, model.num_layers)
     only_delta_nets = model.experimental_attention_variant and all(delta_nets)
     lacks_attention = only_delta_nets or (model.hybrid_layer_pattern and ATTENTION not in model.hybrid_layer_pattern)
+    may_read_objects = config.data.data_args_path or "://" in str([getattr(config.data, name) for name in DATA_FLAGS])
     rules = [
         Idle(config.parallel.pp == 1, (*PIPELINE_FLAGS, "no_overlap_p2p_communication"), "with one pipeline stage"),
         Idle(config.parallel.tp == 1, ("sequence_parallel", "tp_comm_overlap"), "without tensor parallelism"),
@@ -161,6 +164,8 @@ def idle_flags(config: Config) -> list[Idle]:
         Idle(not config.optimizer.qk_clip, ("qk_clip_threshold", "qk_clip_alpha"), "without --qk-clip", "qk_clip"),
         Idle(config.parallel.cp == 1, ("cp_comm_type",), "without context parallelism"),
         Idle(not config.data.reset_attention_mask, ("mean_document_length",), "without --reset-attention-mask"),
+        Idle(config.data.mock_data, ("data_order",), "with --mock-data"),
+        Idle(not may_read_objects, CACHE_FLAGS, "without tokens in an object store"),
         Idle(not precision.bf16, ("grad_reduce_in_bf16",), "without --bf16"),
         Idle(not precision.fp16, ("loss_scale", *dynamic_scale), "without --fp16"),
         Idle(precision.fp16 and precision.loss_scale, dynamic_scale, "with a fixed --loss-scale"),

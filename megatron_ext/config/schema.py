@@ -110,7 +110,10 @@ class Data:
         False, "Train on seeded random tokens.", replaces=(*_BY_SPLIT, "data_path", "data_args_path")
     )
     num_workers: int = of_start(
-        2, "Threads that read batches ahead of training; at most 4 are used.", least=0, below=257
+        2,
+        "Threads that read batches ahead of training. At most 4 are used, and 16 for an object store.",
+        least=0,
+        below=257,
     )
     object_storage_cache_path: str = of_start(
         "",
@@ -738,6 +741,7 @@ STRETCH_FLAGS: tuple[str, ...] = ("rotary_base", "window_rotary_base", "use_rope
 STRETCH_FLAGS += ("rotary_seq_len_interpolation_factor", "rope_type", *YARN_FLAGS)
 MUON_FLAGS = tuple(name for name in FLAGS if name.startswith("muon_"))
 DATA_FLAGS = (*_ALL_SPLITS, *_BY_SPLIT)
+CACHE_FLAGS = ("object_storage_cache_path", "object_storage_cache_gb")
 EXPERT_FLAGS = tuple(name for name in FLAGS if name.startswith("moe_"))
 LATENT_FLAGS = tuple(name for name in names_in(model_flags.LatentAttentionFlags) if name != "multi_latent_attention")
 DELTA_NET_FLAGS, MAMBA_FLAGS = tuple(names_in(model_flags.DeltaNetFlags)), tuple(names_in(model_flags.MambaFlags))

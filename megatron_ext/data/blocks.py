@@ -8,7 +8,7 @@ and dealt out again, and no token is lost or read twice.
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
 
@@ -36,6 +36,12 @@ def joined(spans: Iterable[Span]) -> list[Span]:
     return result
 
 
+def _scrambled(number: int) -> int:
+    """Of 32 bits. It is far cheaper than a hash, and is needed for every sample."""
+    number = number * 0x9E3779B97F4A7C15 & 2**64 - 1
+    return ((number ^ number >> 29) * 0xBF58476D1CE4E5B9 & 2**64 - 1) >> 32
+
+
 class _Deal:
     """Some spans, read as one text, cut into windows of one length, and dealt out to the lanes."""
 
@@ -44,38 +50,39 @@ class _Deal:
         self._edges = [0, *accumulate(count for _, count in spans)]
         self.windows = self._edges[-1] // length
         self.lanes = min(LANES, self.windows)
+        self._groups = math.gcd(self.lanes, _GROUPS)
 
-    @cached_property
+    @property
     def stripes(self) -> np.ndarray:
         """The lanes in the order in which their stripes lie in the text."""
         return np.argsort(mix(np.uint64(self._key) + np.arange(self.lanes, dtype=np.uint64)))
 
-    @cached_property
+    @property
     def stripe_starts(self) -> np.ndarray:
         """In windows, with the end of the last."""
         return np.append(0, self._given(self.windows).cumsum())
 
     @cached_property
-    def _lane_starts(self) -> np.ndarray:
-        return self.stripe_starts[np.argsort(self.stripes)]
+    def _lane_starts(self) -> memoryview:
+        """A view gives single numbers faster than an array."""
+        return self.stripe_starts[np.argsort(self.stripes)].data
 
     def _lane(self, turn: int, place: int) -> int:
         """Each turn takes the lanes in another order, but for the last, in which only the first lanes have a window."""
         if turn == self.windows // self.lanes:
             return place
-        groups = math.gcd(self.lanes, _GROUPS)
-        return (place + groups * derive_seed(self._key, turn, place % groups)) % self.lanes
+        return (place + self._groups * _scrambled(self._key + turn * _GROUPS + place % self._groups)) % self.lanes
 
     def _given(self, windows: int) -> np.ndarray:
         """How many of the first `windows` each stripe gives."""
         turns, more = divmod(windows, self.lanes)
         given = np.full(self.lanes, turns)
-        given[[self._lane(turns, place) for place in range(more)]] += 1
+        given[slice(more) if windows == self.windows else [self._lane(turns, place) for place in range(more)]] += 1
         return given[self.stripes]
 
-    def window(self, number: int) -> Iterator[Span]:
+    def window(self, number: int) -> list[Span]:
         turn, place = divmod(number, self.lanes)
-        return self._stretch((int(self._lane_starts[self._lane(turn, place)]) + turn) * self.length, self.length)
+        return self._stretch((self._lane_starts[self._lane(turn, place)] + turn) * self.length, self.length)
 
     def rest(self, taken: int) -> list[Span]:
         """What the first `taken` windows leave."""
@@ -86,12 +93,14 @@ class _Deal:
         pairs = zip(starts.tolist(), ends, strict=True)
         return joined(span for start, end in pairs for span in self._stretch(start, end - start))
 
-    def _stretch(self, start: int, count: int) -> Iterator[Span]:
+    def _stretch(self, start: int, count: int) -> list[Span]:
+        found = []
         while count:
             index = bisect_right(self._edges, start) - 1
             size = min(count, self._edges[index + 1] - start)
-            yield self.spans[index][0] + start - self._edges[index], size
+            found.append((self.spans[index][0] + start - self._edges[index], size))
             start, count = start + size, count - size
+        return found
 
 
 class _Epoch:
@@ -109,31 +118,34 @@ class _Epoch:
         return int(permute(np.array([block]), self._blocks, self._key)[0])
 
     @cached_property
-    def _edges(self) -> np.ndarray:
-        return np.append(self.first_deal.stripe_starts[:-1] * self.first_deal.length, self._size - 1)
+    def _edges(self) -> memoryview:
+        return np.append(self.first_deal.stripe_starts[:-1] * self.first_deal.length, self._size - 1).data
 
-    def in_source(self, spans: Iterable[Span]) -> list[Span]:
+    def in_source(self, spans: list[Span]) -> list[Span]:
         """Where some spans of the epoch's text lie, with the token that follows the last. The source is a ring."""
-        found = list(spans) if self._blocks < 2 else [piece for span in spans for piece in self._unshuffled(*span)]
+        found = spans if self._blocks < 2 else self._unshuffled(spans)
         found[-1] = (found[-1][0], found[-1][1] + 1)
         pieces = []
         for start, count in found:
             start = (start + self._shift) % self._size
-            pieces += [(start, min(count, self._size - start)), (0, max(0, start + count - self._size))]
-        return joined(pieces)
+            beyond = start + count - self._size
+            pieces += [(start, count - beyond), (0, beyond)] if beyond > 0 else [(start, count)]
+        return joined(pieces) if len(pieces) > 1 else pieces
 
-    def _unshuffled(self, start: int, count: int) -> Iterator[Span]:
-        while count:
-            stripe = int(self._edges.searchsorted(start, "right")) - 1
-            first, end = self._edges[stripe : stripe + 2].tolist()
-            block, offset = divmod(start - first, self._block)
-            if block < self._blocks:
-                size = min(count, self._block - offset)
-                turned = (self._shuffled(block) + derive_seed(self._key, stripe)) % self._blocks
-                yield first + turned * self._block + offset, size
-            else:
-                yield start, (size := min(count, end - start))
-            start, count = start + size, count - size
+    def _unshuffled(self, spans: list[Span]) -> list[Span]:
+        found, edges = [], self._edges
+        for start, count in spans:
+            while count:
+                stripe = bisect_right(edges, start) - 1
+                block, offset = divmod(start - edges[stripe], self._block)
+                if block < self._blocks:
+                    turned = (self._shuffled(block) + _scrambled(self._key - stripe)) % self._blocks
+                    place, size = start + (turned - block) * self._block, min(count, self._block - offset)
+                else:
+                    place, size = start, min(count, edges[stripe + 1] - start)
+                found.append((place, size))
+                start, count = start + size, count - size
+        return found
 
 
 class BlockOrder:

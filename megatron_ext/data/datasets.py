@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from itertools import accumulate
 
 from megatron_ext.common import places
@@ -167,10 +168,18 @@ def _check_length(file: TokenFile, config: Config, has_others: bool) -> None:
     )
 
 
+@lru_cache(4)
+def _fingerprint(tokenizer: Tokenizer, eod: int, size: int) -> str:
+    return tokenizer.fingerprint_with(eod, size)
+
+
 def _same_vocabulary(info: Info, tokenizer: Tokenizer) -> bool:
-    if info.eod is None or info.eod == tokenizer.eod:
-        return info.tokenizer_fingerprint == tokenizer.fingerprint
-    return info.tokenizer_fingerprint == tokenizer.fingerprint_with(info.eod)
+    """Tokens that were added since change nothing of a text, unless it spells one."""
+    if info.tokenizer_fingerprint == tokenizer.fingerprint:
+        return True
+    stated = re.search(r"with ([0-9,]+) tokens", info.tokenizer)
+    size = min(int(stated[1].replace(",", "")), tokenizer.size) if stated else 0
+    return info.tokenizer_fingerprint == _fingerprint(tokenizer, tokenizer.eod if info.eod is None else info.eod, size)
 
 
 def _check_tokens(file: TokenFile, config: Config, tokenizer: Tokenizer, budget: int) -> None:
@@ -179,9 +188,11 @@ def _check_tokens(file: TokenFile, config: Config, tokenizer: Tokenizer, budget:
     finds_ends &= not (file.chats or data.pack_documents)
     # NullTokenizer takes ids as they are, whatever made them.
     if info and tokenizer.kind != "NullTokenizer" and not _same_vocabulary(info, tokenizer):
+        added = info.tokenizer_flags.get("tokenizer_special_tokens")
         raise InputError(
-            f"{file.prefix} was made by {info.tokenizer}, and this run has {tokenizer.describe()}; "
-            "give that tokenizer, or preprocess again with this one"
+            f"{file.prefix} was made by {info.tokenizer}, and this run has {tokenizer.describe()}; give that tokenizer"
+            f"{f' with --tokenizer-special-tokens {shlex.join(added)}' if added else ''}, "
+            "or preprocess again with this one"
         )
     needs_same_end = finds_ends or tokenizer.kind != "NullTokenizer"
     if info and info.append_eod and info.eod is not None and info.eod != tokenizer.eod and needs_same_end:

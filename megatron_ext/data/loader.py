@@ -43,23 +43,28 @@ class Rows:
 
 
 def make_rows(samples: np.ndarray, eod: int, data: Data, marks: np.ndarray | None = None) -> Rows:
-    tokens = np.ascontiguousarray(samples[:, :-1])
+    tokens = np.ascontiguousarray(samples[:, :-1], np.int64)
     positions = np.tile(np.arange(tokens.shape[1]), (len(tokens), 1))
-    ends, is_label = tokens == eod, np.ones(tokens.shape, bool)
+    ends, loss_mask = samples[:, :-1] == eod, np.ones(tokens.shape, np.float32)
     filled = np.ones(tokens.shape, np.float32) if data.packs else None
     if marks is not None and marks.any():
         own, next_ones = marks[:, :-1], marks[:, 1:]
         ends = ends & (own & Mark.WITHIN_DOCUMENT == 0) | (next_ones & Mark.BEGINS_DOCUMENT > 0)
-        is_label = next_ones & Mark.NO_LABEL == 0
+        loss_mask[next_ones & Mark.NO_LABEL > 0] = 0
         if filled is not None:  # a document's last token counts for nothing, wherever in a sample it falls
             filled[next_ones & (Mark.PADDING | Mark.BEGINS_DOCUMENT) > 0] = 0
+    if data.reset_position_ids:
+        positions -= np.maximum.accumulate(positions * _starts(ends), axis=1)
+    if data.eod_mask_loss:
+        loss_mask[ends] = 0
+    documents = _starts(ends).cumsum(dtype=np.int32).reshape(tokens.shape) if data.reset_attention_mask else None
+    return Rows(tokens, np.ascontiguousarray(samples[:, 1:], np.int64), positions, loss_mask, documents, ends, filled)
+
+
+def _starts(ends: np.ndarray) -> np.ndarray:
     starts = np.ones_like(ends)
     starts[:, 1:] = ends[:, :-1]
-    if data.reset_position_ids:
-        positions -= np.maximum.accumulate(positions * starts, axis=1)
-    loss_mask = (is_label & ~ends if data.eod_mask_loss else is_label).astype(np.float32)
-    documents = starts.cumsum(dtype=np.int32).reshape(tokens.shape) if data.reset_attention_mask else None
-    return Rows(tokens, np.ascontiguousarray(samples[:, 1:]), positions, loss_mask, documents, ends, filled)
+    return starts
 
 
 def looking_ahead(rows: Rows, depths: int) -> Rows:

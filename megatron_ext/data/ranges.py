@@ -10,6 +10,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ Range = dict[str, Any]
 _LANDMARKS, _RUN, _DOCUMENTS, _CANDIDATES = 3, 4, 16, 2**16
 # Every rank searches, once for each new source. These hold that to about a second.
 _MOST_DOCUMENTS_SEARCHED, _MOST_READS, _TOKENS_OF_A_READ = 2**25, 2**14, 2**12
-_STRETCH = 2**20
+_STRETCH, _READ_AT_ONCE = 2**20, 64
 
 
 @dataclass(frozen=True)
@@ -64,29 +65,35 @@ def _digests(source: Source, file: TokenFile, sequences: np.ndarray) -> list[tup
     """Of each document's text: its length, and a digest."""
     spans = file.sequence_spans([range(number, number + 1) for number in sequences.tolist()])
     found, frame = [], _frame(source, file)
-    for tokens in np.split(file.read(spans), np.cumsum([count for _, count in spans], dtype=int))[:-1]:
-        if len(tokens) > 2:
+    joined = file.read(spans).astype("<i4")
+    for start, end in pairwise([0, *accumulate(count for _, count in spans)]):
+        if len(tokens := joined[start:end]) > 2:
             text = tokens[int(tokens[0] in frame) : len(tokens) - int(tokens[-1] in frame)]
-            found.append((len(text), xxhash.xxh3_64_hexdigest(text.astype("<i4").tobytes())))
+            found.append((len(text), xxhash.xxh3_64_hexdigest(text.tobytes())))
     return found
 
 
-def _digest_of_run(source: Source, file: TokenFile, sequence: int, lengths: Iterable[int]) -> str:
-    tokens = file.read([(file.sequence_offset(sequence), int(sum(lengths)))]).astype("<i4")
-    return xxhash.xxh3_64_hexdigest(tokens[~np.isin(tokens, _frame(source, file))].tobytes())
+def _digests_of_runs(source: Source, file: TokenFile, firsts: list[int]) -> Iterator[str]:
+    spans = file.sequence_spans([range(first, first + _RUN) for first in firsts])
+    for run in range(0, len(spans), _READ_AT_ONCE * _RUN):
+        tokens = file.read(own := spans[run : run + _READ_AT_ONCE * _RUN]).astype("<i4")
+        is_text = ~np.isin(tokens, _frame(source, file))
+        for start, end in pairwise([0, *accumulate(count for _, count in own)][::_RUN]):
+            yield xxhash.xxh3_64_hexdigest(tokens[start:end][is_text[start:end]].tobytes())
 
 
 def range_of(source: Source, name: str) -> Range:
     landmarks, documents = [], []
     if (file := source.file) and len(sequences := source.sequences) >= _RUN:
-        for first in sorted(set(np.linspace(sequences.start, sequences.stop - _RUN, _LANDMARKS, dtype=int).tolist())):
-            lengths = file.lengths(first, _RUN).tolist()
-            landmarks.append({"lengths": lengths, "digest": _digest_of_run(source, file, first, lengths)})
+        firsts = sorted(set(np.linspace(sequences.start, sequences.stop - _RUN, _LANDMARKS, dtype=int).tolist()))
+        for first, digest in zip(firsts, _digests_of_runs(source, file, firsts), strict=True):
+            landmarks.append({"lengths": file.lengths(first, _RUN).tolist(), "digest": digest})
         # Each stretch gives the document with its rarest length, which few in another file will have.
         lengths, chosen = file.lengths(sequences.start, min(len(sequences), _CANDIDATES)), []
-        for stretch in np.array_split(np.arange(len(lengths)), min(_DOCUMENTS, len(lengths))):
-            _, firsts, counts = np.unique(-lengths[stretch], return_index=True, return_counts=True)
-            chosen.append(sequences.start + stretch[firsts[counts.argmin()]])
+        _, kinds, counts = np.unique(lengths, return_inverse=True, return_counts=True)
+        commonness = counts[kinds] * 2**31 - lengths
+        for first, end in pairwise(np.linspace(0, len(lengths), min(_DOCUMENTS, len(lengths)) + 1, dtype=int).tolist()):
+            chosen.append(sequences.start + first + commonness[first:end].argmin())
         documents = [list(pair) for pair in dict.fromkeys(_digests(source, file, np.array(chosen)))]
     return {"name": name, "identity": source.identity, "landmarks": landmarks, "documents": documents}
 
@@ -100,6 +107,13 @@ def _keys(lengths: np.ndarray) -> np.ndarray:
     return keys
 
 
+def _places_of(wanted: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`wanted` is sorted."""
+    if not len(wanted):
+        return np.zeros(0, np.int64)
+    return np.flatnonzero(wanted.take(wanted.searchsorted(values), mode="clip") == values)
+
+
 class _Search:
     def __init__(self, ranges: list[Range], sources: int) -> None:
         self._ranges, self._by_digest = ranges, defaultdict(list)
@@ -107,7 +121,7 @@ class _Search:
             for digest in [*(mark["digest"] for mark in one["landmarks"]), *map(tuple, one.get("documents", ()))]:
                 self._by_digest[digest].append(number)
         runs = [_keys(np.array(landmark["lengths"]))[0] for one in ranges for landmark in one["landmarks"]]
-        self._runs = np.array(runs, np.uint64)
+        self._runs = np.unique(np.array(runs, np.uint64))
         # With up to two tokens around each.
         self._lengths = np.unique(
             [n + more for one in ranges for n, _ in one.get("documents", ()) for more in range(3)]
@@ -118,14 +132,13 @@ class _Search:
         """One landmark tells. Of the single documents it takes a third, since any two corpora have a few in common."""
         file = source.file
         assert file
-        sequences, runs, candidates = source.sequences, list[tuple[int, np.ndarray]](), np.zeros((2, 0), np.int64)
+        sequences, runs, candidates = source.sequences, list[int](), np.zeros((2, 0), np.int64)
         for start in range(sequences.start, sequences.stop, _STRETCH):
             lengths = file.lengths(start, min(_STRETCH + _RUN - 1, sequences.stop - start))
-            firsts = np.flatnonzero(np.isin(_keys(lengths), self._runs))[: self._reads - len(runs)].tolist()
-            runs += [(start + first, lengths[first : first + _RUN].copy()) for first in firsts]
-            found = np.flatnonzero(np.isin(lengths[:_STRETCH], self._lengths))
+            runs += (start + _places_of(self._runs, _keys(lengths))[: self._reads - len(runs)]).tolist()
+            found = _places_of(self._lengths, lengths[:_STRETCH])
             candidates = np.hstack([candidates, [start + found, lengths[found]]])
-        digests = places.each(lambda run: _digest_of_run(source, file, *run), runs, file.is_remote)
+        digests = _digests_of_runs(source, file, runs)
         numbers = {number for digest in digests for number in self._by_digest.get(digest, ())}
         # The rarest lengths first, for as many reads as are allowed.
         _, kinds, counts = np.unique(candidates[1], return_inverse=True, return_counts=True)

@@ -115,19 +115,22 @@ class Sampler:
 
     def samples(self, draw: Draw, rows: slice) -> Samples:
         sources, numbers = draw.sources[rows], draw.samples[rows]
+        if len(indices := np.unique(sources).tolist()) == 1:
+            return self._of_source(draw, indices[0], numbers)
         shape = len(numbers), self._seq_length + 1
-        result = Samples(np.empty(shape, np.int64), np.empty(shape, np.uint8))
-        for index in np.unique(sources).tolist():
-            source, own = self.sources[index], sources == index
-            if source.file:
-                found = source.read(self._spans(draw, index, numbers[own]), self._by_blocks)
-            else:
-                found = source.mock(numbers[own], self._start.seed)
-            result.tokens[own], result.marks[own] = found
+        result = Samples(np.empty(shape, np.int32), np.empty(shape, np.uint8))
+        for index in indices:
+            own = sources == index
+            result.tokens[own], result.marks[own] = self._of_source(draw, index, numbers[own])
         return result
 
+    def _of_source(self, draw: Draw, index: int, samples: np.ndarray) -> Samples:
+        if (source := self.sources[index]).file:
+            return source.read(self._spans(draw, index, samples), self._by_blocks)
+        return source.mock(samples, self._start.seed)
+
     def read(self, draw: Draw, rows: slice) -> np.ndarray:
-        return self.samples(draw, rows).tokens
+        return self.samples(draw, rows).tokens.astype(np.int64)
 
     def describe(self, draw: Draw) -> Iterator[dict]:
         """All that is needed to read a batch again, for the record of an event."""

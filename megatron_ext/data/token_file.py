@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -111,6 +111,8 @@ class TokenFile:
         self._offsets = _Column(HEADER.size + 4 * self.sequences, np.dtype("<i8"), self.sequences)
         self._starts = _Column(HEADER.size + 12 * self.sequences, np.dtype("<i8"), starts)
         self.tokens = self._check_index()
+        # Where --split has cut, so that no search is needed for it.
+        self._sequence_at = {self.tokens: self.sequences, 0: 0}
         self.info = self._read_info()
         self.chats = self.info.chats if self.info else None
         self._mask = self._find_mask()
@@ -121,7 +123,8 @@ class TokenFile:
         content, _ = self._index.read([(column.offset + start * width, size * width) for start, size in spans])
         if len(content) != width * sum(size for _, size in spans):
             raise self._replaced()
-        return np.split(np.frombuffer(content, column.dtype), np.cumsum([size for _, size in spans], dtype=int))[:-1]
+        entries = np.frombuffer(content, column.dtype)
+        return [entries[start:end] for start, end in pairwise([0, *accumulate(size for _, size in spans)])]
 
     def lengths(self, start: int, count: int) -> np.ndarray:
         return self._entries(self._lengths, [start], count)[0]
@@ -187,7 +190,9 @@ class TokenFile:
         """The index of a document's first token. Document `documents` is the end."""
         if document in (0, self.documents):
             return self.tokens if document else 0
-        return self.sequence_offset(int(self.document_starts(document, 1)[0]))
+        sequence = int(self.document_starts(document, 1)[0])
+        self._sequence_at[offset := self.sequence_offset(sequence)] = sequence
+        return offset
 
     def sequence_offset(self, sequence: int) -> int:
         if not 0 <= sequence <= self.sequences:
@@ -196,8 +201,8 @@ class TokenFile:
 
     def sequence_at(self, token: int) -> int:
         """The first that begins at this token or later."""
-        if token in (0, self.tokens):
-            return self.sequences if token else 0
+        if token in self._sequence_at:
+            return self._sequence_at[token]
         return bisect_left(range(self.sequences), token, key=self.sequence_offset)
 
     def sequence_spans(self, runs: Sequence[range]) -> list[Span]:

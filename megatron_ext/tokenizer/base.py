@@ -40,9 +40,11 @@ class Tokenizer(ABC):
         """Equal for tokenizers whose ids mean the same, whatever their files' names or formats."""
         return self.fingerprint_with(self.eod)
 
-    def fingerprint_with(self, eod: int) -> str:
-        """What the fingerprint would be, if this id ended a document."""
-        return hashlib.sha256(json.dumps([self.size, eod, self._pieces()]).encode()).hexdigest()[:16]
+    def fingerprint_with(self, eod: int, size: int = 0) -> str:
+        """What the fingerprint would be, if this id ended a document, and if there were only `size` tokens."""
+        pieces = self._pieces()
+        pieces = pieces[: len(pieces) - self.size + size] if size else pieces
+        return hashlib.sha256(json.dumps([size or self.size, eod, pieces]).encode()).hexdigest()[:16]
 
     def spelling(self, id: int) -> str:
         return self._pieces()[id]

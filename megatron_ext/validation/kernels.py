@@ -27,6 +27,8 @@ def backend_problems(config: Config) -> Iterator[str]:
 def sparse_mask_flag(config: Config) -> str | None:
     """The flag for which a GPU's attention needs FlexAttention, if there is one."""
     model = config.model
+    if config.data.packs:
+        return "--sft" if config.data.sft else "--pack-documents"
     if config.data.reset_attention_mask:
         return "--reset-attention-mask"
     if model.has_sinks:

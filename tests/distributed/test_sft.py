@@ -85,10 +85,8 @@ def test_packed_chats_have_the_loss_of_each_alone_in_transformers(form, corpus, 
 
 def test_chats_blend_with_text_and_resume_on_other_layouts_and_at_another_length(corpus, tmp_path):
     chats = chats_of("qwen3", corpus)
-    argv = argv_of({name: chats.flags[name] for name in ("tokenizer_model", "tokenizer_special_tokens")})
-    data_command("preprocess", "--input", corpus.text, *argv, "--output-prefix", tmp_path / "p")
     flags = SIZE | chats.flags | {"seq_length": 128, "train_iters": 4, "eval_iters": 1, "split": "8,2,0"}
-    flags["data_path"] = ["1", chats.flags["data_path"], "1", tmp_path / "p_text_document"]
+    flags["data_path"] = ["1", chats.flags["data_path"], "1", corpus.prefix]
     own = {"save": tmp_path / "c", "load": tmp_path / "c", "metrics_file": tmp_path / "m.jsonl"}
     first = train(flags | own | layout(dp=2, exit_interval=2))
     assert "in the train split of" in first.output and "are left out, as too long for --seq-length 128" in first.output
@@ -109,6 +107,8 @@ def test_what_is_said_of_chats_without_sft_and_of_sft_without_chats(corpus, tmp_
     assert rows.loss_mask.all() and 0 < rows.ends.sum() < (tokens == job.tokenizer.size - 1).sum() / 2
     assert set(rows.labels[rows.ends]) == {job.tokenizer.size - 2}
     assert "--sft needs chats" in refusal(SIZE | corpus.flags | {"sft": True})
+    bare = flags | {"tokenizer_special_tokens": None}
+    assert "with --tokenizer-special-tokens '<|im_start|>' '<|im_end|>'" in refusal(bare)
     assert "no chat of" in refusal(flags | {"seq_length": 8})
     assert "have different chat templates" in refusal(flags | {"chat_template": other["chat_template"]})
 

@@ -176,3 +176,12 @@ def test_version_3_of_the_checkpoint(tmp_path, monkeypatch):
     assert sorted(path.name for path in Path("run").glob("iter_*")) == [f"iter_000000{n}" for n in (2, 4, 5)]
     Path("p.py").write_text(Path("p.py").read_text().replace("square", "abs"))
     assert "p.py has been edited" in refusal(flags)
+
+
+def test_version_4_of_the_checkpoint_and_3_of_the_token_metadata_with_a_mask_and_origins(monkeypatch):
+    """Its run has changed --seq-length within an epoch of text and of packed chats, and goes on into the next."""
+    monkeypatch.chdir(V1.with_name("v4"))
+    run = train({"load": "run"})
+    for field, expected in json.loads(Path("expected.json").read_text()).items():
+        assert run.values(field) == pytest.approx(expected, rel=1e-5), field
+    assert "c.jsonl:" in data_command("inspect", "c_messages_document")
