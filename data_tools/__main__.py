@@ -9,6 +9,7 @@ from datetime import date
 from typing import Any
 
 from data_tools import convert, corpus, encoding, foreign_files, inputs, inspection, merge, preprocess, train_tokenizer
+from data_tools.chats.messages import read_options
 from data_tools.shuffle import DEFAULT_SEED
 from megatron_ext.common.arguments import Parser, local, local_or_remote, local_path, positive
 from megatron_ext.common.errors import InputError, exit_status
@@ -64,8 +65,8 @@ def _seed(options: argparse.Namespace) -> int | None:
 
 def _json_object(word: str) -> str:
     with suppress(ValueError, RecursionError):
-        if isinstance(json.loads(word), dict):
-            return word
+        if isinstance(options := json.loads(word), dict):
+            return json.dumps(read_options(options))
     raise argparse.ArgumentTypeError("""needs a JSON object, such as '{"enable_thinking": false}'""")
 
 

@@ -110,5 +110,6 @@ def _documents(reading: corpus.Reading, path: str, most: int | None) -> Content:
 def _tokens(file: TokenFile, most: int | None) -> Content:
     digest, length = xxhash.xxh3_128(), min(file.tokens, most or file.tokens)
     for start in range(0, length, BATCH_TOKENS):
-        digest.update(file.read([(start, min(BATCH_TOKENS, length - start))]).astype("<i8").tobytes())
+        span = [(start, min(BATCH_TOKENS, length - start))]
+        digest.update(file.read(span).astype("<i8").tobytes() + (file.read_mask(span).tobytes() if file.chats else b""))
     return Content(length, digest.hexdigest())

@@ -87,7 +87,14 @@ def text_encoder(task: Task) -> Callable[[Sequence[str]], list[list[int]]]:
     if not task.parse_special_tokens:
         return tokenizer.encode
     model = as_hugging_face(tokenizer, "--parse-special-tokens").hiding(())
-    return lambda texts: [encoding.ids for encoding in model.encode_batch_fast(list(texts))]
+    # What is put before every document, by the tokenizer or by --prepend-bos, a formatted one may have already.
+    put, own = frame_of(task)[0], [tokenizer.own_bos()] * 2
+
+    def encode(texts: Sequence[str]) -> list[list[int]]:
+        encoded = (encoding.ids for encoding in model.encode_batch_fast(list(texts)))
+        return [ids[1:] if ids[:1] == put or ids[:2] == own else ids for ids in encoded]
+
+    return encode
 
 
 def mixture(place: str, key: str) -> InputError:

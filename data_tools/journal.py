@@ -25,6 +25,8 @@ class Mark:
     bad_list_bytes: int = 0
     # What the user should know of the chats, and how often each thing was met.
     remarks: dict[str, int] = field(default_factory=dict)
+    # A digest of the tokenizer's templates, and of the tokens that they are given.
+    rendering: str = ""
 
 
 class Journal:

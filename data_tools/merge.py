@@ -110,8 +110,8 @@ def _part_problems(files: list[TokenFile]) -> Iterator[str]:
     if odd := [part.prefix for part in parts if part.deal not in ("", usual)]:
         other = next(part.prefix for part in parts if part.deal == usual)
         yield (
-            f"{', '.join(odd[:5])} came from another list of input files, or another --text-unit, than {other}, so "
-            "files would be lost or doubled; run all parts again on one --input"
+            f"{', '.join(odd[:5])} came from another list of input files than {other}, or with another --text-unit, "
+            "--chat-template-kwargs or --parse-special-tokens; run all parts again on one --input, with the same flags"
         )
     indices = Counter(part.number for part in parts)
     if twice := [part.prefix for part in parts if indices[part.number] > 1]:

@@ -33,6 +33,7 @@ from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.files import naming, sync_file, try_lock
 from megatron_ext.data.token_file import token_type
 from megatron_ext.tokenizer import Tokenizer
+from megatron_ext.tokenizer.hugging_face import HuggingFace
 
 _LISTED = 10
 
@@ -65,9 +66,18 @@ def _encode_files(task: Task, files: Sequence[str], done: int, workers: int) -> 
 def _settings(task: Task, tokenizer: Tokenizer) -> str:
     """Adding --skip-bad-lines or raising the limit is how a stopped run is mended, so neither starts it afresh."""
     usual = (task.reading.keys, task.text_unit, tokenizer.kind, tokenizer.fingerprint, task.append_eod)
-    template = task.tokenizer.chat_template and dict(tokenizer.chat_templates)
-    others = filter(None, (template, task.template_options, task.parse_special_tokens))
-    return ascii((*usual, *[bos_of(task)] * task.prepend_bos, *others))
+    return ascii((*usual, *[bos_of(task)] * task.prepend_bos, *_options(task)))
+
+
+def _options(task: Task) -> list[object]:
+    """Those that are given, so that a journal or a part from before they existed is still known."""
+    return list(filter(None, (task.template_options, task.parse_special_tokens)))
+
+
+def _rendering(tokenizer: Tokenizer) -> str:
+    """What chats depend on beyond the vocabulary."""
+    tokens = (tokenizer.named_tokens(), tokenizer.special_tokens()) if isinstance(tokenizer, HuggingFace) else ()
+    return hashlib.sha256(ascii((dict(tokenizer.chat_templates), *tokens)).encode()).hexdigest()
 
 
 class _Output:
@@ -86,7 +96,9 @@ class _Output:
             map(TokenWriter.holds, prefixes, mark.documents, (n * dtype.itemsize for n in mark.tokens))
         ):
             mark = None
-        self.mark = mark or Mark(0, zeros, zeros, zeros)
+        rendering = _rendering(tokenizer)
+        mark = mark if mark and mark.rendering in ("", rendering) else None
+        self.mark = replace(mark or Mark(0, zeros, zeros, zeros), rendering=rendering)
         self.journal.write(self.mark)
         self.writers = list(map(TokenWriter, prefixes, [dtype] * len(zeros), self.mark.documents, self.mark.tokens))
         self.empty, self.bad_lines = list(self.mark.empty), self.mark.bad_lines
@@ -109,7 +121,8 @@ class _Output:
     def end_shard(self) -> None:
         documents, tokens = [w.sequences for w in self.writers], [w.tokens for w in self.writers]
         bad = self.bad_lines, self.bad_list.tell()
-        self.mark = Mark(self.mark.shards + 1, documents, tokens, list(self.empty), *bad, dict(self.remarks))
+        chats = dict(self.remarks), self.mark.rendering
+        self.mark = Mark(self.mark.shards + 1, documents, tokens, list(self.empty), *bad, *chats)
         # Syncing after each of a million small files would take longer than tokenizing them.
         if time.monotonic() - self._committed > 0.5:
             self.commit()
@@ -186,7 +199,7 @@ def _deal(task: Task, files: Sequence[str]) -> str:
     """Equal for the parts of one array, even if the corpus has moved between two of them, or a shard was mended."""
     root = os.path.commonpath([Path(file).absolute().parent for file in files])
     names = [os.path.relpath(file, root) for file in files]
-    return hashlib.sha256(ascii((names, task.text_unit)).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii((names, task.text_unit, *_options(task))).encode()).hexdigest()[:16]
 
 
 def _write(task: Task, files: Sequence[str], prefix: str, workers: int, part: tuple[int, int, str] | None) -> None:

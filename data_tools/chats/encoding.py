@@ -1,5 +1,6 @@
 """A chat's tokens and its mask. Only the template can write a special token: what a message spells stays text."""
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -19,9 +20,9 @@ from megatron_ext.tokenizer.hugging_face import NOT_TEXT
 from megatron_ext.tokenizer.loading import as_hugging_face
 from megatron_ext.tokenizer.templates import DEFAULT
 
-# It breaks a token's spelling while the template runs. Like the pin, it is kept out of all text by Unicode.
-_BREAK = "\ufdd2"
-_RESERVED = re.compile(f"[{PIN}{_BREAK}\ud800-\udfff]|{NOT_TEXT}")
+# It breaks a token's spelling while the template runs. No text has it, and no way of quoting changes it.
+_BREAK = hashlib.sha256(b"the break in a special token").hexdigest()[:20]
+_RESERVED = re.compile(f"[{PIN}\ud800-\udfff]|{NOT_TEXT}")
 _FOR_TOOLS = "tool_use"
 _SPELLED = "chats that spell a special token, which stays text without --parse-special-tokens"
 
@@ -46,10 +47,12 @@ class ChatEncoder:
         ends = list(dict.fromkeys(end for use in sorted(self._turns) for end in self._turns[use].form.ends))
         turn_ends = [own.id_of("the end of a turn", end) for end in ends]
         self.stored = Chats(own.chat_templates[DEFAULT], turn_ends, own.named_tokens()["eos_token"])
-        # Of a token that is not marked as special, the assistant may make use, as of </think>.
+        # Of a token that is not marked as special, the assistant may make use, as of </think>. Where the messages mean
+        # their tokens, a question's end token is broken only so that it is not taken for the end of the answer before.
+        self._parses_special = parses_special
         self._in_answers, self._in_others = (
-            re.compile(f"(?={any_of(() if parses_special else spellings).pattern})(.)", re.DOTALL)
-            for spellings in (special.union(ends), markup.union(ends))
+            re.compile(f"(?={any_of(spellings).pattern})(.)", re.DOTALL)
+            for spellings in (((), ends) if parses_special else (special.union(ends), markup.union(ends)))
         )
         self._markup = re.compile(f"(?:{any_of(markup.union(ends)).pattern})(?!{_BREAK})")
         self._encoder = own.hiding(markup.union(ends))
@@ -58,11 +61,14 @@ class ChatEncoder:
     def encode(self, chat: Chat, counts: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
         """Raises a ValueError that says what is wrong. `counts` gets what the user should know of."""
         answers, others = self._in_answers, self._in_others
-        messages = [_broken(one, answers if one["role"] == "assistant" else others) for one in chat.messages]
-        options = _broken(chat.options, others)
+        try:
+            messages = [_broken(one, answers if one["role"] == "assistant" else others) for one in chat.messages]
+            options = _broken(chat.options, others)
+        except RecursionError:
+            raise ValueError("the chat is nested too deeply") from None
         turns = self._turns[_FOR_TOOLS if "tools" in options and _FOR_TOOLS in self._turns else DEFAULT]
         text, spans = turns.find(Chat(messages, {**self._options, **options}), own := Counter[str]())
-        counts += own + Counter({_SPELLED: int(_BREAK in text)})
+        counts += own + Counter({_SPELLED: int(_BREAK in text and not self._parses_special)})
         edges = [0, *(edge for span in spans for edge in span), len(text)]
         pieces = [self._for_encoder(text[start:end]) for start, end in pairwise(edges)]
         encoding = self._encoder.encode("".join(pieces), add_special_tokens=False)
@@ -75,6 +81,7 @@ class ChatEncoder:
         return np.array(encoding.ids), mask
 
     def _for_encoder(self, text: str) -> str:
+        text = text.replace(_BREAK, "") if self._parses_special else text
         return self._markup.sub(lambda token: self._tokenizer.hidden_name(token[0]), text).replace(_BREAK, "")
 
 
@@ -88,4 +95,4 @@ def _broken(value: Any, spellings: re.Pattern[str]) -> Any:
         return value
     if _RESERVED.search(value):
         raise ValueError("the chat holds a code point that is no character; remove it")
-    return spellings.sub(rf"\1{_BREAK}", value)
+    return spellings.sub(rf"\g<1>{_BREAK}", value)

@@ -55,9 +55,10 @@ class Form:
         earlier, is_open = opening.partition(_TEXTS[1])[2], not last.strip()
         # What follows an answer wherever it stands. Some templates go on to prompt for the next, unasked.
         closing = added.findall(shared_start(last, earlier))
+        prompts_if_asked = text != template.render(MADE_UP, options, prompts=True)
         if template.eos_token in closing:
             ends = [template.eos_token]
-        elif closing and text != template.render(MADE_UP, options, prompts=True):
+        elif closing and prompts_if_asked:
             ends = closing[-1:]
         else:
             ends = [_first_token(added, tail) for tail in ([earlier] if is_open else [last, earlier])]
@@ -69,7 +70,8 @@ class Form:
                     tokens = added.findall(template.render(messages, options).removeprefix(call))[:1]
                 else:
                     tokens = added.findall(call.partition(_ARGUMENT)[2])
-                ends += tokens[-1:] if _ARGUMENT in call and set(tokens).isdisjoint(ends) else []
+                if _ARGUMENT in call and set(tokens).isdisjoint(ends):
+                    ends += tokens[-1:] if prompts_if_asked else tokens[:1]
                 takes_text = messages is not _WITH_A_CALL
                 break
         return Form(list(dict.fromkeys(ends)), is_open, takes_text, set(added.findall(opening)))

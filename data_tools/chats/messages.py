@@ -31,13 +31,26 @@ def is_chat(value: Any) -> bool:
 def read_chat(turns: list[dict], record: dict) -> Chat:
     """Raises a ValueError that says what is wrong."""
     messages = [_message(number, turn) for number, turn in enumerate(turns, 1)]
-    if (system := record.get("system")) and isinstance(system, str) and messages[0]["role"] != "system":
+    if (system := _text(record.get("system") or "", "'system'")) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     options = _decoded(record.get("chat_template_kwargs") or {}, "'chat_template_kwargs'", dict)
-    options = {name: value for name, value in options.items() if value is not None}
-    if tools := _decoded(record.get("tools") or [], "'tools'", list):
+    return Chat(messages, read_options(options | ({"tools": record["tools"]} if record.get("tools") else {})))
+
+
+def read_options(given: dict[str, Any]) -> dict[str, Any]:
+    """For a template. Raises a ValueError that says what is wrong."""
+    options = {name: value for name, value in given.items() if value is not None}
+    if tools := _decoded(options.pop("tools", None) or [], "'tools'", list):
         options["tools"] = [_wrapped(_decoded(tool, "a tool", dict)) for tool in tools]
-    return Chat(messages, options)
+    return options
+
+
+def _text(content: Any, whose: str) -> str:
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        return "".join(str(part.get("text", "")) for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"{whose} holds something other than text; write it as one string")
+    return content
 
 
 def _message(number: int, turn: dict) -> Message:
@@ -49,10 +62,9 @@ def _message(number: int, turn: dict) -> Message:
     role = _ROLES.get(str(role).lower(), str(role).lower())
     if role not in _KNOWN_ROLES:
         raise ValueError(f"turn {number} has the role {role[:40]!r}; use one of {', '.join(_KNOWN_ROLES)}")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(str(part.get("text", "")) for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"turn {number} holds something other than text; write its content as one string")
+    content = _text(content, f"turn {number}")
+    if role == "assistant" and message.get("weight", 1) not in (0, 1):
+        raise ValueError(f"turn {number} has the weight {str(message['weight'])[:40]!r}; write the number 0 or 1")
     if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
         calls = _decoded(calls, f"the tool call of turn {number}", list | dict)
         message["tool_calls"] = [_call(number, call) for call in (calls if isinstance(calls, list) else [calls])]

@@ -27,11 +27,13 @@ def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 def _pinned(messages: list[Message], at_start: bool) -> list[Message]:
-    """Within the content's own spaces, which a template may trim."""
+    """Within the content's own spaces, which a template may trim. It may also skip an empty system prompt."""
     result = []
     for number, message in enumerate(messages):
         content = message["content"]
-        if message["role"] != "assistant" and (content.strip() or message["role"] not in ("system", "developer")):
+        if message["role"] != "assistant" and (
+            number or content.strip() or message["role"] not in ("system", "developer")
+        ):
             cut = len(content) - len(content.lstrip()) if at_start else len(content.rstrip())
             message = message | {"content": f"{content[:cut]}{PIN}{number}{PIN}{content[cut:]}"}
         result.append(message)
@@ -121,13 +123,24 @@ class Turns:
         """Templates drop the reasoning of earlier turns on purpose, as they do when the model is served."""
         message = chat.messages[number]
         is_earlier = any(later["role"] == "assistant" for later in chat.messages[number + 1 :])
-        for what in _missing(message, turn):
+        for what in [*_missing(message, turn), *["tool call"] * self._skips_a_call(chat, number)]:
             if what != "reasoning" or not is_earlier:
                 raise ValueError(
                     f"{self.template.name} leaves out the {what} of turn {number + 1}; give a --chat-template that "
                     "has it, or remove it"
                 )
             counts["earlier turns whose reasoning the template leaves out"] += 1
+
+    def _skips_a_call(self, chat: Chat, number: int) -> bool:
+        """Several calls may be of one function, so the names do not tell."""
+        *before, message = chat.messages[: number + 1]
+        if len(calls := message.get("tool_calls", ())) < 2:
+            return False
+        whole, *fewer = (
+            self.template.render([*before, message | {"tool_calls": own}], chat.options)
+            for own in (calls, calls[1:], calls[:-1])
+        )
+        return whole in fewer
 
 
 def _has(text: str, part: str) -> bool:

@@ -5,6 +5,7 @@ import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 
 from megatron_ext.common.arguments import Parser, positive
 from megatron_ext.common.errors import InputError, complain
@@ -12,6 +13,7 @@ from megatron_ext.common.objects import is_object_url
 from megatron_ext.common.objects.environment import service_of
 from megatron_ext.elastic.order import Order
 from megatron_ext.elastic.sizes import Sizes
+from megatron_ext.job import Job
 from megatron_ext.job.layouts import checked_model
 
 _PASSED_ON = ("WANDB_", "HF_", "NCCL_", "GLOO_")
@@ -34,11 +36,9 @@ def main(argv: Sequence[str]) -> int:
     if "nproc" in parsed.values:
         raise InputError("--nproc starts ranks on one machine, and here Ray starts them; give --max-ranks instead")
     sizes = Sizes(parsed.values, vocab, options.min_ranks, options.max_ranks)
-    words = (word for value in parsed.values.values() for word in (value if isinstance(value, tuple) else [value]))
-    passed_on = (*_PASSED_ON, *(service_of(word).prefix for word in words if is_object_url(word)))
-    defaults = {name: value for name, value in os.environ.items() if name.startswith(passed_on)}
-    order = Order(f"ray-{uuid.uuid4().hex[:12]}", flags, os.getcwd(), defaults, sizes.first_valid())
+    order = Order(f"ray-{uuid.uuid4().hex[:12]}", flags, os.getcwd(), {}, sizes.first_valid())
     job = order.prepare()
+    order = replace(order, defaults=_passed_on(job))
     if not (job.config.checkpoint.save or job.config.checkpoint.eval_only):
         complain("warning: without --save the job cannot grow, and begins anew when it loses a rank")
 
@@ -48,6 +48,15 @@ def main(argv: Sequence[str]) -> int:
     cluster.connect(options.address)
     with _marked(order, job.config.checkpoint.save):
         return Driver(order, job, sizes, options.max_tries, 60 * options.wait_minutes).run()
+
+
+def _passed_on(job: Job) -> dict[str, str]:
+    """The variables for the nodes. They get a store's credentials only if the job uses that store."""
+    splits = [*job.datasets.values(), *(held_out.sources for held_out in job.held_out.values())]
+    names = [source.name for split in splits for source in split]
+    names += [value for value in asdict(job.config.checkpoint).values() if isinstance(value, str)]
+    prefixes = (*_PASSED_ON, *(service_of(name).prefix for name in names if is_object_url(name)))
+    return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
 
 
 @contextmanager

@@ -23,6 +23,7 @@ _PAGE = 2**12
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.\w+)?")
 # An entry is written in moments, so a partial file or a lock of this age is a dead process's.
 _ABANDONED_SECONDS = 3600
+_PATIENCE_SECONDS = 10
 
 
 @cache
@@ -33,9 +34,17 @@ def _this_boot() -> str:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[IO[bytes]]:
-    """Against other threads too."""
+    """Against other threads too. It gives up on a holder that has been stopped, as another job's may be."""
     with open(path, "a+b", buffering=0) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        began = time.monotonic()
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if (waited := time.monotonic() - began) > _PATIENCE_SECONDS:
+                    raise
+                time.sleep(min(0.1, 0.001 + waited / 8))
         yield file
 
 

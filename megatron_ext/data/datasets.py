@@ -7,7 +7,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate
@@ -19,7 +19,7 @@ from megatron_ext.common.objects import StoreError, is_object_url
 from megatron_ext.common.paths import expanded
 from megatron_ext.config.schema import Config, Data
 from megatron_ext.data.cache import Cache
-from megatron_ext.data.order import samples_per_epoch
+from megatron_ext.data.packing import estimated_epoch
 from megatron_ext.data.source import MOCK_TOKENS, Source, check_ids
 from megatron_ext.data.token_file import Info, TokenFile
 from megatron_ext.tokenizer import Tokenizer
@@ -130,6 +130,11 @@ def _open_files(
         try:
             file = TokenFile(path, cache)
             _check_length(file, config, len(paths) > 1)
+            if config.data.pack_documents and file.sequences != file.documents:
+                raise InputError(
+                    f"{file.prefix} stores its documents as sentences, which --pack-documents would take apart; "
+                    "`python -m data_tools shuffle` joins them"
+                )
             if tokenizer:
                 _check_tokens(file, config, tokenizer, max(1024, _PROBED_TOKENS // len(paths)))
         except (InputError, OSError) as error:
@@ -260,16 +265,18 @@ def _too_short(files: _Files, shares: list[Fraction], parts: dict[str, list[_Par
 
 
 def _sources(parts: list[_Part], config: Config, eod: int) -> list[Source]:
-    seq_length = max(1, config.model.seq_length)
-    weights = [part.weight or Fraction(max(1, samples_per_epoch(part.tokens, seq_length))) for part in parts]
-    scale = math.lcm(*(weight.denominator for weight in weights))
-    divisor = math.gcd(*(int(weight * scale) for weight in weights)) or 1
+    reading = (max(1, config.model.seq_length), config.vocab, eod, config.data.sft, config.data.pack_documents)
     sources, seen = [], Counter[str]()
-    for part, weight in zip(parts, weights, strict=True):
+    for part in parts:
         content = f"{part.file.fingerprint()}/{part.first_token}+{part.tokens}"
         seen[content] += 1
-        whole = int(weight * scale) // divisor
-        identity = f"{content}/{seen[content]}"
-        reading = (seq_length, config.vocab, eod, config.data.sft, config.data.pack_documents)
-        sources.append(Source(identity, part.file, part.first_token, part.tokens, whole, *reading))
-    return sources
+        sources.append(Source(f"{content}/{seen[content]}", part.file, part.first_token, part.tokens, 1, *reading))
+    weights = [part.weight or Fraction(_size(source)) for part, source in zip(parts, sources, strict=True)]
+    scale = math.lcm(*(weight.denominator for weight in weights))
+    divisor = math.gcd(*(int(weight * scale) for weight in weights)) or 1
+    return [replace(one, weight=int(weight * scale) // divisor) for one, weight in zip(sources, weights, strict=True)]
+
+
+def _size(source: Source) -> int:
+    """In samples. Many of a file's chats may be too long to count."""
+    return estimated_epoch(source)[0] if source.holds_chats else max(1, source.samples_per_epoch)

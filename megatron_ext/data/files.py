@@ -89,7 +89,7 @@ def find(path: str, cache: Cache | None = None) -> File | None:
         return json.dumps([found.size, found.etag]).encode()
 
     if cache and from_environment().size > 1:
-        launcher = psutil.Process(os.getppid())
+        launcher = psutil.Process(os.getppid() or None)  # a container's first process has no parent
         age = (time.time() - launcher.create_time()) // _HEAD_SECONDS
         head = partial(cache.fetch, (path, launcher.pid, launcher.create_time(), age), head)
     found = json.loads(head())

@@ -1,7 +1,7 @@
 """Samples of whole documents. It needs no index: a pool of documents at a time is drawn, and packed by best fit."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from megatron_ext.data.source import Source
 # A pool's last sample is half empty, so a pool fills many. It is drawn in runs of neighbouring documents.
 _POOL_SAMPLES, _LEAST_RUNS, _MOST_RUNS = 256, 256, 2**13
 _LONGEST_RUN, _BLOCK_RUNS = 16, 64
+_DOCUMENTS_FOR_AN_ESTIMATE = 2**14
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,22 @@ def best_fit(documents: Iterable[Span], capacity: int) -> list[list[Span]]:
     return samples
 
 
+def _pieces(documents: Iterable[Span], length: int, are_chats: bool) -> Iterator[Span]:
+    """A chat that does not fit is left out. A longer text is cut where each sample is full."""
+    for start, count in documents:
+        if not are_chats or count <= length + 1:
+            yield from ((start + cut, min(length + 1, count - cut)) for cut in range(0, count - 1, length))
+
+
 class Packer:
     def __init__(self, source: Source, seed: int, cursor: Cursor) -> None:
         self._source, self._key, self.cursor = source, derive_seed(seed, source.identity, "packed"), cursor
         self._documents = source.sequences
         self._run_length = min(_LONGEST_RUN, 1 + len(self._documents) // 2**14)
         self._runs = -(-len(self._documents) // self._run_length)
-        self._order = BlockOrder(self._runs + 1, 1, self._key, block=_BLOCK_RUNS)
         # The samples that the pool has left, the last first; and the run that follows it. None before the first take.
-        self._left: list[list[Span]] | None = None
+        # They are arrays, since a wide blend holds a pool for each source.
+        self._left: list[np.ndarray] | None = None
         self._next_run = cursor.run
 
     def take(self) -> list[Span]:
@@ -69,7 +77,7 @@ class Packer:
             if self.cursor.epoch > first_epoch + 1:
                 raise InputError(f"no document of {self._source.name} fits in a sample; raise --seq-length")
             self._resume()
-        sample, cursor = self._left.pop(), self.cursor
+        sample, cursor = _spans(self._left.pop()), self.cursor
         *before, (length, taken) = cursor.taken
         tokens = cursor.tokens + sum(count for _, count in sample)
         self.cursor = replace(cursor, taken=(*before, (length, taken + 1)), samples=cursor.samples + 1, tokens=tokens)
@@ -86,25 +94,42 @@ class Packer:
             self.cursor = replace(self.cursor, taken=(*self.cursor.taken, (length, 0)), too_long=too_long)
 
     def _refill(self, length: int) -> int:
-        """Returns the number of chats that it leaves out. A longer text is cut where each sample is full."""
-        documents = [span for sample in self._left or () for span in sample] + self._draw(length)
-        is_chats, pieces = self._source.holds_chats, list[Span]()
-        for start, count in documents:
-            if not is_chats or count <= length + 1:
-                pieces += [(start + cut, min(length + 1, count - cut)) for cut in range(0, count - 1, length)]
-        samples, key = best_fit(pieces, length + 1), derive_seed(self._key, self.cursor.epoch, self._next_run)
-        self._left = [samples[number] for number in permute(np.arange(len(samples)), len(samples), key).tolist()]
-        return sum(count > length + 1 for _, count in documents) if is_chats else 0
+        """Returns the number of chats that it leaves out."""
+        documents = [span for sample in self._left or () for span in _spans(sample)] + self._draw(length)
+        samples = best_fit(_pieces(documents, length, are_chats := self._source.holds_chats), length + 1)
+        order = permute(
+            np.arange(len(samples)), len(samples), derive_seed(self._key, self.cursor.epoch, self._next_run)
+        )
+        self._left = [np.array(samples[number]) for number in order.tolist()]
+        return sum(count > length + 1 for _, count in documents) if are_chats else 0
 
     def _draw(self, length: int) -> list[Span]:
         assert self._source.file
         wanted = _POOL_SAMPLES * length * self._runs // max(1, self._source.tokens)
         wanted, left = min(max(wanted, _LEAST_RUNS), _MOST_RUNS), self._runs - self._next_run
-        first = self.cursor.epoch * self._runs + self._next_run
-        numbers = range(first, first + (wanted if left >= 2 * wanted else left))
-        self._next_run += len(numbers)
-        starts = (self._order.spans(number)[0][0] * self._run_length for number in numbers)
+        numbers = range(self._next_run, self._next_run + (wanted if left >= 2 * wanted else left))
+        self._next_run = numbers.stop
+        # A run is a sample of length 1, in an order of the epoch's own, which begins at another run too.
+        key = derive_seed(self._key, "runs", self.cursor.epoch)
+        order = BlockOrder(self._runs + 1, 1, key, block=_BLOCK_RUNS)
+        starts = ((order.spans(number)[0][0] + key) % self._runs * self._run_length for number in numbers)
         return self._source.file.sequence_spans([self._documents[start : start + self._run_length] for start in starts])
+
+
+def _spans(sample: np.ndarray) -> list[Span]:
+    return [(start, count) for start, count in sample.tolist()]
+
+
+def estimated_epoch(source: Source) -> tuple[int, int]:
+    """Its samples, and its tokens without the chats that are left out, judged by the first documents."""
+    assert source.file
+    lengths = source.file.lengths(source.sequences.start, min(len(source.sequences), _DOCUMENTS_FOR_AN_ESTIMATE))
+    # Fewer of very long ones tell as much.
+    lengths = lengths[: 1 + lengths.cumsum().searchsorted(_DOCUMENTS_FOR_AN_ESTIMATE * source.seq_length)].tolist()
+    pieces = list(_pieces(((0, count) for count in lengths), source.seq_length, source.holds_chats))
+    samples, tokens = len(best_fit(pieces, source.seq_length + 1)), sum(count for _, count in pieces)
+    scale = source.tokens / max(1, sum(lengths))
+    return max(1, round(samples * scale)), max(1, round(tokens * scale))
 
 
 def samples_in_first_epoch(source: Source, seed: int, most: int | None) -> int:

@@ -24,6 +24,8 @@ Range = dict[str, Any]
 _LANDMARKS, _RUN, _DOCUMENTS, _CANDIDATES = 3, 4, 16, 2**16
 # Every rank searches, once for each new source. These hold that to about a second.
 _MOST_DOCUMENTS_SEARCHED, _MOST_READS, _TOKENS_OF_A_READ = 2**25, 2**14, 2**12
+# In an object store each read is a request or two.
+_MOST_REMOTE_READS = 2**10
 _STRETCH, _READ_AT_ONCE = 2**20, 64
 
 
@@ -115,7 +117,7 @@ def _places_of(wanted: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 class _Search:
-    def __init__(self, ranges: list[Range], sources: int) -> None:
+    def __init__(self, ranges: list[Range], reads: int) -> None:
         self._ranges, self._by_digest = ranges, defaultdict(list)
         for number, one in enumerate(ranges):
             for digest in [*(mark["digest"] for mark in one["landmarks"]), *map(tuple, one.get("documents", ()))]:
@@ -126,25 +128,26 @@ class _Search:
         self._lengths = np.unique(
             [n + more for one in ranges for n, _ in one.get("documents", ()) for more in range(3)]
         )
-        self._reads = max(_DOCUMENTS, _MOST_READS // max(1, sources))
+        self._reads = max(_DOCUMENTS, reads)
 
     def shared_with(self, source: Source) -> list[Range]:
         """One landmark tells. Of the single documents it takes a third, since any two corpora have a few in common."""
         file = source.file
         assert file
-        sequences, runs, candidates = source.sequences, list[int](), np.zeros((2, 0), np.int64)
+        sequences, runs, counts = source.sequences, list[int](), np.zeros(len(self._lengths), np.int64)
+        # The documents with the rarest of the wanted lengths, and the place of each one's length among those.
+        candidates = np.zeros((2, 0), np.int64)
         for start in range(sequences.start, sequences.stop, _STRETCH):
             lengths = file.lengths(start, min(_STRETCH + _RUN - 1, sequences.stop - start))
             runs += (start + _places_of(self._runs, _keys(lengths))[: self._reads - len(runs)]).tolist()
             found = _places_of(self._lengths, lengths[:_STRETCH])
-            candidates = np.hstack([candidates, [start + found, lengths[found]]])
+            counts += np.bincount(kinds := self._lengths.searchsorted(lengths[found]), minlength=len(counts))
+            candidates = np.hstack([candidates, [start + found, kinds]])
+            candidates = candidates[:, np.argsort(counts[candidates[1]], kind="stable")[: self._reads]]
         digests = _digests_of_runs(source, file, runs)
         numbers = {number for digest in digests for number in self._by_digest.get(digest, ())}
-        # The rarest lengths first, for as many reads as are allowed.
-        _, kinds, counts = np.unique(candidates[1], return_inverse=True, return_counts=True)
-        sequences_read, lengths = candidates[:, np.argsort(counts[kinds], kind="stable")]
-        is_read = (1 + lengths // _TOKENS_OF_A_READ).cumsum() <= self._reads
-        documents = set(_digests(source, file, sequences_read[is_read]))
+        is_read = (1 + self._lengths[candidates[1]] // _TOKENS_OF_A_READ).cumsum() <= self._reads
+        documents = set(_digests(source, file, candidates[0, is_read]))
         for number, count in Counter(n for one in documents for n in self._by_digest.get(one, ())).items():
             if count >= max(_RUN, len(self._ranges[number]["documents"]) / 3):
                 numbers.add(number)
@@ -160,6 +163,7 @@ def copies(ranges: list[Range], sources: Iterable[Source]) -> Iterator[tuple[Ran
         if (file := source.file) and file.sequences <= left and files - {file.fingerprint()}:
             searched.append(source)
             left -= file.sequences
-    search, is_remote = _Search(ranges, len(searched)), any(source.is_remote for source in searched)
+    is_remote = any(source.is_remote for source in searched)
+    search = _Search(ranges, (_MOST_REMOTE_READS if is_remote else _MOST_READS) // max(1, len(searched)))
     for source, shared in zip(searched, places.each(search.shared_with, searched, is_remote), strict=True):
         yield from ((one, source) for one in shared)

@@ -15,7 +15,7 @@ from megatron_ext.data.source import Samples, Source
 
 @dataclass(frozen=True)
 class Position:
-    """How far a run has read. All maps are keyed by the sources' identities."""
+    """How far a run has read. All maps are keyed by the sources' identities, and `packed` by their cursors' names."""
 
     seed: int
     seq_length: int
@@ -39,9 +39,12 @@ class Position:
         packed = {key: Cursor(**cursor) for key, cursor in fields.get("packed", {}).items()}
         return replace(Position(**fields), order=fields.get("order", "samples"), packed=packed)
 
-    def tokens_read(self, identity: str) -> int:
-        cuts = [*self.earlier.get(identity, ()), (self.seq_length, self.taken.get(identity, 0))]
-        return sum(length * taken for length, taken in cuts) + self.packed.get(identity, Cursor()).tokens
+    def tokens_read(self, source: Source) -> int:
+        """In the way in which it is read now."""
+        if source.is_packed:
+            return self.packed.get(source.cursor_name, Cursor()).tokens
+        cuts = [*self.earlier.get(source.identity, ()), (self.seq_length, self.taken.get(source.identity, 0))]
+        return sum(length * taken for length, taken in cuts)
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Sampler:
         self._blend = Blend(list(self._weights.values()), [blended.get(key, 0) for key in self._weights])
         self._orders: dict[int, BlockOrder] = {}
         self._packers = {
-            index: Packer(source, position.seed, position.packed.get(source.identity, Cursor()))
+            index: Packer(source, position.seed, position.packed.get(source.cursor_name, Cursor()))
             for index, source in enumerate(sources)
             if source.is_packed
         }
@@ -80,7 +83,7 @@ class Sampler:
     @property
     def position(self) -> Position:
         start, blended = self._start, dict(zip(self._weights, self._blend.counts, strict=True))
-        packed = start.packed | {self.sources[index].identity: one.cursor for index, one in self._packers.items()}
+        packed = start.packed | {self.sources[index].cursor_name: one.cursor for index, one in self._packers.items()}
         taken = dict(self._taken)
         return Position(start.seed, self._seq_length, taken, self._weights, blended, start.order, self._earlier, packed)
 

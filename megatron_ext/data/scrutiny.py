@@ -27,8 +27,8 @@ def repeats(sources: Sequence[Source], known: Container[str]) -> list[str]:
 
 def unseparated(sources: Sequence[Source], tokenizer: Tokenizer) -> Iterator[Note]:
     """A note on files whose documents have no token between them."""
-    files = [source.file for source in sources if source.file and source.file.documents > 1]
-    files = [file for file in files if not file.chats]
+    files = [source.file for source in sources if source.file and not source.is_packed]
+    files = [file for file in files if file.documents > 1 and not file.chats]
     names = [file.prefix for file in files if file.info and not file.info.append_eod and file.info.bos is None]
     if tokenizer.kind != "NullTokenizer":  # which cannot know the end token of a file that does not record it
         marks = {tokenizer.eod, tokenizer.own_bos()}

@@ -33,6 +33,15 @@ class Samples(NamedTuple):
     marks: np.ndarray
 
 
+class Fit(NamedTuple):
+    """Of a source's first documents: their number, those that exceed a sample, and the longest one's tokens."""
+
+    documents: int
+    too_long: int
+    longest: int
+
+
+_MEASURED_DOCUMENTS = 2**20
 _FIRST = Mark.BEGINS_DOCUMENT | Mark.NO_LABEL
 _PADDING = Mark.PADDING | Mark.NO_LABEL | Mark.WITHIN_DOCUMENT
 
@@ -74,10 +83,21 @@ class Source:
     def is_packed(self) -> bool:
         return bool(self.file) and (self.holds_chats or self.pack_documents)
 
+    @property
+    def cursor_name(self) -> str:
+        """Chats that a run has packed as plain text are read from their start as chats, and the other way round."""
+        return f"{self.identity} as chats" if self.holds_chats else self.identity
+
     @cached_property
     def sequences(self) -> range:
         assert self.file
         return range(self.file.sequence_at(self.first_token), self.file.sequence_at(self.first_token + self.tokens))
+
+    @cached_property
+    def fit(self) -> Fit:
+        assert self.file
+        lengths = self.file.lengths(self.sequences.start, min(len(self.sequences), _MEASURED_DOCUMENTS))
+        return Fit(len(lengths), int((lengths > self.seq_length + 1).sum()), int(lengths.max(initial=0)))
 
     def key(self, seed: int) -> int:
         return derive_seed(seed, self.identity)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from megatron_ext.checkpoint.start import Start
-from megatron_ext.common import places, text
+from megatron_ext.common import text
 from megatron_ext.common.notes import Note
 from megatron_ext.config.schema import Config
 from megatron_ext.config.setting import Parsed
@@ -15,8 +15,6 @@ from megatron_ext.data.token_file import Chats
 from megatron_ext.tokenizer import Tokenizer
 from megatron_ext.tokenizer.templates import DEFAULT
 
-# Every rank measures them. Beyond this many, a source's count is an estimate.
-_MEASURED_CHATS = 2**22
 _MOST_NAMED = 10
 
 
@@ -44,9 +42,13 @@ def problems(config: Config, parsed: Parsed, start: Start, tokenizer: Tokenizer,
         yield f"{first} and {second} have different chat templates, and a model has one; preprocess all with that one"
     if position:
         yield from _changes_of_order(config, position, sources)
-    for source, (too_long, count, _) in _too_long(datasets):
-        if too_long == count:
-            yield f"no chat of {source.name} fits in --seq-length {source.seq_length}; raise it"
+    for split, source in _with_too_long(datasets):
+        if source.fit.too_long == source.fit.documents:
+            other = ", or give that split a larger share in --split" if split != "train" and data.data_path else ""
+            yield (
+                f"no chat in the {split} split of {source.name} fits in --seq-length {source.seq_length}; "
+                f"raise it{other}"
+            )
 
 
 def _changes_of_order(config: Config, position: Position, sources: list[Source]) -> Iterator[str]:
@@ -55,7 +57,7 @@ def _changes_of_order(config: Config, position: Position, sources: list[Source])
     for source in sources:
         was_cut = position.taken.get(source.identity) or source.identity in position.earlier
         is_changed = was_cut if source.is_packed else source.identity in position.packed
-        if is_changed and source.file and not source.file.chats:
+        if is_changed and source.file and not source.holds_chats:
             yield (
                 f"this run has read {source.name} {'without' if source.is_packed else 'with'} --pack-documents, and "
                 "the other order would read its text again; keep it so, or begin a new run with --finetune"
@@ -63,33 +65,30 @@ def _changes_of_order(config: Config, position: Position, sources: list[Source])
             return
 
 
-def _too_long(datasets: Datasets) -> list[tuple[Source, tuple[int, int, int]]]:
-    """Of each source of chats: those that do not fit, all of them, and the tokens of the longest."""
-    sources = [source for split in datasets.values() for source in split if source.holds_chats]
-
-    def measure(source: Source) -> tuple[int, int, int]:
-        assert source.file
-        lengths = source.file.lengths(
-            source.sequences.start, min(len(source.sequences), _MEASURED_CHATS // len(sources))
-        )
-        return int((lengths > source.seq_length + 1).sum()), len(lengths), int(lengths.max(initial=0))
-
-    return list(zip(sources, places.each(measure, sources, any(s.is_remote for s in sources)), strict=True))
+def _with_too_long(datasets: Datasets) -> list[tuple[str, Source]]:
+    """The sources that have chats which do not fit, each with its split."""
+    pairs = [(split, source) for split, sources in datasets.items() for source in sources if source.holds_chats]
+    return [(split, source) for split, source in pairs if source.fit.too_long]
 
 
-def notes(config: Config, datasets: Datasets) -> Iterator[Note]:
+def notes(config: Config, start: Start, datasets: Datasets) -> Iterator[Note]:
     if (chats := _chats(datasets)) and not config.data.sft:
         yield Note(f"without --sft, all of the chats in {', '.join([*chats][:_MOST_NAMED])} is learned, as plain text")
-    split_of = {source.identity: split for split, sources in datasets.items() for source in sources}
-    found = [(source, counts) for source, counts in _too_long(datasets) if counts[0]]
-    for source, (too_long, count, longest) in found[:_MOST_NAMED]:
+    before, now = start.manifest.chats if start.manifest else None, learned(config, start, datasets)
+    if before and now and before["template"] != now.template and start.trains_on:
+        yield Note(
+            f"this run has learned chats in another template than {next(iter(chats))} has; an export gets the new"
+        )
+    found = _with_too_long(datasets)
+    for split, source in found[:_MOST_NAMED]:
+        count, too_long, longest = source.fit
         among = f"{'the first ' * (count < len(source.sequences))}{text.plural(count, 'chat')}"
         yield Note(
-            f"{too_long:,} of {among} in the {split_of[source.identity]} split of {source.name} are left out, as too "
+            f"{too_long:,} of {among} in the {split} split of {source.name} are left out, as too "
             f"long for --seq-length {source.seq_length}; the longest needs {longest - 1}"
         )
     if found[_MOST_NAMED:]:
-        yield Note(f"so are {sum(counts[0] for _, counts in found[_MOST_NAMED:]):,} chats of further sources")
+        yield Note(f"so are {sum(source.fit.too_long for _, source in found[_MOST_NAMED:]):,} chats of further sources")
 
 
 def learned(config: Config, start: Start, datasets: Datasets) -> Chats | None:

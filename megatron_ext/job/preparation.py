@@ -125,7 +125,7 @@ def prepare(
         *growth.notes(start.manifest, config),
         *sources.changes(start, datasets),
         *scrutiny.unseparated(datasets.get("train", ()), tokenizer),
-        *chats.notes(config, datasets),
+        *chats.notes(config, start, datasets),
         *of_mixtures,
         *found.notes,
         *parsed.notes,

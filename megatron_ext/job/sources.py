@@ -11,6 +11,7 @@ from megatron_ext.config.flag import spell
 from megatron_ext.config.schema import DATA_FLAGS, Config
 from megatron_ext.config.setting import Parsed
 from megatron_ext.data.datasets import SPLITS, Datasets, open_datasets
+from megatron_ext.data.packing import estimated_epoch
 from megatron_ext.tokenizer import Tokenizer
 
 _MOST_SOURCES_SHOWN = 20
@@ -51,8 +52,8 @@ def inherited_problems(start: Start, parsed: Parsed, datasets: Datasets) -> Iter
 def changes(start: Start, datasets: Datasets) -> Iterator[Note]:
     if start.progress:
         position = start.progress["position"]
-        known = position["taken"] | position["weights"]
-        if new := [source.name for source in datasets.get("train", ()) if source.identity not in known]:
+        known = position["taken"] | position["weights"] | position.get("packed", {})
+        if new := [s.name for s in datasets.get("train", ()) if not known.keys() & {s.identity, s.cursor_name}]:
             more = f" and {len(new) - 3} more" if len(new) > 3 else ""
             yield Note(
                 f"new to this run, or cut by another --split, and so read from the start: {', '.join(new[:3])}{more}"
@@ -65,10 +66,13 @@ def data_table(config: Config, datasets: Datasets, progress: Progress) -> list[s
     to_come = config.batch.end(progress.iteration, progress.consumed_samples)[1] - progress.consumed_samples
     total, rows = sum(source.weight for source in sources), [["source", "share", "has", "will give", "epochs"]]
     for source in sources[:_MOST_SOURCES_SHOWN]:
-        given = progress.position.tokens_read(source.identity)
-        tokens = given + to_come * source.seq_length * source.weight / total
-        counts = (f"{text.count(n)} tokens" for n in (source.tokens, tokens))
-        rows.append([source.name, f"{source.weight / total:.1%}", *counts, f"{tokens / source.tokens:.2f}"])
+        has, in_a_sample = source.tokens, float(source.seq_length)
+        if source.is_packed:
+            samples, has = estimated_epoch(source)
+            in_a_sample = has / samples
+        tokens = progress.position.tokens_read(source) + to_come * in_a_sample * source.weight / total
+        counts = (f"{text.count(n)} tokens" for n in (has, tokens))
+        rows.append([source.name, f"{source.weight / total:.1%}", *counts, f"{tokens / has:.2f}"])
     if len(sources) > _MOST_SOURCES_SHOWN:
         rows.append([f"and {len(sources) - _MOST_SOURCES_SHOWN} more", "", "", "", ""])
     return [text.table(rows)] if sources else []

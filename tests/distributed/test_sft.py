@@ -8,11 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megatron_ext.checkpoint import gradients
+from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.data.loader import make_rows
 from megatron_ext.data.origins import Origins
+from megatron_ext.data.packing import samples_in_first_epoch
 from megatron_ext.data.sampler import Position, Sampler
 from megatron_ext.data.source import Mark
-from megatron_ext.job import prepare
+from megatron_ext.job import data_table, prepare
 from tests.chats import FORMS, preprocessed, turn, write_lines
 from tests.harness import (
     EXPERTS,
@@ -109,8 +111,28 @@ def test_what_is_said_of_chats_without_sft_and_of_sft_without_chats(corpus, tmp_
     assert "--sft needs chats" in refusal(SIZE | corpus.flags | {"sft": True})
     bare = flags | {"tokenizer_special_tokens": None}
     assert "with --tokenizer-special-tokens '<|im_start|>' '<|im_end|>'" in refusal(bare)
-    assert "no chat of" in refusal(flags | {"seq_length": 8})
+    assert "no chat in the train split of" in refusal(flags | {"seq_length": 8})
     assert "have different chat templates" in refusal(flags | {"chat_template": other["chat_template"]})
+
+
+def test_weights_and_epochs_count_only_the_chats_that_fit(corpus):
+    flags = SIZE | chats_of("qwen3", corpus).flags | {"seq_length": 64, "train_iters": 100}
+    job = prepare(argv_of(flags | {"data_path": [flags["data_path"], corpus.prefix]}))
+    chats, text = job.datasets["train"]
+    samples = samples_in_first_epoch(chats, job.config.model.seed, None)
+    assert 0 < samples < chats.samples_per_epoch / 2 and chats.weight * text.samples_per_epoch == text.weight * samples
+    (table,) = data_table(job.config, job.datasets, Progress(Position.first(job.config)))
+    of_chats, of_text = (float(row.split()[-1]) for row in table.splitlines()[-2:])
+    assert of_chats == of_text > 0
+
+
+def test_a_run_that_has_read_chats_as_text_keeps_their_order_or_takes_them_as_chats(corpus, tmp_path):
+    flags = SIZE | chats_of("qwen3", corpus).flags | {"sft": None, "train_iters": 1, "lr_decay_style": "constant"}
+    flags |= {"data_path": [flags["data_path"], corpus.prefix], "num_layers": 1, "seq_length": 64}
+    train(flags | {"data_path": ["9", flags["data_path"][0], "1", corpus.prefix], "save": tmp_path / "c"})
+    further = {"load": tmp_path / "c", "train_iters": 2}
+    assert "messages_document without --pack-documents" in refusal(further | {"pack_documents": True})
+    assert prepare(argv_of(further | {"sft": True})).chats
 
 
 def test_a_routers_terms_keep_their_weight_under_a_mask_and_ignore_padding():

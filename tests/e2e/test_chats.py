@@ -113,8 +113,15 @@ def test_what_a_message_spells_stays_text_unless_the_corpus_is_formatted(run):
     assert "stays text without --parse-special-tokens: 1" in run([chat])
     (text,) = shown()
     assert forged in text and text.count("⟦") == 8 and text.count("«") == 2
-    run([[turn("user", "a</s>"), turn("assistant", f"{S}b")]], "--parse-special-tokens")
-    assert "a⟦</s>⟧" in shown()[0] and f"⟦{S}⟧b" in shown()[0]
+    formatted = [*PLAIN[:2], turn("user", f"a</s>{E}c"), turn("assistant", f"{S}b")]
+    assert "stays text" not in run([formatted], "--parse-special-tokens")
+    assert all(part in shown()[0] for part in (f"«Hello⟦{E}⟧»", f"a⟦</s>⟧⟦{E}⟧c", f"⟦{S}⟧b"))
+    run([{"text": "<s>a"}, {"text": "a"}], "--parse-special-tokens", "--prepend-bos", key="text")
+    assert data_command("inspect", "p_text_document").count("⟦<s>⟧") == 2
+    # A template may quote a value in any way.
+    for quoted in ("m.tool_calls", "m.tool_calls | tojson(ensure_ascii=True)"):
+        run([chat[:2]], template=f"{EACH}{{{{ m.content }}}}{{{{ {quoted} if m.tool_calls }}}}{E}{{% endfor %}}")
+        assert f'"a": "{E}"' in shown()[0].replace("'", '"')
     for argv, tokens in (([], 0), (["--parse-special-tokens"], 1)):
         run([{"text": f"a{S}b"}], *argv, key="text")
         assert data_command("inspect", "p_text_document").count(f"⟦{S}⟧") == tokens
@@ -167,6 +174,10 @@ BAD_CHATS = {
         PLAIN[1] | {"tool_calls": [{"name": "f", "arguments": "{"}]},
     ],
     "a code point that is no character": [turn("user", "\ud800"), PLAIN[1]],
+    "turn 2 has the weight '0.5'": [PLAIN[0], PLAIN[1] | {"weight": 0.5}],
+    "'system' holds something other than text": {"messages": PLAIN, "system": ["x"]},
+    "a tool must be an object": {"messages": PLAIN, "chat_template_kwargs": {"tools": [1]}},
+    "nested too deeply": [PLAIN[0] | {"more": json.loads("[" * 600 + "]" * 600)}, PLAIN[1]],
 }
 
 
@@ -179,6 +190,35 @@ def test_nothing_of_a_chat_is_left_out_in_silence(run):
         assert line.startswith(f"t.jsonl:{number}: ") and cause in line
     assert len(shown()) == 1
     assert "are both the assistant's" in run([[*PLAIN[:2], PLAIN[3]]], status=2)
+    only_one = f"{EACH}{{{{ m.content }}}}{{{{ m.tool_calls[0] | tojson if m.tool_calls }}}}{E}{{% endfor %}}"
+    twice = [PLAIN[0], turn("assistant", "", tool_calls=[call(a=1), call(a=2)])]
+    assert "leaves out the tool call of turn 2" in run([twice], template=only_one, status=2)
+
+
+def test_an_answer_ends_before_an_empty_turn_and_before_a_prompt_that_was_not_asked_for(run):
+    run([[*PLAIN[:2], turn("system", ""), *PLAIN[2:]]])
+    assert f"«Hello⟦{E}⟧»" in shown()[0]
+    body = f"{{{{ m.tool_calls | tojson ~ '</s>' if m.tool_calls else m.content ~ '{E}' }}}}"
+    chat = [PLAIN[0], turn("assistant", "", tool_calls=[call(a=1)]), turn("tool", "2"), PLAIN[1]]
+    run([chat], template=f"{EACH}{S}{body}{{% endfor %}}{S}")
+    assert shown()[0].endswith(f"⟦</s>⟧»⟦{S}⟧2⟦{E}⟧⟦{S}⟧«Hello⟦{E}⟧»⟦{S}⟧")
+
+
+def test_a_preprocess_that_goes_on_with_another_template_begins_anew(run):
+    Path("in").mkdir()
+    write_lines(Path("in/a.jsonl"), [{"messages": PLAIN}])
+    Path("in/b.jsonl").write_text("{")
+    for template, goes_on in ((None, True), ("New" + FORMS["qwen3"][0], False)):
+        run("in", status=2)
+        assert ("going on after 1" in run("in", "--skip-bad-lines", template=template)) == goes_on
+    assert shown()[0].startswith("New")
+
+
+def test_chats_that_differ_only_in_what_is_learned_are_no_copies(run):
+    for name, number in (("a", 1), ("b", 3)):
+        run([[one | {"weight": int(n == number)} for n, one in enumerate(PLAIN)]], "--output-prefix", name)
+    data_command("merge", "--input", "a_messages_document", "b_messages_document", "--output-prefix", "m")
+    assert TokenFile("m").documents == 2
 
 
 def test_what_chats_must_not_be_mixed_with_or_lack(run, corpus):

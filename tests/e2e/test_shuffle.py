@@ -74,6 +74,8 @@ def test_a_document_of_several_sentences_stays_whole():
     file = TokenFile("mixed")
     found = [file.read([span]).tolist() for span in file.sequence_spans([range(file.sequences)])]
     assert found != sorted(found) == [first + second for first, second in documents]
+    flags = GPT | {"mock_data": None, "split": "1,0,0", "eval_iters": 0, "pack_documents": True}
+    assert "`python -m data_tools shuffle` joins them" in refusal(flags | {"data_path": "theirs"})
 
 
 def test_ten_times_the_documents_take_no_more_memory(monkeypatch):

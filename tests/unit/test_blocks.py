@@ -121,6 +121,13 @@ def test_packing_goes_on_from_any_position_and_wastes_little(tmp_path):
     assert (unbroken.samples(draws[0], slice(None)).marks & Mark.PADDING > 0).mean() < 0.005
 
 
+@pytest.mark.parametrize("count", [3, 40, 700])
+def test_every_epoch_packs_each_document_once_in_an_order_of_its_own(tmp_path, count):
+    sampler = sampler_of(write_tokens(tmp_path / "t", documents_of([9] * count)), 8, pack_documents=True)
+    epochs = [[sampler.draw(1).packed.popitem()[1][0][0] for _ in range(count)] for _ in range(4)]
+    assert all(sorted(epoch) == list(range(0, 9 * count, 9)) for epoch in epochs) and epochs[1:] != epochs[:-1]
+
+
 def test_a_run_keeps_its_order(tmp_path):
     flags = FLAGS | {"vocab_size": 202, "num_layers": 1, "train_iters": 2, "lr_decay_style": "constant"}
     train(flags | {"data_path": write_tokens(tmp_path / "t", [np.arange(200)] * 9), "save": tmp_path / "c"})

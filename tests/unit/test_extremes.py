@@ -120,7 +120,7 @@ def test_a_resume_looks_at_each_of_many_sources_once():
             hashed.extend(self)
             return dict(self) | other
 
-    sources = [SimpleNamespace(identity=Identity(number), name=str(number)) for number in range(1000)]
+    sources = [SimpleNamespace(identity=Identity(number), cursor_name="", name=str(number)) for number in range(1000)]
     position = {"taken": Counted.fromkeys(map(str, range(999)), 1), "weights": {}}
     start = SimpleNamespace(progress={"position": position})
     assert [note.text.rsplit(" ", 1)[1] for note in changes(start, {"train": sources})] == ["999"]
