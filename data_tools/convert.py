@@ -15,7 +15,7 @@ from data_tools import foreign, progress, storage
 from data_tools.documents import Documents, origins_of
 from data_tools.foreign_files import ENDINGS, Shard, masked_tokens, open_shard, size_of
 from data_tools.inputs import some
-from data_tools.writer import TokenWriter, info_of, prefix_problems
+from data_tools.writer import TokenWriter, info_of, on_disk, prefix_problems
 from megatron_ext.common import places, text
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.files import naming
@@ -192,6 +192,11 @@ class _Batches:
                 bar.update(min(len(tokens), self._tokens - bar.n))
 
 
+def _is_ours(prefix: str) -> bool:
+    """A `convert` that was killed as it named its files has left the index under its unfinished name."""
+    return storage.is_file(f"{prefix}.idx") or bool(glob.glob(f"{glob.escape(on_disk(prefix))}.idx.*partial"))
+
+
 def run(task: Task, inputs: Sequence[str], prefix: str) -> None:
     problems: list[str] = []
     with collect(problems):
@@ -200,7 +205,7 @@ def run(task: Task, inputs: Sequence[str], prefix: str) -> None:
         tokenizer = load_tokenizer(task.tokenizer)
     if found := prefix_problems(prefix):
         problems += found
-    elif storage.is_file(f"{prefix}.bin") and not storage.is_file(f"{prefix}.idx"):
+    elif storage.is_file(f"{prefix}.bin") and not _is_ours(prefix):
         problems.append(f"--output-prefix {prefix} would overwrite {prefix}.bin, which is not ours; give another")
     if problems:
         raise InputError(*problems)

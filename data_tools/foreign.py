@@ -154,7 +154,7 @@ class Reader:
         eod, bos, usual = tokenizer.eod, tokenizer.own_bos(), _USUAL_MARKS[shard.width]
         # In another vocabulary of exactly that size, the last id may be a word.
         has_usual = seen.max() == usual and not (eod in seen and tokenizer.size == usual + 1)
-        if self.append_eod or (eod in seen and not has_usual):
+        if self.append_eod or (eod in seen and (eod == usual or not has_usual)):
             return eod
         if shard.format == "llm.c" and (has_usual or (bos is not None and bos in seen)):
             mark = usual if has_usual or bos is None else bos

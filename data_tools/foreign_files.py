@@ -129,7 +129,8 @@ def _llm_c(path: str, size: int) -> Shard:
 
 def _bare(path: str, format: str, size: int, width: int) -> Shard:
     if size % width:
-        raise InputError(f"{path} has {size:,} bytes, and so ends within a token of {width} bytes; {_AGAIN}")
+        fix = _AGAIN if size % 2 else f"check --token-bytes, or {_AGAIN}"
+        raise InputError(f"{path} has {size:,} bytes, and so ends within a token of {width} bytes; {fix}")
     return Shard(path, format, width, size // width)
 
 

@@ -46,7 +46,7 @@ def _open(inputs: Sequence[str], output: str) -> list[TokenFile]:
     files, problems = {}, list[str]()
     for word in inputs:
         paths, is_folder = _named(word)
-        if is_folder:
+        if is_folder or any(path.endswith(".idx") for path in paths):
             problems += _unfinished(paths)
             paths = [path for path in paths if path.endswith(".idx")]
         for path in paths or [word]:
@@ -68,7 +68,9 @@ def _open(inputs: Sequence[str], output: str) -> list[TokenFile]:
             )
     if problems:
         raise InputError(*problems[:10])
-    return list(files.values())
+    parts = {file.prefix: part.number for file in files.values() if (part := _part_of(file))}
+    # Parts go in the order of their numbers, whatever their names are.
+    return sorted(files.values(), key=lambda file: parts[file.prefix] if len(parts) == len(files) else 0)
 
 
 def _unfinished(paths: list[str]) -> list[str]:
@@ -117,7 +119,8 @@ def _part_problems(files: list[TokenFile]) -> Iterator[str]:
     if twice := [part.prefix for part in parts if indices[part.number] > 1]:
         yield f"--input has a part twice: {', '.join(twice[:6])}; give each once"
     if absent := sorted(set(range(count)) - set(indices)):
-        yield f"--input lacks part {text.ranges(absent)} of {count}; run those tasks again, with PARTS={count}"
+        fix = f"run each again with its --part, or under SLURM with PARTS={count}"
+        yield f"--input lacks part {text.ranges(absent)} of {count}; {fix}"
 
 
 def _document_starts(files: list[TokenFile]) -> Iterator[np.ndarray]:

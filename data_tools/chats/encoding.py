@@ -36,6 +36,8 @@ class ChatEncoder:
         if DEFAULT not in own.chat_templates:
             raise InputError("the input holds chats, and the tokenizer has no chat template; give --chat-template FILE")
         name = f"--chat-template {file}" if file else "the tokenizer's chat template"
+        if unread := [key for key in options if not any(key in source for source in own.chat_templates.values())]:
+            raise InputError(f"--chat-template-kwargs has {unread[0]!r}, which {name} never reads; check its spelling")
         added, self._options = [own.spelling(id) for id in own.added_tokens()], options
         self._turns = {
             use: Turns(Template(source, name, own.named_tokens(), today), added, options)
@@ -68,6 +70,8 @@ class ChatEncoder:
             raise ValueError("the chat is nested too deeply") from None
         turns = self._turns[_FOR_TOOLS if "tools" in options and _FOR_TOOLS in self._turns else DEFAULT]
         text, spans = turns.find(Chat(messages, {**self._options, **options}), own := Counter[str]())
+        for spelled in turns.form.spelled:
+            own[f"chats in which the template's {spelled} is text, since --tokenizer-special-tokens lacks it"] = 1
         counts += own + Counter({_SPELLED: int(_BREAK in text and not self._parses_special)})
         edges = [0, *(edge for span in spans for edge in span), len(text)]
         pieces = [self._for_encoder(text[start:end]) for start, end in pairwise(edges)]

@@ -44,6 +44,8 @@ class Form:
     takes_text_arguments: bool
     # The added tokens by which it tells roles apart. They need not be marked as special.
     markup: set[str]
+    # What it writes in the style of such a token, though the tokenizer has none.
+    spelled: list[str]
 
     @staticmethod
     def of(template: Template, added: re.Pattern[str], options: Mapping[str, Any]) -> "Form":
@@ -67,14 +69,16 @@ class Form:
             with suppress(ValueError):  # it may have no tools, which a chat with one is told
                 call = template.render(messages[:2], options)
                 if is_open:
-                    tokens = added.findall(template.render(messages, options).removeprefix(call))[:1]
+                    longer = template.render(messages, options)
+                    tokens = added.findall(longer, len(call))[:1] if longer.startswith(call) else []
                 else:
                     tokens = added.findall(call.partition(_ARGUMENT)[2])
                 if _ARGUMENT in call and set(tokens).isdisjoint(ends):
                     ends += tokens[-1:] if prompts_if_asked else tokens[:1]
                 takes_text = messages is not _WITH_A_CALL
                 break
-        return Form(list(dict.fromkeys(ends)), is_open, takes_text, set(added.findall(opening)))
+        spelled = sorted(set(re.findall(r"<\|\w+\|>|<\w+_\w+_\w+>", added.sub(" ", opening))))
+        return Form(list(dict.fromkeys(ends)), is_open, takes_text, set(added.findall(opening)), spelled)
 
     def closing(self, last: Message) -> str:
         """What to put after a chat, so that its last turn teaches the model to stop."""
@@ -88,8 +92,8 @@ def _first_token(added: re.Pattern[str], tail: str) -> str:
     before = tail[: token.start()] if (token := added.search(tail)) else tail
     if spelled := re.search(r"<[^<>\n]+>|\[[^][\n]+]", before):
         raise ValueError(
-            f"it ends an answer with {spelled[0]!r}, which is no token of the tokenizer (--tokenizer-special-tokens "
-            "adds one)"
+            f"it ends an answer with {spelled[0]!r}, which is no token of the tokenizer; "
+            "add it with --tokenizer-special-tokens"
         )
     if not token:
         raise ValueError("it ends an answer with no special token, so a model would not learn to stop")

@@ -10,6 +10,8 @@ _ROLES |= {"bing": "assistant", "observation": "tool", "function": "tool", "func
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "environment")
 # Templates disagree on the name, so a turn's reasoning is given under each.
 REASONING = ("reasoning_content", "reasoning", "thinking")
+# Under any of these, a 0 or `false` says that a turn is not to be learned.
+_WEIGHTS = ("weight", "loss_weight", "loss", "train", "training")
 # What a record may have beside its turns.
 RECORD_KEYS = ("system", "tools", "chat_template_kwargs")
 
@@ -47,7 +49,8 @@ def read_options(given: dict[str, Any]) -> dict[str, Any]:
 
 def _text(content: Any, whose: str) -> str:
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        return "".join(str(part.get("text", "")) for part in content)
+        texts = [part.get("text", part.get("value")) for part in content]
+        content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
     if not isinstance(content, str):
         raise ValueError(f"{whose} holds something other than text; write it as one string")
     return content
@@ -63,8 +66,10 @@ def _message(number: int, turn: dict) -> Message:
     if role not in _KNOWN_ROLES:
         raise ValueError(f"turn {number} has the role {role[:40]!r}; use one of {', '.join(_KNOWN_ROLES)}")
     content = _text(content, f"turn {number}")
-    if role == "assistant" and message.get("weight", 1) not in (0, 1):
-        raise ValueError(f"turn {number} has the weight {str(message['weight'])[:40]!r}; write the number 0 or 1")
+    for key in filter(message.__contains__, _WEIGHTS if role == "assistant" else ()):
+        if message[key] not in (0, 1):
+            raise ValueError(f"turn {number} has the {key} {str(message[key])[:40]!r}; write the number 0 or 1")
+        message["weight"] = message[key] and message.get("weight", 1)
     if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
         calls = _decoded(calls, f"the tool call of turn {number}", list | dict)
         message["tool_calls"] = [_call(number, call) for call in (calls if isinstance(calls, list) else [calls])]

@@ -50,8 +50,9 @@ class Turns:
             self.find(Chat(MADE_UP, dict(options)), Counter())
         except ValueError as error:
             cause = str(error).replace(template.name, "it")
+            cause += "" if "--tokenizer-special-tokens" in cause else "; mend it"
             raise InputError(
-                f"the assistant's turns cannot be found with {template.name}: {cause}. Give another --chat-template"
+                f"the assistant's turns cannot be found with {template.name}: {cause}, or give another --chat-template"
             ) from None
 
     def find(self, chat: Chat, counts: Counter[str]) -> tuple[str, list[tuple[int, int]]]:

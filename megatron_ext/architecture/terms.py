@@ -34,7 +34,8 @@ def prediction_terms(config: Config) -> list[str]:
 
 
 def _own_fields(config: Config) -> tuple[str, ...]:
-    return (*FIELDS, *_OF_ROUTERS, *prediction_terms(config), *[MAX_LOGIT] * config.optimizer.qk_clip)
+    own = [MAX_LOGIT] * config.optimizer.qk_clip + ["padding_share", "label_share"] * config.data.packs
+    return (*FIELDS, *_OF_ROUTERS, *prediction_terms(config), *own)
 
 
 def router_terms(config: Config) -> dict[str, float]:

@@ -20,7 +20,7 @@ FIELDS = """
     tflops_per_rank mfu state_bytes memory_bytes data_wait_s save_wait_s goodput skipped_total skipped loss_scale
     params_norm valid_loss test_loss near_ties eval_only valid_loss_by_source test_loss_by_source task_scores
     valid_data test_data valid_data_by_source test_data_by_source task_data grad_norm_by_layer weight_norm_by_layer
-    update_norm_by_layer task_stderr run_id
+    update_norm_by_layer task_stderr run_id chats_too_long
 """.split()  # noqa: SIM905
 # For each result of an evaluation, the field that tells which data it was measured on.
 DIGESTS = {

@@ -173,6 +173,8 @@ def _changes(config: Config, small: Config) -> list[str]:
     changes = [f"{show(config)}  ->  {show(small)}" for show in (model, describe_layout) if show(config) != show(small)]
     others = {
         "mock data, with a vocabulary of 251": True,
+        "padding in each sample": config.data.packs,
+        "half of the tokens out of the loss": config.data.sft,
         "no dropout, which repeats only on one layout": config.model.attention_dropout or config.model.hidden_dropout,
         "larger initial weights, under which a fault in attention shows": True,
         "fixed routes, which rounding cannot change": config.loss != small.loss,

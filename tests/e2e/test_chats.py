@@ -135,7 +135,7 @@ def test_every_form_of_a_chat_gives_the_same_tokens(run):
         one | {"function": {"name": "add", "arguments": json.dumps(one["function"]["arguments"])}} for one in calls
     ]
     openai = json.loads(json.dumps(clean))
-    openai["messages"][1]["content"] = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+    openai["messages"][1]["content"] = [{"type": "text", "text": "H"}, {"type": "text", "value": "i"}]
     openai["messages"][2] |= {"content": None, "tool_calls": in_strings}
     said = {"human": "Hi", "function_call": json.dumps([one["function"] for one in calls]), "observation": "2"}
     turns = [{"from": role, "value": value} for role, value in (said | {"gpt": "Two"}).items()]
@@ -151,8 +151,12 @@ def test_every_form_of_a_chat_gives_the_same_tokens(run):
 def test_turns_that_are_not_to_be_learned_and_the_templates_options(run):
     greeted = [turn("assistant", "Welcome"), *PLAIN]
     unwanted = [PLAIN[0], PLAIN[1] | {"weight": 0}, *PLAIN[2:]]
-    assert "since they answer nothing: 1" in run([greeted, unwanted])
-    assert [(text.count("«"), "«Hello" in text) for text in shown()] == [(2, True), (1, False)]
+    assert "since they answer nothing: 1" in run(
+        [greeted, unwanted, [PLAIN[0], PLAIN[1] | {"train": False}, *PLAIN[2:]]]
+    )
+    assert [(text.count("«"), "«Hello" in text) for text in shown()] == [(2, True), (1, False), (1, False)]
+    assert "has 'mode', which --chat-template" in run([PLAIN], "--chat-template-kwargs", '{"mode": 1}', status=2)
+    assert "the template's <|role|> is text" in run([PLAIN], template="<|role|>" + FORMS["qwen3"][0])
     records = [{"messages": PLAIN}, {"messages": PLAIN, "chat_template_kwargs": {"mode": "own"}}]
     run(
         records, "--chat-template-kwargs", '{"mode": "all"}', "--prepend-bos", template="{{ mode }}" + FORMS["qwen3"][0]

@@ -150,8 +150,9 @@ def test_no_document_is_joined_over_a_missing_shard(convert):
 
 def test_nanogpt_with_and_without_end_tokens(convert):
     Path("in/train.bin").write_bytes(packed(ended()))
-    convert(f"--format nanogpt {GPT2}")
-    assert written() == ended()
+    for vocabulary in (GPT2, f"--vocab-size 50304 --eod-token {END}"):
+        convert(f"--format nanogpt {vocabulary}")
+        assert written() == ended()
     Path("in/train.bin").write_bytes(packed([range(65)]))
     assert "--split cannot divide" in convert("--format nanogpt --vocab-size 65")
     assert written() == [[*range(66)]]

@@ -96,3 +96,10 @@ def test_a_shuffle_hides_no_held_out_text_and_a_few_shared_documents_are_no_leak
     assert "would train on tokens that are held out" in refusal(flags | {"train_data_path": preprocess("all")})
     Path("3.jsonl").write_text("\n".join(Path("3.jsonl").read_text().splitlines()[::12]))
     assert prepare(argv_of(flags | {"train_data_path": preprocess("few")}))
+
+
+def test_parts_are_merged_in_the_order_of_their_numbers():
+    for name, part in (("b", "0/2"), ("a", "1/2")):
+        preprocess(f"parts/{name}", "--part", part)
+    data_command("merge", "--input", "parts/*", "--output-prefix", "merged")
+    assert content_of("merged") == content_of(preprocess("whole"))
