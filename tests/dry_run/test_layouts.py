@@ -45,9 +45,9 @@ OTHERS = {
     "olmo": OLMO | layout(tp=2, sp=True, pp=2, dp=2, zero=3),
     "parallel-residual": GPT | layout(tp=2, parallel_residual=True, activation="squared-relu"),
     "documents": LLAMA | DOCUMENTS | layout(pp=2),
-    "layout-of-the-128k-example": LLAMA
+    "a-replica-of-the-128k-example": LLAMA
     | {"num_attention_heads": 32, "num_query_groups": 8, "kv_channels": 16, "num_layers": 2}
-    | layout(tp=4, sp=True, cp=8, dp=2, zero=1, global_batch_size=4, micro_batch_size=1, **OVERLAPS),
+    | layout(tp=4, sp=True, cp=8, zero=1, global_batch_size=2, micro_batch_size=1, **OVERLAPS),
     "context-gathered": EXPERTS | layout(cp=2, pp=2, vpp=2, ep=2, zero=3, cp_comm_type="allgather", eval_iters=0),
     "tp-overlap": GPT | layout(tp=4, sp=True, pp=2, vpp=2, tp_comm_overlap=True, zero=1, **OVERLAPS),
     "fp8-overlap-zero-3": LLAMA | FP8 | layout(tp=2, sp=True, dp=2, tp_comm_overlap=True, zero=3),

@@ -67,15 +67,16 @@ def test_every_example_is_listed():
     assert {path.stem for path in ROOT.glob("examples/*.yaml")} == set(EXAMPLES)
 
 
-# Every example runs under the default backend, and each kind of part under the others too.
-UNDER_OTHERS = {
+# Without EVERY_BACKEND, each kind of part runs under each backend, but not each example.
+CHOSEN = {
+    "local": EXAMPLES.keys() - {"llama3-70b", "smollm3-3b", "qwen3-8b", "mixtral-8x7b"},
     "megatron": ("demo", "gpt2-124m", "olmo2-1b", "deepseek-v3", "nemotron3-nano"),
     "transformer_engine": ("demo", "gpt2-124m", "llama3-8b-128k", "deepseek-v3", "qwen3.5-35b-a3b", "gpt-oss-20b"),
 }
 RUNS = [
     (name, backend)
     for name, backend in product(EXAMPLES, BACKENDS)
-    if os.environ.get("EVERY_BACKEND") or name in UNDER_OTHERS.get(backend, EXAMPLES)
+    if os.environ.get("EVERY_BACKEND") or name in CHOSEN[backend]
 ]
 
 

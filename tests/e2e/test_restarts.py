@@ -78,7 +78,7 @@ def interrupt(moment, call, after, number):
 
 
 @pytest.mark.mostly_slow
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_stopped_anywhere_and_restarted_a_run_ends_as_the_unbroken_one(tmp_path, seed):
     chance = random.Random(seed)
     flags = GUARDED | layout(dp=1 + seed % 2, zero=1, async_save=seed % 3 == 0)

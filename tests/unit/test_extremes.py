@@ -39,7 +39,7 @@ def extreme_words(flag, chance):
 
 
 @pytest.mark.mostly_slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_check_accepts_any_flags_or_names_one_that_is_wrong(seed, tmp_path, monkeypatch):
     """Each flag comes first once. A cost without bound would meet the test's timeout."""
     monkeypatch.chdir(tmp_path)

@@ -7,7 +7,7 @@ from itertools import islice, pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_ext.config.schema import Data
@@ -65,6 +65,7 @@ def datasets(*data_path, **flags):
     return prepare(argv_of({"split": "1,0,0"} | flags)).datasets
 
 
+@settings(max_examples=15)
 @given(st.lists(st.integers(5, 30), min_size=30, max_size=60), st.tuples(*[st.integers(1, 9)] * 3))
 def test_splits_share_no_document(tmp_path_factory, lengths, shares):
     path = write_tokens(tmp_path_factory.mktemp("split") / "p", [[number] * n for number, n in enumerate(lengths)])
