@@ -59,13 +59,15 @@ def _text(content: Any, whose: str) -> str:
 def _message(number: int, turn: dict) -> Message:
     # Parquet gives each turn every field that any turn has.
     message = {key: value for key, value in turn.items() if value is not None}
-    role, content = message.pop("role", message.pop("from", "")), message.pop("content", message.pop("value", ""))
+    role, content = message.pop("role", message.pop("from", "")), message.pop("content", message.pop("value", None))
     if role == "function_call":
         role, content, message["tool_calls"] = "assistant", "", content
     role = _ROLES.get(str(role).lower(), str(role).lower())
     if role not in _KNOWN_ROLES:
         raise ValueError(f"turn {number} has the role {role[:40]!r}; use one of {', '.join(_KNOWN_ROLES)}")
-    content = _text(content, f"turn {number}")
+    if content is None and message.keys().isdisjoint(("tool_calls", "function_call", *REASONING)):
+        raise ValueError(f"turn {number} has no text; give it under 'content' or 'value'")
+    content = _text("" if content is None else content, f"turn {number}")
     for key in filter(message.__contains__, _WEIGHTS if role == "assistant" else ()):
         if message[key] not in (0, 1):
             raise ValueError(f"turn {number} has the {key} {str(message[key])[:40]!r}; write the number 0 or 1")

@@ -178,6 +178,7 @@ BAD_CHATS = {
         PLAIN[1] | {"tool_calls": [{"name": "f", "arguments": "{"}]},
     ],
     "a code point that is no character": [turn("user", "\ud800"), PLAIN[1]],
+    "turn 2 has no text": [PLAIN[0], {"role": "assistant", "text": "Hi"}],
     "turn 2 has the weight '0.5'": [PLAIN[0], PLAIN[1] | {"weight": 0.5}],
     "'system' holds something other than text": {"messages": PLAIN, "system": ["x"]},
     "a tool must be an object": {"messages": PLAIN, "chat_template_kwargs": {"tools": [1]}},
