@@ -1,5 +1,6 @@
 """Checkpoints on a real S3 server. Every process that is given a URL runs in the server's network namespace."""
 
+import json
 import os
 import shutil
 import signal
@@ -285,3 +286,11 @@ def test_branches_and_the_commands_take_urls_and_store_no_secret(store, corpus):
     assert list(Path("wandb").glob("offline-run-*")) and not Path("s3:").exists()
     contents = [file.read_bytes() for file in Path().rglob("*") if file.is_file()] + [text.encode() for text in outputs]
     assert not any(secret.encode() in content for content in contents for secret in (KEY, SECRET))
+
+
+def test_version_4_of_the_checkpoint_loads_by_its_box_checksums(store, monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/fixtures/v4")
+    assert Path("run/iter_0000003", manifest.BOX_CHECKSUMS).exists()
+    store.upload("run", RUN)
+    expected = json.loads(Path("expected.json").read_text())["loss"]
+    assert train({"load": RUN}, before=store.enter).values("loss") == pytest.approx(expected, rel=1e-5)
