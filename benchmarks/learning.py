@@ -47,15 +47,18 @@ def plain_curve(job: Job) -> list[float]:
 
 
 def small_run(text: str, folder: str) -> Flags:
-    """The flags of a small GPT on `text`, whose tokenizer and tokens are written to `folder`."""
+    """The flags of a small GPT on `text`, whose tokenizer and tokens are written to `folder`.
+
+    It validates on the text's last tenth, and draws single samples, as the plain loop does.
+    """
     model, reading = Path(folder, "tok.model"), ["--input", text, "--text-unit", "paragraph"]
     commands.python("-m", "data_tools", "train-tokenizer", *reading, "--vocab-size", 512, "--output", model)
-    outputs = ["--output-prefix", Path(folder, "p"), "--tokenizer-model", model, "--append-eod"]
+    outputs = ["--output-prefix", Path(folder, "p"), "--tokenizer-model", model, "--no-shuffle"]
     commands.python("-m", "data_tools", "preprocess", *reading, *outputs)
     flags = shape(2, 96, 4, 64, 513, 16) | {"mock_data": False, "tokenizer_model": model}
     flags |= {"data_path": Path(folder, "p_text_document"), "split": "9,1,0", "train_iters": ITERATIONS}
     flags |= {"lr": 3e-3, "lr_decay_style": "cosine", "lr_warmup_iters": WARMUP, "adam_beta2": 0.95}
-    return flags | {"eval_interval": EVERY, "eval_iters": EVAL_BATCHES}
+    return flags | {"eval_interval": EVERY, "eval_iters": EVAL_BATCHES, "data_order": "samples"}
 
 
 def main() -> None:
@@ -63,12 +66,13 @@ def main() -> None:
     parser.add_argument("text", help="a plain text file of a megabyte or more")
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
-    curves: dict[str, list[list[float]]] = {"megatron-ext": [], "plain PyTorch": []}
+    curves: dict[str, list[list[float]]] = {"megatron-ext": [], "by blocks": [], "plain PyTorch": []}
     with tempfile.TemporaryDirectory() as folder:
         on_text = small_run(options.text, folder)
         for seed in range(options.seeds):
             flags = on_text | {"seed": seed}
             curves["megatron-ext"].append(commands.values(commands.train(flags), "valid_loss"))
+            curves["by blocks"].append(commands.values(commands.train(flags | {"data_order": "blocks"}), "valid_loss"))
             curves["plain PyTorch"].append(plain_curve(prepare(to_argv(flags))))
     rows = [["validation loss at iteration", *map(str, range(EVERY, ITERATIONS + 1, EVERY))]]
     for name, runs in curves.items():
