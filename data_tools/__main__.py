@@ -45,15 +45,14 @@ def _add_tokenizer_flags(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def _add_output_flags(parser: argparse.ArgumentParser, shuffles: bool | None) -> None:
-    """With None it always shuffles."""
+def _add_output_flags(parser: argparse.ArgumentParser, shuffles: bool, has_switch: bool = True) -> None:
     parser.add_argument("--output-prefix", type=local_or_remote, required=True, metavar="P")
-    parser.set_defaults(shuffle=shuffles is not False, seed=None)
-    if shuffles:
+    parser.set_defaults(shuffle=shuffles, seed=None)
+    if has_switch:
         parser.add_argument(
             "--shuffle", action=argparse.BooleanOptionalAction, default=True, help="the documents [yes]"
         )
-    if shuffles is not False:
+    if shuffles:
         parser.add_argument("--seed", type=int, metavar="N", help=f"of the shuffle [{DEFAULT_SEED}]")
 
 
@@ -125,7 +124,7 @@ def _parser() -> Parser:
         verb = verbs.add_parser(name, help=f"join token files, {does}")
         what = "prefixes, .idx files, or a folder"
         verb.add_argument("--input", nargs="+", type=local_or_remote, required=True, metavar="P", help=what)
-        _add_output_flags(verb, shuffles=None if name == "shuffle" else False)
+        _add_output_flags(verb, shuffles=name == "shuffle", has_switch=False)
 
     verb = verbs.add_parser("convert", help="turn the token files of another tool into P.bin and .idx")
     add = verb.add_argument

@@ -20,10 +20,7 @@ class Status(NamedTuple):
 
 
 def stored(url: str) -> Stored | None:
-    try:
-        return _listed.get(url) or objects.head(url)
-    except FileNotFoundError:
-        return None
+    return _listed.get(url) or objects.find(url)
 
 
 def is_file(path: str) -> bool:

@@ -14,10 +14,11 @@ from itertools import count
 
 import psutil
 
-from megatron_ext.checkpoint.lock import refusal, taken_over, this_kernel, this_process
+from megatron_ext.checkpoint.lock import refusal, taken_over, this_process
 from megatron_ext.common import objects
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.objects import ObjectPath
+from megatron_ext.runtime.ranks import this_kernel
 
 # Google Cloud Storage takes one write of an object in a second.
 _RENEWAL_SECONDS = 2.0

@@ -19,15 +19,12 @@ from typing import IO
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.files import naming, sync_file, try_lock
 from megatron_ext.common.places import Place
+from megatron_ext.runtime.ranks import this_kernel
 
 _LOCK_WAIT_SECONDS = 2
 _RENEWAL_SECONDS = 1.0
 # A lease has lapsed after this many renewals are missed.
 _MISSED_RENEWALS = 15
-
-
-def this_kernel() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def this_process() -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint import retention
-from megatron_ext.checkpoint.folder import Folder, is_checkpoint, is_ours, iteration_of, other_format
+from megatron_ext.checkpoint.folder import Folder, is_checkpoint, is_ours, iteration_of, name_of, other_format
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.common import places
 from megatron_ext.common.errors import InputError
@@ -167,7 +167,7 @@ def _own_run(flag: str, folder: str, step: int | None = None) -> Start:
     if not (start.progress and start.path) or is_checkpoint(places.place(folder)):
         return start  # no run's folder, so `save_problems` refuses to save in it
     if iteration_of(start.path) != (iteration := start.progress["iteration"]):
-        raise InputError(f"{start.path} holds iteration {iteration}; rename it to iter_{iteration:07}")
+        raise InputError(f"{start.path} holds iteration {iteration}; rename it to {name_of(iteration)}")
     return replace(start, way=Way.RESUME if step is None else Way.REWIND)
 
 
@@ -251,7 +251,7 @@ def open_start(
     named, candidates = f"{flag} {folder}".strip(), Folder(folder).candidates()
     if step is not None:
         if step not in (steps := Folder(folder).iterations()):
-            aside = next(Folder(folder).path.glob(f"iter_{step:07}.superseded*"), None)
+            aside = next(Folder(folder).path.glob(f"{name_of(step)}.superseded*"), None)
             hint = (
                 f". A rewind has set {aside} aside; to go on from that, give it as --load, with another --save"
                 * bool(aside)

@@ -9,13 +9,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 
 from megatron_ext.common.places import private_folder
 from megatron_ext.config.schema import Data
 from megatron_ext.data.blocks import LANES
+from megatron_ext.runtime.ranks import this_kernel
 
 _LEAST_CHUNK, _LARGEST_CHUNK = 2**14, 2**20
 # What an entry takes on a disk at least.
@@ -24,12 +25,6 @@ _ENTRY = re.compile(r"[0-9a-f]{32}(\.\w+)?")
 # An entry is written in moments, so a partial file or a lock of this age is a dead process's.
 _ABANDONED_SECONDS = 3600
 _PATIENCE_SECONDS = 10
-
-
-@cache
-def _this_boot() -> str:
-    """Entries are not synced, so none is trusted after the node has restarted."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text()
 
 
 @contextmanager
@@ -72,7 +67,8 @@ class Cache:
         return folder
 
     def _entry(self, key: object) -> Path:
-        return self._folder / hashlib.blake2b(ascii((_this_boot(), key)).encode(), digest_size=16).hexdigest()
+        """Entries are not synced, so none is trusted after the node has restarted."""
+        return self._folder / hashlib.blake2b(ascii((this_kernel(), key)).encode(), digest_size=16).hexdigest()
 
     def look_up(self, key: object, start: int = 0, count: int = 2**20) -> bytes | None:
         try:

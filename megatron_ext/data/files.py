@@ -82,11 +82,8 @@ def find(path: str, cache: Cache | None = None) -> File | None:
         return LocalFile(path) if os.path.isfile(path) else None
 
     def head() -> bytes:
-        try:
-            found = objects.head(path)
-        except FileNotFoundError:
-            return b"null"
-        return json.dumps([found.size, found.etag]).encode()
+        found = objects.find(path)
+        return json.dumps(found and [found.size, found.etag]).encode()
 
     if cache and from_environment().size > 1:
         launcher = psutil.Process(os.getppid() or None)  # a container's first process has no parent

@@ -71,7 +71,7 @@ class Source:
 
     @property
     def samples_per_epoch(self) -> int:
-        """Of a packed source, it is a lower bound, and 1 at least."""
+        """As plain text is cut. A packed source has 1 at least, and `packing` knows how many."""
         return max(self.is_packed, order.samples_per_epoch(self.tokens, self.seq_length))
 
     @property

@@ -19,14 +19,15 @@ from megatron_ext.data.token_file import TokenFile
 from megatron_ext.tokenizer import Tokenizer
 
 _WORDS = {"valid": "validation", "test": "test"}
-_WAY_OF_READING: tuple[str, ...] = (
+_WAY_OF_READING = (
     "seq_length",
     "reset_position_ids",
     "reset_attention_mask",
     "eod_mask_loss",
     "full_validation",
+    "sft",
+    "pack_documents",
 )
-_WAY_OF_READING += ("sft", "pack_documents")
 Mixture = list[dict[str, Any]]
 
 

@@ -5,6 +5,8 @@ import re
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 from megatron_ext.common.errors import InputError
 
@@ -102,3 +104,9 @@ def _first_node_address(env: Mapping[str, str]) -> str:
 def first_host(nodelist: str) -> str:
     """`gpu[03-05,9],x1` starts with `gpu03`. Inside a container there is no `scontrol` to ask."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodelist).split(",")[0]
+
+
+@cache
+def this_kernel() -> str:
+    """It differs between machines, and after each restart."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -5,7 +5,7 @@ Every call may be made from any thread and after a fork, and waits out an outage
 """
 
 from megatron_ext.common.objects.failures import Changed, StoreError
-from megatron_ext.common.objects.operations import Listing, Stored, delete, head, listing, put, read
+from megatron_ext.common.objects.operations import Listing, Stored, delete, find, head, listing, put, read
 from megatron_ext.common.objects.path import ObjectPath, remembering
 from megatron_ext.common.objects.streams import Writer, copy, open_reader
 from megatron_ext.common.objects.urls import is_object_url, url_problem
@@ -19,6 +19,7 @@ __all__ = [
     "Writer",
     "copy",
     "delete",
+    "find",
     "head",
     "is_object_url",
     "listing",

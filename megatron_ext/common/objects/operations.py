@@ -19,8 +19,6 @@ class Stored:
     url: str
     size: int
     etag: str
-    # In seconds since 1970, by the server's clock.
-    modified: float
 
 
 @dataclass(frozen=True)
@@ -33,11 +31,17 @@ class Listing:
 def _stored(url: str, meta: dict[str, Any]) -> Stored:
     """Azure quotes an ETag in a head, and not in a listing."""
     etag = '"' + (meta["e_tag"] or "").strip('"') + '"'
-    return Stored(f"{split(url)[0]}/{meta['path']}", meta["size"], etag, meta["last_modified"].timestamp())
+    return Stored(f"{split(url)[0]}/{meta['path']}", meta["size"], etag)
 
 
 def head(url: str) -> Stored:
     return _stored(url, request(url, lambda client, key: client.head(key)))
+
+
+def find(url: str) -> Stored | None:
+    with suppress(FileNotFoundError):
+        return head(url)
+    return None
 
 
 def listing(url: str, recursive: bool = False) -> Listing:

@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -34,12 +34,6 @@ def _ask(operation: Callable[..., T], *arguments: Any) -> T:
     if (operation, *arguments) not in answers:
         answers[operation, *arguments] = operation(*arguments)
     return answers[operation, *arguments]
-
-
-def _find(url: str) -> Stored | None:
-    with suppress(FileNotFoundError):
-        return operations.head(url)
-    return None
 
 
 class Status(NamedTuple):
@@ -84,7 +78,7 @@ class ObjectPath:
     def _stored(self) -> Stored | None:
         if siblings := self._siblings():
             return next((one for one in siblings.objects if one.url == self.url), None)
-        return None if self.parent == self else _ask(_find, self.url)
+        return None if self.parent == self else _ask(operations.find, self.url)
 
     def is_file(self) -> bool:
         return bool(self._stored())

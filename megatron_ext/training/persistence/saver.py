@@ -98,15 +98,12 @@ class Saver:
 
         It also gets this start's flags, for the next to inherit, unless it has the optimizer state that they replace.
         """
-        error, kept = None, retention.reason_of(manifest).value
+        kept = retention.reason_of(manifest).value
         if takes_optimizer(manifest, self._job.config, in_place=True):
             manifest = replace(self._manifest, files=manifest.files, has_optimizer=True, tokenizer=manifest.tokenizer)
         manifest = replace(manifest, progress=asdict(progress), kept=kept)
-        try:
-            if self._world.is_rank_zero:
-                self._folder.amend(path, manifest.dumps())
-        except OSError as failure:
-            error = describe_os_error(failure)
+        error = failure_of(lambda: self._folder.amend(path, manifest.dumps())) if self._world.is_rank_zero else None
+        if error:
             self._reporter.say(f"warning: the rollback could not be saved: {error}")
         self._note(self._world.broadcast(error))
 
