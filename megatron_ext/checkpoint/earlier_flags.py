@@ -128,6 +128,9 @@ WHEN_ABSENT: dict[str, Any] = {
     "chat_template": "",
     "object_storage_cache_path": "",
     "object_storage_cache_gb": 8.0,
+    "train_tokens": 0,
+    "exclude_documents": "",
+    "iterations_to_skip": (),
 }
 
 

@@ -18,7 +18,7 @@ from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
 from megatron_ext.tokenizer import stored_flags
 
-VERSION = 4
+VERSION = 5
 FILE = "megatron_ext.json"
 TOKENIZER_FOLDER = "tokenizer"
 # The small files of the Hugging Face model that a run began from, which its export gives back.

@@ -20,6 +20,7 @@ from megatron_ext.config.patterns import read_pattern
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 # Every number ends up in an int64 or in an fp32 kernel.
 _LIMITS = {int: 2**63, float: 3e38}
+_SUFFIXES = {"K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
 def truth(words: Sequence[str]) -> bool | None:
@@ -90,6 +91,8 @@ class Flag:
     # Other values with which Megatron-LM's scripts ask for nothing. They mean what `--no-X` does.
     off_values: tuple[str, ...] = ()
     negative_is_zero: bool = False
+    # Its number may end in K, M, B or T.
+    suffixes: bool = False
     # Flags that say the same thing in another way. A start that gives this one does not inherit those.
     replaces: tuple[str, ...] = ()
 
@@ -159,11 +162,13 @@ class Flag:
 
     def _parse_number(self, word: str) -> float:
         try:
-            exact = Decimal(word)
+            unit = _SUFFIXES.get(word[-1:].upper()) if self.suffixes else None
+            exact = Decimal(word[:-1]) * unit if unit else Decimal(word)
             if not math.isfinite(exact) or (self.kind is int and exact != int(exact)):
                 raise ValueError(word)
         except (ArithmeticError, ValueError):
             wanted = "a whole number, such as 1024" if self.kind is int else "a number, such as 0.1 or 3e-4"
+            wanted += ", 30B or 1.5T" * self.suffixes
             raise InputError(f"{spell(self.name)} needs {wanted}, not {word!r}") from None
         value = self.kind(exact)
         value = max(value, 0.0) if self.negative_is_zero else value

@@ -241,8 +241,9 @@ REFUSED = {
     "no loss on a pad token that is also another special token, such as each document's end token": """
         allow-ambiguous-pad-tokens
         """,
+    "Megatron-LM's phases; list yours under `phases:` in a --config file": "phase-transition-iterations",
     "other data and tokenizer options": """
-        fim-* phase-transition-iterations per-split-data-args-path iterations-to-skip *-weighted-split-paths*
+        fim-* per-split-data-args-path *-weighted-split-paths*
         vocab-extra-ids tokenizer-metadata tokenizer-sentencepiece-legacy trust-remote-code
         null-tokenizer-pad-id train-full-dataset
         """,

@@ -225,3 +225,40 @@ class RandomnessFlags:
     )
     attention_dropout: float = of_model(0.1, "Dropout on attention weights.", below=1)
     hidden_dropout: float = of_model(0.1, "Dropout on the embedding and on each residual branch.", below=1)
+
+
+@dataclass(frozen=True)
+class Model(
+    RandomnessFlags,
+    ExpertFlags,
+    MLPFlags,
+    NormFlags,
+    PositionFlags,
+    MambaFlags,
+    DeltaNetFlags,
+    HybridFlags,
+    LatentAttentionFlags,
+    AttentionFlags,
+    SizeFlags,
+):
+    """A dataclass lists the fields of its last base first."""
+
+    @property
+    def tied(self) -> bool:
+        return not self.untie_embeddings_and_output_weights
+
+    @property
+    def learned_positions(self) -> bool:
+        return self.position_embedding_type == "learned_absolute"
+
+    @property
+    def rope(self) -> bool:
+        return self.position_embedding_type == "rope"
+
+    @property
+    def yarn(self) -> bool:
+        return self.rope_type == "yarn" and self.rotary_scaling_factor > 1
+
+    @property
+    def has_sinks(self) -> bool:
+        return self.softmax_type != "vanilla"

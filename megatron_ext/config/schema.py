@@ -1,4 +1,4 @@
-"""Every flag, declared once, here or in `model_flags.py`.
+"""Every flag, declared once, here, in `model_flags.py` or in `optimizer_flags.py`.
 
 The parser, the YAML keys, `--help`, the reference page and what a start inherits come from these declarations.
 A default of 0 or "" that the flag itself would refuse means "not given"; `resolve` fills in those that are derived.
@@ -14,48 +14,13 @@ from megatron_ext.config import model_flags
 from megatron_ext.config.backends import BACKENDS, Traits
 from megatron_ext.config.flag import Flag, of_model, of_run, of_start
 from megatron_ext.config.grid import Grid
+from megatron_ext.config.model_flags import Model
+from megatron_ext.config.optimizer_flags import Optimizer
 from megatron_ext.config.plugins import Plugins
 
 _BY_SPLIT = ("train_data_path", "valid_data_path", "test_data_path")
 _ALL_SPLITS = ("data_path", "data_args_path", "mock_data")
 _SIGNALS = tuple(f"SIG{name}" for name in ("TERM", "INT", "HUP", "USR1", "USR2", "QUIT", "ALRM", "XCPU", "URG", "CONT"))
-
-
-@dataclass(frozen=True)
-class Model(
-    model_flags.RandomnessFlags,
-    model_flags.ExpertFlags,
-    model_flags.MLPFlags,
-    model_flags.NormFlags,
-    model_flags.PositionFlags,
-    model_flags.MambaFlags,
-    model_flags.DeltaNetFlags,
-    model_flags.HybridFlags,
-    model_flags.LatentAttentionFlags,
-    model_flags.AttentionFlags,
-    model_flags.SizeFlags,
-):
-    """A dataclass lists the fields of its last base first."""
-
-    @property
-    def tied(self) -> bool:
-        return not self.untie_embeddings_and_output_weights
-
-    @property
-    def learned_positions(self) -> bool:
-        return self.position_embedding_type == "learned_absolute"
-
-    @property
-    def rope(self) -> bool:
-        return self.position_embedding_type == "rope"
-
-    @property
-    def yarn(self) -> bool:
-        return self.rope_type == "yarn" and self.rotary_scaling_factor > 1
-
-    @property
-    def has_sinks(self) -> bool:
-        return self.softmax_type != "vanilla"
 
 
 @dataclass(frozen=True)
@@ -128,6 +93,9 @@ class Data:
         False, "Pack whole chats, keep them apart, and learn only the assistant's turns. Plain text is read as ever."
     )
     pack_documents: bool = of_run(False, "Fill each sample with whole documents, and cut only those that do not fit.")
+    exclude_documents: str = of_run(
+        "", "A file with a line RAW_FILE:LINE for each document that must not be learned.", path=True
+    )
     data_order: str = of_run(
         "blocks",
         "Shuffle each source by large blocks, which are read side by side, or sample by sample.",
@@ -186,9 +154,17 @@ class Batch:
         (), "START STEP SAMPLES: grow the global batch from START, by STEP, over SAMPLES samples.", least=0
     )
     train_iters: int = of_run(
-        0, "Length of the run in iterations. Give this or --train-samples.", replaces=("train_samples",)
+        0,
+        "Length of the run in iterations. Give this, --train-samples or --train-tokens.",
+        replaces=("train_samples", "train_tokens"),
     )
-    train_samples: int = of_run(0, "Length of the run in samples.", replaces=("train_iters",))
+    train_samples: int = of_run(0, "Length of the run in samples.", replaces=("train_iters", "train_tokens"))
+    train_tokens: int = of_run(
+        0,
+        "Length of the run in tokens, such as 30B or 1.5T. It ends with the iteration that reaches them.",
+        replaces=("train_iters", "train_samples"),
+        suffixes=True,
+    )
 
     def size_at(self, consumed_samples: int) -> int:
         """The global batch of the iteration that follows `consumed_samples`."""
@@ -211,60 +187,6 @@ class Batch:
                 grows_at = -(-next_stage * samples // stages)
                 steps = min(left, -(-(grows_at - consumed_samples) // size))
             iteration, consumed_samples = iteration + steps, consumed_samples + steps * size
-
-
-@dataclass(frozen=True)
-class Optimizer:
-    optimizer: str = of_run(
-        "adam",
-        "adam is AdamW. muon and dist_muon use Muon for the blocks' matrices, and AdamW for the rest.",
-        choices=("adam", "muon", "dist_muon"),
-    )
-    adam_beta1: float = of_run(0.9, "Decay rate of Adam's first moment.", below=1)
-    adam_beta2: float = of_run(0.999, "Decay rate of Adam's second moment.", below=1)
-    adam_eps: float = of_run(1e-8, "Adam's epsilon.", least=1e-30)
-    weight_decay: float = of_run(0.01, "Weight decay. Biases and norms never decay.")
-    no_embedding_weight_decay: bool = of_run(
-        False, "Leave the embeddings, and so a tied output layer, out of the decay."
-    )
-    clip_grad: float = of_run(1.0, "Clip the gradient to this norm; 0 turns clipping off.", negative_is_zero=True)
-    use_precision_aware_optimizer: bool = of_run(False, "Allow Adam's moments to be stored in bf16.")
-    exp_avg_dtype: str = of_run("fp32", "The type in which the first moment is stored.", choices=("fp32", "bf16"))
-    exp_avg_sq_dtype: str = of_run("fp32", "The type in which the second moment is stored.", choices=("fp32", "bf16"))
-    muon_momentum: float = of_run(0.9, "Decay rate of Muon's momentum.", below=1)
-    muon_use_nesterov: bool = of_run(False, "Use Nesterov's form of the momentum.")
-    muon_no_split_qkv: bool = of_run(False, "Orthogonalize queries, keys and values as one matrix.")
-    muon_scale_mode: str = of_run(
-        "spectral",
-        "Scale each update by sqrt(max(rows, columns)), sqrt(rows / columns), or sqrt(max(1, rows / columns)).",
-        choices=("spectral", "unit_rms_norm", "shape_scaling"),
-    )
-    muon_extra_scale_factor: float = of_run(
-        1.0, "Also scale each update by this. With 0.2 and spectral, AdamW's learning rate suits Muon."
-    )
-    muon_coefficient_type: str = of_run(
-        "quintic",
-        "The coefficients of the Newton-Schulz iterations. simple has those of torch.optim.Muon.",
-        choices=("simple", "quintic", "polar_express", "aol"),
-    )
-    muon_num_ns_steps: int = of_run(5, "Number of Newton-Schulz iterations.", below=100)
-    muon_fp32_matmul_prec: str = of_run(
-        "",
-        "Iterate in bf16 (low, medium) or in fp32 (high, highest). By default only an fp32 run uses fp32.",
-        choices=("low", "medium", "high", "highest"),
-    )
-    muon_tp_mode: str = of_run(
-        "duplicated",
-        "Accepted for Megatron-LM's scripts. Matrices are always orthogonalized whole.",
-        choices=("blockwise", "duplicated", "distributed", "auto", "layer_sharded"),
-    )
-    qk_clip: bool = of_run(False, "After each update, shrink the queries and keys of heads whose logits are too large.")
-    qk_clip_threshold: float = of_run(100.0, "The largest attention logit that --qk-clip allows.", least=1e-30)
-    qk_clip_alpha: float = of_run(0.5, "The queries' share of --qk-clip's factor, as a power. The keys take the rest.")
-
-    @property
-    def muon(self) -> bool:
-        return self.optimizer != "adam"
 
 
 @dataclass(frozen=True)
@@ -577,6 +499,7 @@ class Faults:
     spike_factor: float | None = of_run(
         None, "Skip an update whose gradient norm is this many times the recent median, and allow rollbacks.", least=1
     )
+    iterations_to_skip: tuple[int, ...] = of_run((), "Iterations whose batches are passed over, counted from 1.")
     skip_patience: int = of_run(10, "After this many skips in a row, roll back, or else end the run.")
     max_rollbacks: int = of_run(3, "The most rollbacks in the whole run, under --spike-factor.", least=0)
 
