@@ -20,7 +20,8 @@ VERBS = {
     "import-hf": "Turn a Hugging Face model into a checkpoint",
     "export-hf": "Turn a checkpoint into a Hugging Face model",
     "plot": "Plot one or more runs' metrics files",
-    "samples": "Print the text of the batches that a run skipped",
+    "explain": "Replay a run to a spike, and name the documents that caused it",
+    "samples": "Print the text of an iteration's batch",
 }
 
 

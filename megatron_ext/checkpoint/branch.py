@@ -10,12 +10,12 @@ from megatron_ext.config.schema import Config
 
 
 def problems(start: Start, config: Config) -> Iterator[str]:
-    if not (start.way is Way.BRANCH and start.manifest and (progress := start.progress)):
+    if not (start.way is Way.BRANCH and start.manifest):
         return
-    batch, iteration = config.batch, progress["iteration"]
-    if batch.global_batch_size and batch.end(iteration, progress["consumed_samples"])[0] <= iteration:
-        flag = "--train-samples" if batch.train_samples else "--train-iters"
-        yield f"{flag} ends the branch by iteration {iteration:,}, where it begins; count from its parent's start"
+    iteration, flag = start.point.iteration, spell(config.batch.length_flag)
+    if config.batch.global_batch_size and not start.begins_phase and config.end(start.point).iteration <= iteration:
+        fix = "give it a phase of its own" if start.recipe else "count from its parent's start"
+        yield f"{flag} ends the branch by iteration {iteration:,}, where it begins; {fix}"
     is_first_start = not Folder(config.checkpoint.save).parent()
     for name in ("metrics_file", "tensorboard_dir"):
         path = getattr(config.logging, name)

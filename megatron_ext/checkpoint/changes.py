@@ -48,19 +48,22 @@ def table(start: Start, config: Config, inherited: Mapping[str, Any]) -> list[tu
 
 def problems(start: Start, config: Config, inherited: Mapping[str, Any]) -> Iterator[str]:
     """A run that has no step left would take the changed flags, and do nothing with them."""
-    if not (start.trains_on and start.manifest and (progress := start.progress)):
-        return
-    iteration, length = progress["iteration"], "train_iters" if config.batch.train_iters else "train_samples"
-    if config.batch.end(iteration, progress["consumed_samples"])[0] > iteration:
+    iteration, length = start.point.iteration, config.batch.length_flag
+    if not (start.trains_on and start.manifest) or config.end(start.point).iteration > iteration:
         return
     harmless = set(schema.names_in(schema.Evaluation, schema.Checkpoint))
-    if config.batch.train_iters == iteration:
+    if config.batch.train_iters == iteration - config.began.iteration:
         harmless.add(length)
     changed = _changed_flags(start, start.manifest, config, inherited)
     if changed.keys() - harmless or any(_changed_plugins(start.manifest, config)):
         yield (
             f"{start.path} is already at iteration {iteration:,}, so nothing would be trained with the changed flags; "
-            f"give a larger {spell(length)}, which counts from the run's start, or begin a new run with --finetune"
+            + (
+                "add a phase for them"
+                if start.recipe
+                else f"give a larger {spell(length)}, which counts from the run's start, or begin a new run with "
+                "--finetune"
+            )
         )
 
 
@@ -91,6 +94,7 @@ def _changed_flags(start: Start, manifest: Manifest, config: Config, inherited: 
     changes = {}
     for name, flag in flags.items():
         is_idle = name in vars(config.tokenizer) or (flag.defines_weights and name not in stretched)
+        is_idle |= name in ("train_iters", "train_samples") and bool(now["train_tokens"] and stored["train_tokens"])
         is_relocated = flag.path and name in inherited
         if flag.scope in scopes and not (is_idle or is_relocated) and stored.get(name, now[name]) != now[name]:
             old, new = (None if flag.kind is int and not (v or flag.default) else v for v in (stored[name], now[name]))
@@ -125,7 +129,7 @@ def notes(start: Start, config: Config, given: Mapping[str, Any]) -> Iterator[No
     if not (start.trains_on and start.progress):
         return
     position, evaluation = start.progress["position"], config.evaluation
-    if not takes_optimizer(manifest, config, start.in_place):
+    if not takes_optimizer(manifest, config, start):
         yield Note("--no-load-optim: the optimizer starts with a fresh state")
     elif config.checkpoint.no_load_optim:
         yield Note(f"--no-load-optim has already given this run a fresh state, so it keeps that of {start.path}")

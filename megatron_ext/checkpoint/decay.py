@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from megatron_ext.checkpoint.start import Start
+from megatron_ext.config.batch_flags import Point
+from megatron_ext.config.flag import spell
 from megatron_ext.config.schema import Batch, Config, Schedule
 
 
-def _place(schedule: Schedule, batch: Batch, progress: dict[str, Any]) -> float:
+def _place(schedule: Schedule, batch: Batch, done: Point) -> float:
     """How far a run is in its schedule: from -1 to 0 in the warm-up, and from 0 to 1 in the decay."""
-    step = progress["iteration" if batch.train_iters else "consumed_samples"]
+    step = done.iteration if batch.train_iters else done.samples
     end, warmup = schedule.decay_end(batch), schedule.warmup(batch)
     if step < warmup:
         return step / warmup - 1
@@ -25,20 +26,18 @@ def _place(schedule: Schedule, batch: Batch, progress: dict[str, Any]) -> float:
 
 
 def problems(start: Start, config: Config, inherited: Collection[str]) -> Iterator[str]:
-    if not (start.trains_on and start.manifest and (progress := start.progress)):
+    if not (start.trains_on and start.manifest) or start.begins_phase:
         return
     before, schedule, batch = start.manifest.section(Schedule), config.schedule, config.batch
     length = start.manifest.section(Batch)
     if (length.train_iters, length.train_samples) == (batch.train_iters, batch.train_samples):
         return
-    if (
-        batch.global_batch_size
-        and batch.end(progress["iteration"], progress["consumed_samples"])[0] <= progress["iteration"]
-    ):
+    if batch.global_batch_size and config.end(start.point).iteration <= start.point.iteration:
         return
-    unit, place = "iters" if batch.train_iters else "samples", _place(schedule, batch, progress)
+    done = start.point.since(config.began)
+    unit, place = "iters" if batch.train_iters else "samples", _place(schedule, batch, done)
     end = batch.train_iters or batch.train_samples
-    flag = f"--train-{unit} {end}"
+    flag = f"{spell(batch.length_flag)} {batch.train_tokens or end}"
     shape = ("lr_decay_style", "lr_wsd_decay_iters", "lr_wsd_decay_samples")
     is_new_decay = any(getattr(schedule, name) != getattr(before, name) for name in shape)
     gives_a_schedule = (
@@ -58,7 +57,7 @@ def problems(start: Start, config: Config, inherited: Collection[str]) -> Iterat
             f"{flag} ends the run before its new decay ends, at --lr-decay-{unit} {schedule.decay_end(batch)}; give "
             "that flag with the end that you mean"
         )
-    elif not gives_a_schedule and not math.isclose(place, old := _place(before, length, progress), abs_tol=1e-9):
+    elif not gives_a_schedule and not math.isclose(place, old := _place(before, length, done), abs_tol=1e-9):
         # A schedule that has ended at 0 is of no use to keep.
         keep = "--use-checkpoint-opt_param-scheduler to keep that schedule, or " * bool(old < 1 or before.min_lr)
         yield (

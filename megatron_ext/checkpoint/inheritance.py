@@ -7,18 +7,21 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_ext import validation
-from megatron_ext.checkpoint import megatron_args
+from megatron_ext.checkpoint import megatron_args, phase
 from megatron_ext.checkpoint.manifest import Manifest
+from megatron_ext.checkpoint.recipe import Recipe
 from megatron_ext.checkpoint.start import Start, Way, find_start
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.notes import Note
 from megatron_ext.common.places import Place
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config import schema
+from megatron_ext.config.batch_flags import LENGTH_FLAGS
 from megatron_ext.config.flag import Scope, spell
+from megatron_ext.config.phases import in_phase, overridden
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import DATA_FLAGS, FLAGS, STRETCH_FLAGS
-from megatron_ext.config.setting import Parsed
+from megatron_ext.config.setting import Choices, Parsed, Phase
 from megatron_ext.tokenizer import load_tokenizer
 from megatron_ext.validation import MODEL_REQUIRED
 
@@ -26,18 +29,26 @@ Flags = dict[str, Any]
 RATE_FLAGS = [name for name in schema.names_in(schema.Schedule) if FLAGS[name].scope is Scope.RUN]
 # An evaluation takes no step, and its batch changes none of its figures.
 _NOT_FOR_EVALUATION = (*schema.names_in(schema.Batch, schema.Schedule, schema.Checkpoint), "eval_tasks")
-_NEEDED = (*MODEL_REQUIRED, *DATA_FLAGS, "micro_batch_size", "global_batch_size", "train_iters", "train_samples", "lr")
+_NEEDED = (*MODEL_REQUIRED, *DATA_FLAGS, *LENGTH_FLAGS, "micro_batch_size", "global_batch_size", "lr")
+# They count from where the run began, so a recipe that begins further on does not inherit them.
+_COUNTED: tuple[str, ...] = (*LENGTH_FLAGS, "rampup_batch_size", "lr_warmup_fraction", "lr_warmup_init")
+_COUNTED += tuple(name for name in RATE_FLAGS if name.endswith(("_iters", "_samples")))
+# `resolve` may have made them of a phase's own flags.
+_DERIVED: tuple[str, ...] = (*LENGTH_FLAGS, "reset_attention_mask", "reset_position_ids", "moe_aux_loss_coeff")
+_DERIVED += ("keep_checkpoints", "eval_iters", "eval_samples")
 
 
-def with_checkpoint(parsed: Parsed) -> Start:
-    """Find the checkpoint, and add to `parsed` the flags that come from it."""
-    flags = resolve(parsed.values).checkpoint
+def with_checkpoint(parsed: Parsed, start: Start | None = None) -> Start:
+    """Find the checkpoint, unless `start` has it. Add to `parsed` the flags that come from it, and the phase's own."""
+    flags, command = resolve(parsed.values).checkpoint, _command_digest(parsed)
     with collect(parsed.problems):
-        start = find_start(flags, _command_digest(parsed))
+        start = replace(start, command=command) if start else find_start(flags, command)
         if start.path and not start.manifest:
             start = _with_megatrons_arguments(start, start.path, parsed.values | dict.fromkeys(parsed.turned_off))
-        parsed.inherited = _inherited(start, parsed.values, parsed.turned_off)
-        parsed.values = parsed.inherited | parsed.values | _kept_schedule(start, parsed.values)
+        if (stored := phase.continued(start, parsed.phases)) or parsed.phases:
+            return _with_recipe(parsed, start, stored)
+        _inherit(parsed, start, _stored(start, parsed.values))
+        parsed.values |= _kept_schedule(start, parsed.values)
         return start
     if flags.load or flags.pretrained_checkpoint or flags.branch_from:
         # They might have come from the checkpoint, so their absence is no second problem.
@@ -47,6 +58,68 @@ def with_checkpoint(parsed: Parsed) -> Start:
         parsed.failed.update(["data_path"] * parsed.values.keys().isdisjoint(DATA_FLAGS))
     parsed.failed.add("load")
     return Start()
+
+
+def _enter(parsed: Parsed, choices: Choices) -> None:
+    parsed.values, parsed.given, parsed.turned_off = choices.values, choices.values, set(choices.turned_off)
+
+
+def _with_recipe(parsed: Parsed, start: Start, stored: Recipe | None) -> Start:
+    """A phase inherits what the phases share, and nothing that an earlier one had as its own."""
+    if start.way is Way.EVALUATE:
+        names, at = [one.name for one in parsed.phases], start.manifest and start.manifest.read_recipe()
+        _enter(parsed, in_phase(parsed.choices, parsed.phases, names.index(at.name) if at and at.name in names else 0))
+        _inherit(parsed, start, _stored(start, parsed.values))
+        return start
+    given, plugins = parsed.choices, tuple(parsed.values.get("plugin", ()))
+    flags, known = _stored(start, given.values), FLAGS | resolve(given.values).plugins.flags()
+    if stored and start.manifest:
+        of_phases = {name for one in stored.phases for name in (*one.own.values, *one.own.turned_off)}
+        kept = {name: value for name, value in flags.items() if name not in (*of_phases, *_DERIVED)}
+        flags = kept | relocated_flags(stored.shared, start.manifest.working_folder)
+        if not parsed.phases:
+            parsed.phases = [_inherited_phase(one, start.manifest) for one in stored.phases]
+            parsed.problems += _shadowed(given, stored, start)
+    else:
+        flags = {name: value for name, value in flags.items() if name not in _COUNTED}
+    shared = overridden(Choices(stored.shared if stored else flags), given).values
+    lasting = [n for n in known if known[n].scope is not Scope.START and n not in vars(schema.TokenizerFlags())]
+    recipe = phase.located(Recipe(Choices(shared).only(lasting).values, parsed.phases), stored, start, plugins)
+    if stored:
+        parsed.problems += phase.edit_problems(recipe, stored, start, plugins)
+    own = in_phase(Choices(), recipe.phases, recipe.index)
+    if replaced := [spell(n) for n in sorted(parsed.typed) if n in own and own.values.get(n) != given.values.get(n)]:
+        parsed.notes.append(Note(f"phase {recipe.name!r} has its own {' '.join(replaced)}, in place of the command's"))
+    if given.values.get("use_checkpoint_opt_param_scheduler"):
+        parsed.notes.append(Note("no effect in a recipe: --use-checkpoint-opt_param-scheduler"))
+        del given.values["use_checkpoint_opt_param_scheduler"]
+    _enter(parsed, overridden(given, own))
+    if "eval_iters" in own:
+        flags.pop("eval_samples", None)
+    _inherit(parsed, start, flags)
+    return replace(start, recipe=recipe)
+
+
+def _inherited_phase(stored: Phase, manifest: Manifest) -> Phase:
+    """Like a run's, its layout is not inherited."""
+    own = stored.own
+    names = (*own.values, *own.turned_off)
+    own = own.only([n for n in names if n not in FLAGS or FLAGS[n].scope is not Scope.START or n == "no_load_optim"])
+    if files := _task_files(own.values):
+        raise InputError(f"phase {stored.name!r} scores {files[0]}, so give the recipe's file again, with --config")
+    return replace(stored, own=replace(own, values=relocated_flags(own.values, manifest.working_folder)))
+
+
+def _shadowed(given: Choices, stored: Recipe, start: Start) -> Iterator[str]:
+    """New flags that the checkpoint's phase would override, unseen by a user who gives no recipe."""
+    kept = overridden(given, in_phase(Choices(), stored.phases, stored.index)).values
+    for name, value in given.values.items():
+        is_new = name in FLAGS and FLAGS[name].scope is not Scope.START and value != stored.shared.get(name)
+        if is_new and kept.get(name) != value:
+            yield (
+                f"{spell(name)} would have no effect, as {start.path} is in phase {stored.name!r} of a recipe, which "
+                "sets that itself; give a --config file with the phases that you mean"
+            )
 
 
 def _command_digest(parsed: Parsed) -> str:
@@ -72,25 +145,32 @@ def _with_megatrons_arguments(start: Start, path: Place, given: Flags) -> Start:
     return replace(start, stated=megatron_args.parsed_flags(args))
 
 
-def _inherited(start: Start, given: Flags, turned_off: Collection[str]) -> Flags:
-    if not start.path:
-        return {}
+def _stored(start: Start, given: Flags) -> Flags:
+    """All that the checkpoint has to offer."""
     flags = dict(start.stated)
-    if manifest := start.manifest:
+    if start.path and (manifest := start.manifest):
         flags |= vars(manifest.section(schema.Model)) | _of_the_tokenizer(start, start.path, manifest, given)
         if start.way is not Way.FINETUNE:
             flags |= _of_the_run(manifest, given, start.way is Way.EVALUATE)
         flags |= _of_plugins(start, start.path, manifest, given)
-    flags |= _for_a_longer_context(start, flags, given)
-    # A switch that is turned off names no other way.
-    replaced = {other for name in given.keys() & FLAGS if given[name] is not False for other in FLAGS[name].replaces}
-    flags = {name: value for name, value in flags.items() if name not in (*given, *turned_off, *replaced)}
-    if files := [task for task in flags.get("eval_tasks", ()) if os.path.exists(task) or task.endswith(".yaml")]:
+    return flags
+
+
+def _task_files(flags: Flags) -> list[str]:
+    return [task for task in flags.get("eval_tasks", ()) if os.path.exists(task) or task.endswith(".yaml")]
+
+
+def _inherit(parsed: Parsed, start: Start, stored: Flags) -> None:
+    model = vars(start.manifest.section(schema.Model)) if start.manifest else start.stated
+    stored = stored | _for_a_longer_context(start, model, parsed.values)
+    merged = overridden(Choices(stored), parsed.choices).values
+    flags = {name: value for name, value in merged.items() if name not in parsed.values}
+    if files := _task_files(flags):
         raise InputError(
             f"the run in {start.path} scores {files[0]}, and a task's file is never loaded just because a checkpoint "
             f"names it; give --eval-tasks {shlex.join(flags['eval_tasks'])} again, or --no-eval-tasks"
         )
-    return flags
+    parsed.inherited, parsed.values = flags, merged
 
 
 def _is_the_same_tokenizer(manifest: Manifest, given: Flags) -> bool:
@@ -119,8 +199,9 @@ def _of_the_tokenizer(start: Start, path: Place, manifest: Manifest, given: Flag
 def _of_the_run(manifest: Manifest, given: Flags, evaluates: bool) -> Flags:
     stored = {name: manifest.value(name) for name, flag in FLAGS.items() if flag.scope is Scope.RUN}
     flags = {name: value for name, value in stored.items() if value != FLAGS[name].default}
-    flags |= {name: _relocated(value, manifest.working_folder) for name, value in flags.items() if FLAGS[name].path}
+    flags = relocated_flags(flags, manifest.working_folder)
     left_out = ["validation_set_names"] if any(given.get(n, stored[n]) != stored[n] for n in DATA_FLAGS) else []
+    left_out += ["train_iters", "train_samples"] if stored["train_tokens"] else []
     if evaluates:
         left_out += _NOT_FOR_EVALUATION
         if "eval_tasks" in given or not given.keys().isdisjoint(DATA_FLAGS):
@@ -132,6 +213,11 @@ def _of_the_run(manifest: Manifest, given: Flags, evaluates: bool) -> Flags:
                 "global_batch_size", manifest.flags["global_batch_size"]
             )
     return {name: value for name, value in flags.items() if name not in left_out}
+
+
+def relocated_flags(flags: Flags, working_folder: str) -> Flags:
+    paths = (name for name in flags.keys() & FLAGS if FLAGS[name].path and flags[name])
+    return flags | {name: _relocated(flags[name], working_folder) for name in paths}
 
 
 def _relocated(value: Any, working_folder: str) -> Any:
@@ -191,12 +277,11 @@ def counts_otherwise(stored: Mapping[str, Any], given: Mapping[str, Any]) -> boo
     return bool(given.get("train_samples" if stored["train_iters"] else "train_iters"))
 
 
-def micro_batch_size(start: Start, config: schema.Config) -> int:
+def micro_batch_size(stored: int, config: schema.Config) -> int:
     """For a start that gives none: the checkpoint's, or the largest below it that these ranks can share out."""
     if config.batch.micro_batch_size or config.parallel.auto_parallel:
         return 0
-    stored, batch = start.manifest.flags["micro_batch_size"] if start.manifest else 0, config.batch
-    sizes = (batch.global_batch_size, *batch.rampup_batch_size[:2])
+    sizes = (config.batch.global_batch_size, *config.batch.rampup_batch_size[:2])
     fitting = (n for n in range(stored, 0, -1) if all(size % (n * max(1, config.dp)) == 0 for size in sizes))
     return next(fitting, stored)
 

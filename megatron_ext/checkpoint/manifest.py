@@ -10,13 +10,15 @@ import xxhash
 
 from megatron_ext.checkpoint import local_copies
 from megatron_ext.checkpoint.earlier_flags import with_later_flags
+from megatron_ext.checkpoint.recipe import Recipe
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.objects import remembering
 from megatron_ext.common.places import Place, reading
 from megatron_ext.common.versions import is_readable
 from megatron_ext.config import schema
+from megatron_ext.config.batch_flags import Point
 from megatron_ext.config.flag import spell
-from megatron_ext.tokenizer import stored_flags
+from megatron_ext.tokenizer import Tokenizer, stored_flags
 
 VERSION = 5
 FILE = "megatron_ext.json"
@@ -75,6 +77,9 @@ class Manifest:
     ancestors: list[str] = field(default_factory=list)
     # From version 4. Of the chats that the model has learned: the fields of `token_file.Chats`.
     chats: dict[str, Any] | None = None
+    # From version 5. The fields of `Recipe`, and those of `data.excluded.Excluded`.
+    recipe: dict[str, Any] | None = None
+    excluded: dict[str, Any] | None = None
 
     @property
     def own_id(self) -> str:
@@ -89,6 +94,14 @@ class Manifest:
     @property
     def needed_plugins(self) -> list[str]:
         return [name for name, plugin in self.plugins.items() if plugin["needed"]]
+
+    def read_recipe(self) -> Recipe | None:
+        return Recipe.from_json(self.recipe) if self.recipe else None
+
+    @property
+    def began(self) -> Point:
+        """Where its length and its schedule count from."""
+        return Point(*self.recipe["began"]) if self.recipe else Point()
 
     def value(self, name: str) -> Any:
         return tuple(value) if isinstance(value := self.flags[name], list) else value
@@ -119,6 +132,11 @@ class Manifest:
     def dumps(self) -> bytes:
         content = asdict(replace(self, version=VERSION))
         return json.dumps(content | {"checksum": _own_checksum(content)}, indent=1).encode() + b"\n"
+
+
+def tokenizer_fields(tokenizer: Tokenizer) -> dict[str, Any]:
+    fields = {"kind": tokenizer.kind, "size": tokenizer.size, "fingerprint": tokenizer.fingerprint}
+    return fields | {"description": tokenizer.describe()}
 
 
 def checksum(content: bytes) -> tuple[int, str]:

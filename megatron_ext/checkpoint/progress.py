@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from megatron_ext.config.batch_flags import Point
 from megatron_ext.data.sampler import Draw, Position
 
 
@@ -34,6 +35,10 @@ class Progress:
     # there, and not to a save made on a stop, which an unbroken run would not have.
     scheduled_save: int = 0
     save_due: bool = False
+
+    @property
+    def point(self) -> Point:
+        return Point(self.iteration, self.consumed_samples, self.consumed_tokens)
 
     def advance(self, draw: Draw) -> None:
         self.iteration += 1

@@ -25,6 +25,7 @@ _CLOCK_SAVES_KEPT = 2
 class Kept(StrEnum):
     FOR_GOOD = "for good"
     MILESTONE = "as a milestone"
+    PHASE = "as the end of a phase"
     RECENT = "while it is among the newest"
     CLOCK = "until later saves replace it"
 

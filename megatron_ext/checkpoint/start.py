@@ -11,12 +11,14 @@ from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint import retention
 from megatron_ext.checkpoint.folder import Folder, is_checkpoint, is_ours, iteration_of, name_of, other_format
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
+from megatron_ext.checkpoint.recipe import Recipe
 from megatron_ext.common import places
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.notes import Note
 from megatron_ext.common.objects import is_object_url, remembering
 from megatron_ext.common.places import Place
 from megatron_ext.config import schema
+from megatron_ext.config.batch_flags import Point
 from megatron_ext.config.flag import spell
 
 
@@ -47,6 +49,21 @@ class Start:
     stated: dict[str, Any] = field(default_factory=dict)
     # A digest of the flags as they were given, by which a later start knows the same command.
     command: str = ""
+    # With the phase that this start trains.
+    recipe: Recipe | None = None
+
+    @property
+    def point(self) -> Point:
+        return Point.of(self.progress)
+
+    @property
+    def began(self) -> Point:
+        return self.recipe.began if self.recipe else Point()
+
+    @property
+    def begins_phase(self) -> bool:
+        """Whether its length and its schedule are new, and not the checkpoint's."""
+        return bool(self.recipe) and self.point == self.began
 
     @property
     def progress(self) -> dict[str, Any] | None:
@@ -94,6 +111,12 @@ def find_start(flags: schema.Checkpoint, command: str) -> Start:
         flags = replace(flags, ckpt_step=None)  # as in Megatron-LM, the latest
     start = _written_by_this_job(flags) or (_branch(flags) if flags.branch_from else _load(flags, command))
     return replace(start, way=Way.EVALUATE if flags.eval_only else start.way, command=command)
+
+
+@remembering()
+def after_a_phase(save: str) -> Start:
+    """The job goes on from what it has just saved, however it first started."""
+    return _own_run("--save", save)
 
 
 def save_problems(start: Start, flags: schema.Checkpoint) -> Iterator[str]:
@@ -295,11 +318,14 @@ def no_whole_checkpoint(named: str, faults: list[str]) -> InputError:
     return InputError(f"{named} {cause} ({'; '.join(faults)}); {fix} from a copy")
 
 
-def takes_optimizer(manifest: Manifest, config: schema.Config, in_place: bool) -> bool:
+def takes_optimizer(manifest: Manifest, config: schema.Config, start: Start) -> bool:
     """Whether a run that trains on gets the checkpoint's optimizer state.
 
     A checkpoint of its own that was saved under --no-load-optim already holds the fresh state that the flag asks for.
+    A phase that has the flag as its own asks anew as it begins, and one that has begun has had its fresh state.
     """
-    is_dropped = config.checkpoint.no_load_optim and not (in_place and manifest.flags["no_load_optim"])
+    is_dropped = config.checkpoint.no_load_optim and not (start.in_place and manifest.flags["no_load_optim"])
+    if (recipe := start.recipe) and recipe.phases[recipe.index].own.values.get("no_load_optim"):
+        is_dropped = Point.of(manifest.progress) == recipe.began
     fits = manifest.has_optimizer and manifest.section(schema.Optimizer).muon == config.optimizer.muon
     return fits and not is_dropped

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint.folder import Folder
@@ -11,11 +10,6 @@ from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.tensors import StoredBox, index_files, write_pieces
 from megatron_ext.common.files import naming
 from megatron_ext.tokenizer import Tokenizer
-
-
-def tokenizer_fields(tokenizer: Tokenizer) -> dict[str, Any]:
-    fields = {"kind": tokenizer.kind, "size": tokenizer.size, "fingerprint": tokenizer.fingerprint}
-    return fields | {"description": tokenizer.describe()}
 
 
 def commit(

@@ -1,7 +1,9 @@
 """Would this job start, and fit? Takes the job's own flags, needs no GPU, and writes nothing of the job's."""
 
+import math
 import shutil
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from megatron_ext import validation
@@ -17,11 +19,13 @@ from megatron_ext.common.notes import Note, warning
 from megatron_ext.common.objects import is_object_url
 from megatron_ext.config.layout import describe_layout
 from megatron_ext.config.parse import parse
+from megatron_ext.config.phases import in_phase
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config, Schedule
 from megatron_ext.data.sampler import Position
 from megatron_ext.hf.choice import export_line
-from megatron_ext.job import Job, data_table, prepare
+from megatron_ext.job import Job, data_table, prepare, prepare_all
+from megatron_ext.job.layouts import in_phase_named
 from megatron_ext.mcore.loading import import_megatron
 from megatron_ext.planner import hardware, memory
 from megatron_ext.planner.advice import advice
@@ -111,10 +115,8 @@ def _rate_notes(job: Job) -> Iterator[Note]:
     manifest, config = job.start.manifest, job.config
     if manifest and job.start.trains_on:
         length = (manifest.flags["train_iters"], manifest.flags["train_samples"])
-        if manifest.section(Schedule) != config.schedule or length != (
-            config.batch.train_iters,
-            config.batch.train_samples,
-        ):
+        is_the_same = manifest.section(Schedule) == config.schedule and not job.start.begins_phase
+        if not is_the_same or length != (config.batch.train_iters, config.batch.train_samples):
             import_megatron(on_gpu=False)
             from megatron_ext.optim.schedule import rate_jump
 
@@ -129,16 +131,29 @@ def _tasks(job: Job) -> Iterator[str]:
         yield Suite(job.config, job.tokenizer).describe()
 
 
-def _report(job: Job, machine: Machine | None) -> Iterator[str]:
+def _stored_bytes(job: Job) -> int:
+    """Of the checkpoints that it leaves."""
+    flags, steps = job.config.checkpoint, job.config.end(job.start.point).iteration - job.start.point.iteration
+    saves = steps // flags.save_interval + 1 if flags.save_interval else 1
+    milestones = steps // flags.save_retain_interval if flags.save_retain_interval else 0
+    kept = min(saves, milestones + (flags.keep_checkpoints or saves))
+    if job.start.recipe and job.start.recipe.has_more:  # the next phase's saves take the place of the newest
+        return checkpoint_bytes(job.config) * (min(saves, milestones + 1) if flags.keep_checkpoints else saves)
+    return checkpoint_bytes(job.config) * (kept + bool(flags.clock_minutes))
+
+
+def _report(job: Job, machine: Machine | None, total: int) -> Iterator[str]:
+    """`total` is the size of all checkpoints by its end."""
     config, stored = job.config, job.start.progress
     progress = Progress.from_json(stored) if stored else Progress(Position.first(config))
-    last, need = config.batch.end(progress.iteration, progress.consumed_samples)[0], memory.fullest(config).total
+    last, need = config.end(progress.point).iteration, memory.fullest(config).total
     room = (
         f"of {text.size(machine.usable_bytes)} usable on each {machine.gpu.name}"
         if machine
         else "on a GPU; --gpu NAME checks it"
     )
-    rows = [
+    rows = [("phase", job.start.recipe.describe())] if job.start.recipe else []
+    rows += [
         ("model", f"{architecture_of(config).size_in_words()}, {config.precision.name}"),
         ("layout", f"{describe_layout(config)}, on {text.plural(config.world_size, 'rank')}"),
         (
@@ -150,10 +165,7 @@ def _report(job: Job, machine: Machine | None) -> Iterator[str]:
     ]
     notes, flags = list(job.notes), config.checkpoint
     if flags.save:
-        saves = (last - progress.iteration) // flags.save_interval + 1 if flags.save_interval else 1
-        milestones = (last - progress.iteration) // flags.save_retain_interval if flags.save_retain_interval else 0
-        kept = min(saves, milestones + (flags.keep_checkpoints or saves)) + bool(flags.clock_minutes)
-        total, free = checkpoint_bytes(config) * kept, _free_bytes(flags.save)
+        free = _free_bytes(flags.save)
         sizes = f"{text.size(checkpoint_bytes(config))} a save, {text.size(total)} in all"
         rows.append(("store", sizes) if free is None else ("disk", f"{sizes}; {text.size(free)} free"))
         if free is not None and total > free:
@@ -173,15 +185,17 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--gpu", metavar="NAME", help=f"{', '.join(hardware.KNOWN)}, or a YAML file [this machine's]")
     parser.add_argument("--gpus-per-node", type=positive, default=8, metavar="N", help="for --auto-parallel [8]")
     options, flags = parser.parse_with_flags(argv)
-    gpu, parallel = (
-        hardware.find(options.gpu) if options.gpu else hardware.detect(),
-        resolve(parse(flags).values).parallel,
-    )
+    gpu, parsed = hardware.find(options.gpu) if options.gpu else hardware.detect(), parse(flags)
+    phases = [in_phase(parsed.choices, parsed.phases, index) for index in range(len(parsed.phases))]
+    layouts = [resolve(choices.values).parallel for choices in phases or [parsed.choices]]
+    # Under --nproc, each phase has its own ranks.
+    fewest = 1 if any(one.nproc for one in layouts) else math.lcm(*(one.grid(1).ranks_per_batch for one in layouts))
     machine = Machine(gpu, options.gpus_per_node) if gpu else None
-    job = prepare(
+    prepared = partial(
+        prepare,
         flags,
-        options.world_size or parallel.nproc or parallel.grid(1).ranks_per_batch,
-        hardware.machine_of(None if parallel.distributed_backend == "gloo" else gpu, options.gpus_per_node),
+        options.world_size or fewest,
+        hardware.machine_of(None if layouts[0].distributed_backend == "gloo" else gpu, options.gpus_per_node),
         lambda config: [
             *_device_problems(config, machine),
             *_disk_problems(config),
@@ -189,7 +203,18 @@ def main(argv: Sequence[str]) -> None:
         ],
         runs_here=not options.gpu,
     )
-    job.notes.extend([*_checkpoint_notes(job), *_rate_notes(job)])
+    jobs = prepare_all(prepared)
+    jobs[0].notes.extend(_checkpoint_notes(jobs[0]))
+    reports, told, stored = [], set[Note](), 0
+    for job in jobs:
+        job.notes[:] = [note for note in (*job.notes, *_rate_notes(job)) if note not in told]
+        told.update(job.notes)
+        stored += _stored_bytes(job)
+        with in_phase_named(job.start.recipe.name if job.start.recipe else ""):
+            reports.append("\n".join([*_report(job, machine, stored), *_tasks(job)]))
+    whole = f"any of these {len(jobs)} phases" if len(jobs) > 1 else "this job"
     print(
-        text.printable("\n".join([*_report(job, machine), *_tasks(job), "ok: nothing found that would stop this job"]))
+        text.printable(
+            "\n\n".join(reports) + "\n" * (1 + (len(jobs) > 1)) + f"ok: nothing found that would stop {whole}"
+        )
     )

@@ -32,6 +32,12 @@ def _describe(manifest: Manifest) -> list[tuple[str, str]]:
         rows.append(("plugin", f"{name}: {shlex.join(to_argv({'plugin': plugin['source']} | plugin['flags']))}"))
     if manifest.parent:
         rows.append(("branch of", "{path}, run {run_id}".format(**manifest.parent)))
+    if manifest.progress and (recipe := manifest.read_recipe()):
+        rows.append(("phase", recipe.describe()))
+    if manifest.progress and manifest.excluded:
+        rows.append(("excludes", text.plural(len(manifest.excluded["documents"]), "document")))
+    if manifest.progress and (skipped := manifest.flags["iterations_to_skip"]):
+        rows.append(("skips", f"iterations {text.ranges(sorted(set(skipped)))}"))
     if manifest.averaged:
         return [*rows, ("average of", shlex.join(manifest.averaged))]
     if not progress:
@@ -49,7 +55,9 @@ def _why_kept(path: Place, manifest: Manifest) -> str:
         f"for the branch in {mark.read_text(errors='replace').strip()}" if mark.suffix else f"by its file {mark.name}"
         for mark in retention.marks(path)
     ]
-    return "kept " + ", and ".join([retention.reason_of(manifest).value, *marks])
+    reason, recipe = retention.reason_of(manifest), manifest.read_recipe()
+    words = f"as the end of phase {recipe.name}" if recipe and reason is retention.Kept.PHASE else reason.value
+    return "kept " + ", and ".join([words, *marks])
 
 
 def main(argv: Sequence[str]) -> int:

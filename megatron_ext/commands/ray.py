@@ -14,7 +14,7 @@ from megatron_ext.common.objects.environment import service_of
 from megatron_ext.elastic.order import Order
 from megatron_ext.elastic.sizes import Sizes
 from megatron_ext.job import Job
-from megatron_ext.job.layouts import checked_model
+from megatron_ext.job.layouts import checked_phases
 
 _PASSED_ON = ("WANDB_", "HF_", "NCCL_", "GLOO_")
 
@@ -32,13 +32,13 @@ def main(argv: Sequence[str]) -> int:
     if options.max_ranks and options.max_ranks < options.min_ranks:
         raise InputError(f"--max-ranks {options.max_ranks} is below --min-ranks {options.min_ranks}; raise it")
     flags = [*flags, "--auto-parallel"]
-    parsed, vocab = checked_model(flags, ["global_batch_size"])
-    if "nproc" in parsed.values:
+    phases = checked_phases(flags, ["global_batch_size"])
+    if any("nproc" in phase.flags for phase in phases):
         raise InputError("--nproc starts ranks on one machine, and here Ray starts them; give --max-ranks instead")
-    sizes = Sizes(parsed.values, vocab, options.min_ranks, options.max_ranks)
+    sizes = Sizes(phases, options.min_ranks, options.max_ranks)
     order = Order(f"ray-{uuid.uuid4().hex[:12]}", flags, os.getcwd(), {}, sizes.first_valid())
-    job = order.prepare()
-    order = replace(order, defaults=_passed_on(job))
+    job, *later = order.prepare()
+    order = replace(order, defaults={name: value for one in (job, *later) for name, value in _passed_on(one).items()})
     if not (job.config.checkpoint.save or job.config.checkpoint.eval_only):
         complain("warning: without --save the job cannot grow, and begins anew when it loses a rank")
 

@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import yaml
 
@@ -22,32 +21,17 @@ from megatron_ext.common.errors import InputError, RunError, exit_status
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
-from megatron_ext.job.layouts import choose, model_flags
+from megatron_ext.job.layouts import Checked, checked_phases, choose, in_phase_named, tell_notes
 from megatron_ext.metrics import records
+from megatron_ext.metrics.tolerances import TOLERANCES, Tolerances, tolerances_of
 from megatron_ext.planner import hardware, stand_ins
-from megatron_ext.planner.shrink import ITERATIONS, few_layers, in_fp32, shrink
+from megatron_ext.planner.shrink import ITERATIONS, Flags, few_layers, in_fp32, shrink
+from megatron_ext.planner.shrink_recipe import PHASE_ITERATIONS, shrink_recipe
 
 _DEFAULT_RANKS = 8
 # A near-tie comes with one seed, and a fault with all.
 _SEEDS_TRIED = 3
 _OVERLAPS = {"overlap-off": False, "overlap-on": True}
-
-
-class Tolerances(NamedTuple):
-    """Relative, against a CPU's run in fp32."""
-
-    loss: float
-    grad_norm: float
-    # For each tensor, in the first iteration. After that the weights differ too.
-    gradient: float
-
-
-TOLERANCES = {
-    "fp32": Tolerances(1e-5, 1e-4, 1e-4),
-    "bf16": Tolerances(3e-3, 5e-2, 5e-2),
-    "fp16": Tolerances(3e-3, 5e-2, 1e-2),
-    "tf32": Tolerances(1e-3, 1e-2, 1e-2),
-}
 # A shrunk model has tensors of 16 elements, which rounding alone moves by up to 5e-2. Its run in fp32 is the close one.
 _SHRUNK_BF16_GRADIENT = 1e-1
 # In fp32, after the first iteration. A weight that starts at zero hides the gradients behind it until then.
@@ -60,14 +44,9 @@ class NearTie(RunError):
     """A mismatch that began when a router's choice could have fallen either way."""
 
 
-def tolerances_of(config: Config) -> Tolerances:
-    precision = config.precision.name
-    return TOLERANCES["tf32" if precision == "fp32" and config.kernels.backend.rounds_to_tf32 else precision]
-
-
-def _job(flags: Sequence[str], world_size: int | None) -> tuple[Config, int]:
+def _job(phase: Checked, world_size: int | None) -> tuple[Config, int]:
     """The config at the job's true size, and the ranks for its rehearsal."""
-    given, vocab = model_flags(flags, [], needs_vocab="auto_parallel" in parse(flags).values)
+    given, vocab = dict(phase.flags), phase.vocab
     parallel = resolve(given).parallel
     copy = parallel.grid(1).fewest_ranks
     ranks = parallel.nproc or min(_DEFAULT_RANKS, world_size or 2 * copy)
@@ -101,6 +80,10 @@ def _write(folder: Path, config: Config, ranks: int, on_cluster: bool) -> None:
         and config.kernels.backend.overlaps_tp
     ):
         jobs |= {name: few_layers(config) | {"tp_comm_overlap": is_on} for name, is_on in _OVERLAPS.items()}
+    _write_files(folder, config, jobs)
+
+
+def _write_files(folder: Path, config: Config, jobs: dict[str, Flags]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if config.plugins.sources:
         plugins = {"plugin": stand_ins.write(config, folder)}
@@ -183,6 +166,14 @@ def _leaks(config: Config) -> list[str]:
     return list(dict.fromkeys(leaks(config)))
 
 
+def _curves(folder: Path, name: str, iterations: int) -> tuple[list[records.Record], list[records.Record]]:
+    """The layout's and the reference's."""
+    ours, theirs = (records.curve(list(records.read(folder / f"{run}.jsonl"))) for run in (name, "reference"))
+    if not len(ours) == len(theirs) == iterations:
+        raise RunError(f"the runs in {folder} have {len(theirs)} and {len(ours)} of {iterations} iterations")
+    return ours, theirs
+
+
 def _compare(folder: Path, name: str) -> None:
     import torch
 
@@ -192,9 +183,7 @@ def _compare(folder: Path, name: str) -> None:
     tolerances, is_exact = tolerances_of(config), tolerances_of(config) == TOLERANCES["fp32"]
     if config.precision.bf16:
         tolerances = tolerances._replace(gradient=_SHRUNK_BF16_GRADIENT)
-    ours, theirs = (records.curve(list(records.read(folder / f"{run}.jsonl"))) for run in (name, "reference"))
-    if not len(ours) == len(theirs) == ITERATIONS:
-        raise RunError(f"the runs in {folder} have {len(theirs)} and {len(ours)} of {ITERATIONS} iterations")
+    ours, theirs = _curves(folder, name, ITERATIONS)
     wrong = _compare_curves(ours, theirs, tolerances)
     by_iteration = [tolerances.gradient] + [_LATER_GRADIENT] * (ITERATIONS - 1) * is_exact
     wrong |= _compare_gradients(folder / name, folder / "reference", config, by_iteration)
@@ -220,22 +209,73 @@ def _compare_overlap(folder: Path) -> None:
     print(f"with --tp-comm-overlap, this job's layers run {on / off:.2f} times as fast as without it")
 
 
+def _run_both(folder: Path) -> None:
+    train.import_for_cpu_ranks()
+    for name in ("reference", "layout"):
+        process = multiprocessing.get_context("fork").Process(target=_run_quietly, args=(folder / f"{name}.yaml",))
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise RunError(f"the {name} run failed, as told above")
+
+
 def _rehearse(config: Config, ranks: int) -> None:
+    seeds = range(config.model.seed, config.model.seed + _SEEDS_TRIED)
+    for seed in seeds:
+        with tempfile.TemporaryDirectory() as scratch:
+            _write(folder := Path(scratch), replace(config, model=replace(config.model, seed=seed)), ranks, False)
+            _run_both(folder)
+            try:
+                _compare(folder, "layout")
+            except NearTie as tie:
+                print(f"with --seed {seed}: {tie}", flush=True)
+                continue
+        if seed != seeds[0]:
+            print("so the mismatch above was a near-tie that fell the other way, and no fault of the layout")
+        return
+    raise RunError(f"mismatch with each of {_SEEDS_TRIED} seeds: that is a fault, and no near-tie")
+
+
+def _rehearse_recipe(configs: dict[str, Config], ranks: dict[str, int]) -> None:
+    """Each phase's layout by itself, tensor by tensor. Then the whole, with each boundary."""
+    done: dict[str, str] = {}
+    for name, config in configs.items():
+        print(text.printable(f"phase {name}"), flush=True)
+        if (same := done.setdefault(repr(shrink(config, ranks[name], on_cluster=False)[:2]), name)) == name:
+            _rehearse(config, ranks[name])
+        else:
+            print(text.printable(f"ok: shrunk, it is the same job as phase {same}"))
+        print()
+    print(f"all phases in turn, with {PHASE_ITERATIONS} iterations each", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        _write(folder := Path(scratch), config, ranks, on_cluster=False)
-        train.import_for_cpu_ranks()
-        for name in ("reference", "layout"):
-            process = multiprocessing.get_context("fork").Process(target=_run_quietly, args=(folder / f"{name}.yaml",))
-            process.start()
-            process.join()
-            if process.exitcode:
-                raise RunError(f"the {name} run failed, as told above")
-        _compare(folder, "layout")
+        folder, jobs = Path(scratch), zip(("reference", "layout"), shrink_recipe(configs, ranks), strict=True)
+        first = next(iter(configs.values()))
+        _write_files(folder, first, {name: flags | {"save": str(folder / name)} for name, flags in jobs})
+        _run_both(folder)
+        wrong = _compare_curves(*_curves(folder, "layout", PHASE_ITERATIONS * len(configs)), TOLERANCES["fp32"])
+    if wrong:
+        phase = [*configs][(min(wrong.values()) - 1) // PHASE_ITERATIONS]
+        raise RunError(
+            f"mismatch in {' and '.join(wrong)}: from phase {phase!r} on, the recipe differs from one process"
+        )
+    print(f"ok: through {text.plural(len(configs), 'phase')} and their layouts, the recipe equals one process")
+
+
+def _phases(flags: Sequence[str], chosen: str | None) -> list[Checked]:
+    parsed = parse(flags)
+    plans = any("auto_parallel" in choices for choices in (parsed.choices, *(phase.own for phase in parsed.phases)))
+    tell_notes(phases := checked_phases(flags, [], needs_vocab=plans))
+    if chosen is not None and chosen not in (names := [phase.name for phase in phases if phase.name]):
+        raise InputError(
+            f"--phase {chosen}: the phases still to run are {', '.join(names) or 'none'}; give one, or none"
+        )
+    return [phase for phase in phases if chosen in (None, phase.name)]
 
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megatron-ext verify", __doc__)
     parser.add_argument("--world-size", type=positive, metavar="N", help="the real job's ranks")
+    parser.add_argument("--phase", metavar="NAME", help="of a recipe, only this one [all]")
     parser.add_argument(
         "--write", type=local_path, metavar="DIR", help="only write the jobs, for slurm/selftest.sbatch"
     )
@@ -250,17 +290,13 @@ def main(argv: Sequence[str]) -> None:
         return _compare(options.compare, "layout")
     if options.compare_overlap:
         return _compare_overlap(options.compare_overlap)
-    config, ranks = _job(flags, options.world_size)
+    configs, ranks = dict[str, Config](), dict[str, int]()
+    for phase in _phases(flags, options.phase):
+        with in_phase_named(phase.name):
+            configs[phase.name], ranks[phase.name] = _job(phase, options.world_size)
+    name, config = next(iter(configs.items()))
     if options.write:
+        if len(configs) > 1:
+            print(text.printable(f"note: this tests the layout of phase {name!r}; --phase NAME tests another's"))
         return _write(options.write.absolute(), config, config.world_size, on_cluster=True)
-    seeds = range(config.model.seed, config.model.seed + _SEEDS_TRIED)
-    for seed in seeds:
-        try:
-            _rehearse(replace(config, model=replace(config.model, seed=seed)), ranks)
-        except NearTie as tie:
-            print(f"with --seed {seed}: {tie}", flush=True)
-            continue
-        if seed != seeds[0]:
-            print("so the mismatch above was a near-tie that fell the other way, and no fault of the layout")
-        return None
-    raise RunError(f"mismatch with each of {_SEEDS_TRIED} seeds: that is a fault, and no near-tie")
+    return _rehearse(config, ranks[name]) if len(configs) == 1 else _rehearse_recipe(configs, ranks)

@@ -17,9 +17,11 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see {self.prog} --help")
 
-    def parse_with_flags(self, argv: Sequence[str], more_help: str = "") -> tuple[argparse.Namespace, list[str]]:
+    def parse_with_flags(
+        self, argv: Sequence[str], more_help: str = "", usage: str = "FLAGS"
+    ) -> tuple[argparse.Namespace, list[str]]:
         """This command's own options, and the rest, which are the trainer's flags."""
-        self.usage = f"{self.prog} FLAGS [options]"
+        self.usage = f"{self.prog} {usage} [options]"
         self.epilog = f"FLAGS are those of `megatron-ext train --help`. {more_help}"
         return self.parse_known_args(argv)
 

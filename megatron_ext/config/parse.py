@@ -11,13 +11,14 @@ from typing import Any
 
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.notes import Note
-from megatron_ext.config import megatron_flags, plugins
+from megatron_ext.config import megatron_flags, phases, plugins
+from megatron_ext.config.batch_flags import LENGTH_FLAGS
 from megatron_ext.config.flag import Flag, parse_switch, spell
 from megatron_ext.config.idle import idle_flags
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import FLAGS
-from megatron_ext.config.setting import Parsed, Setting, field_name
-from megatron_ext.config.yaml_file import read_settings
+from megatron_ext.config.setting import Choices, Parsed, Phase, Setting, field_name
+from megatron_ext.config.yaml_file import read_config
 
 # How alike two names must be, from 0 to 1, for one to be taken for a slip of the other.
 _NEAR_SPELLING = 0.8
@@ -39,19 +40,51 @@ def parse(argv: Sequence[str]) -> Parsed:
     parsed = Parsed()
     typed = _split(argv, parsed.problems)
     stored: list[Setting] = []
+    recipe: dict[str, list[Setting]] = {}
     for setting in typed:
         if setting.name == "config":
             try:
-                stored += read_settings(setting.words, parsed)
+                file = read_config(setting.words, parsed)
+                stored += file.settings
+                if recipe and file.phases:
+                    parsed.notes.append(Note(f"the phases of {setting.words[0]} replace those of an earlier --config"))
+                recipe = file.phases or recipe
             except InputError as error:
                 parsed.problems += error.problems
                 parsed.failed.update(FLAGS)
-    ignored = []
-    refused: dict[str, list[str]] = {}
-    bad: list[_BadValue] = []
+    if any(setting.name in LENGTH_FLAGS for setting in typed):
+        stored = [setting for setting in stored if setting.name not in LENGTH_FLAGS]
     settings = [setting for setting in stored + typed if setting.name not in ("config", "plugin")]
     flags = FLAGS | _plugin_flags([setting for setting in stored + typed if setting.name == "plugin"], parsed)
     last = _last_of_each(settings, flags, parsed.problems)
+    parsed.typed = {name for name, setting in last.items() if not setting.origin}
+    bad = _take(last, flags, parsed)
+    _follow_hybrid_pattern(parsed, typed, last)
+    _judge_bad_values(bad, parsed.values, parsed)
+    parsed.given = parsed.values
+    parsed.phases = [_phase(name, own, flags, parsed) for name, own in recipe.items()]
+    return parsed
+
+
+def _phase(name: str, settings: list[Setting], flags: dict[str, Flag], parsed: Parsed) -> Phase:
+    own = Parsed(problems=parsed.problems, notes=parsed.notes, failed=parsed.failed)
+    for setting in settings:
+        if setting.name == "plugin":
+            own.problems.append(f"{setting.origin}--plugin holds for the whole run; move it out of `phases`")
+    # Here, to leave a flag unset is to go back from the shared value to the default.
+    settings = [replace(one, unset=False, off=True) if one.unset and one.name in flags else one for one in settings]
+    last = _last_of_each((setting for setting in settings if setting.name != "plugin"), flags, own.problems)
+    _judge_bad_values(_take(last, flags, own), parsed.values | own.values, own)
+    phase = Phase(name, Choices(own.values, frozenset(own.turned_off)))
+    misplaced = dict(phases.misplaced(phase, flags))
+    own.problems.extend(last[flag].origin + reason for flag, reason in misplaced.items())
+    own.failed.update(misplaced)
+    return phases.without(phase, [*misplaced])
+
+
+def _take(last: dict[str, Setting], flags: dict[str, Flag], parsed: Parsed) -> list[_BadValue]:
+    """Puts each setting's value in `parsed`, or says why it has none."""
+    ignored, refused, bad = [], dict[str, list[str]](), []
     for name, setting in last.items():
         if name in flags and (setting.off or flags[name].means_off(setting.words)):
             parsed.turned_off.add(name)
@@ -69,14 +102,12 @@ def parse(argv: Sequence[str]) -> Parsed:
         elif "plugin" not in parsed.failed:  # else it may be that plugin's
             known = flags if len(parsed.problems) < _MOST_SUGGESTIONS else ()
             parsed.problems.append(setting.origin + _unknown(name, known))
-    _follow_hybrid_pattern(parsed, typed, last)
-    _judge_bad_values(bad, parsed)
     if refused:
         features = "".join(f"\n      {' '.join(names)}: {feature}" for feature, names in refused.items())
         parsed.problems.append(f"these flags ask for what is not built here; remove them to train without:{features}")
     if ignored:
         parsed.notes.append(Note(f"ignored, as they cannot change the result: {' '.join(ignored)}"))
-    return parsed
+    return bad
 
 
 def _follow_hybrid_pattern(parsed: Parsed, typed: list[Setting], last: dict[str, Setting]) -> None:
@@ -93,9 +124,9 @@ def _follow_hybrid_pattern(parsed: Parsed, typed: list[Setting], last: dict[str,
         parsed.problems.append(f"{asking[0]} asks for a hybrid; list its layers, as in --hybrid-layer-pattern 'M-M*'")
 
 
-def _judge_bad_values(bad: list[_BadValue], parsed: Parsed) -> None:
+def _judge_bad_values(bad: list[_BadValue], values: dict[str, Any], parsed: Parsed) -> None:
     """Scripts give 0 or -1 to the flags of a feature that they turn off, and Megatron-LM then never reads them."""
-    idle = idle_flags(resolve(parsed.values)) if any(value.is_placeholder for value in bad) else []
+    idle = idle_flags(resolve(values)) if any(value.is_placeholder for value in bad) else []
     for value in bad:
         name = value.setting.name
         if value.is_placeholder and (reason := next((rule.reason for rule in idle if name in rule.names), None)):
@@ -202,6 +233,8 @@ def _without_no(setting: Setting, flags: dict[str, Flag]) -> Setting:
 
 
 def _unknown(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, [*known, "config"], 1, _NEAR_SPELLING)
+    if name == "phases":
+        return "`phases` can only stand at the top level of a --config file"
+    close = difflib.get_close_matches(name, [*known, "config", "phases"], 1, _NEAR_SPELLING)
     hint = f"did you mean {spell(close[0])}?" if close else "--help lists the flags"
     return f"unknown flag {spell(name)}; {hint}"

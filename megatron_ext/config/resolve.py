@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from megatron_ext.config.batch_flags import Point
 from megatron_ext.config.patterns import predictor_letters
 from megatron_ext.config.plugins import Plugins
 from megatron_ext.config.schema import FLAGS, SECTIONS, Config, names_in
@@ -25,7 +26,8 @@ def resolve(given: Mapping[str, Any], world_size: int = 1, vocab: int = 0) -> Co
     sections = {name: _section(name, values) for name in SECTIONS}
     plugins = Plugins(tuple(values["plugin"]))
     own = tuple((name, given.get(name, flag.default)) for name, flag in plugins.flags().items())
-    return Config(**sections, world_size=world_size, vocab=vocab, plugins=replace(plugins, values=own))
+    config = Config(**sections, world_size=world_size, vocab=vocab, plugins=replace(plugins, values=own))
+    return config.counted_from(Point(), Point()) if values["train_tokens"] else config
 
 
 def _section(name: str, values: Mapping[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Every flag, declared once, here, in `model_flags.py` or in `optimizer_flags.py`.
+"""Every flag, declared once, here or in a `*_flags.py` beside this file.
 
 The parser, the YAML keys, `--help`, the reference page and what a start inherits come from these declarations.
 A default of 0 or "" that the flag itself would refuse means "not given"; `resolve` fills in those that are derived.
@@ -6,12 +6,14 @@ A default of 0 or "" that the flag itself would refuse means "not given"; `resol
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from megatron_ext.config import model_flags
 from megatron_ext.config.backends import BACKENDS, Traits
+from megatron_ext.config.batch_flags import Batch, Point
 from megatron_ext.config.flag import Flag, of_model, of_run, of_start
 from megatron_ext.config.grid import Grid
 from megatron_ext.config.model_flags import Model
@@ -142,51 +144,6 @@ class TokenizerFlags:
         (), "Special tokens to add to the tokenizer, as they are spelled. Those that it has keep their ids."
     )
     chat_template: str = of_model("", "A Jinja file to use in place of the tokenizer's chat template.", path=True)
-
-
-@dataclass(frozen=True)
-class Batch:
-    micro_batch_size: int = of_start(0, "Number of samples in one forward pass of one rank. Required.", below=2**24)
-    global_batch_size: int = of_run(
-        0, "Number of samples in one update. The default is the microbatch size × DP.", below=2**24
-    )
-    rampup_batch_size: tuple[int, ...] = of_run(
-        (), "START STEP SAMPLES: grow the global batch from START, by STEP, over SAMPLES samples.", least=0
-    )
-    train_iters: int = of_run(
-        0,
-        "Length of the run in iterations. Give this, --train-samples or --train-tokens.",
-        replaces=("train_samples", "train_tokens"),
-    )
-    train_samples: int = of_run(0, "Length of the run in samples.", replaces=("train_iters", "train_tokens"))
-    train_tokens: int = of_run(
-        0,
-        "Length of the run in tokens, such as 30B or 1.5T. It ends with the iteration that reaches them.",
-        replaces=("train_iters", "train_samples"),
-        suffixes=True,
-    )
-
-    def size_at(self, consumed_samples: int) -> int:
-        """The global batch of the iteration that follows `consumed_samples`."""
-        if not self.rampup_batch_size or consumed_samples >= self.rampup_batch_size[2]:
-            return self.global_batch_size
-        start, step, samples = self.rampup_batch_size
-        return start + consumed_samples * ((self.global_batch_size - start) // step) // samples * step
-
-    def end(self, iteration: int = 0, consumed_samples: int = 0) -> tuple[int, int]:
-        """The last iteration and the samples consumed by then, for a run that stands at the given point."""
-        while True:
-            size = self.size_at(consumed_samples)
-            left = self.train_iters - iteration if self.train_iters else (self.train_samples - consumed_samples) // size
-            if left <= 0:
-                return iteration, consumed_samples
-            steps = left
-            if size < self.global_batch_size:
-                start, step, samples = self.rampup_batch_size
-                stages, next_stage = (self.global_batch_size - start) // step, (size - start) // step + 1
-                grows_at = -(-next_stage * samples // stages)
-                steps = min(left, -(-(grows_at - consumed_samples) // size))
-            iteration, consumed_samples = iteration + steps, consumed_samples + steps * size
 
 
 @dataclass(frozen=True)
@@ -591,6 +548,34 @@ class Config:
     plugins: Plugins
     # Flags that a rehearsal on CPUs has replaced, with the values that the run keeps.
     rehearsed: tuple[tuple[str, Any], ...] = ()
+    # Where the length, the batch's ramp and the schedule count from: the start of the run, or of its phase.
+    began: Point = Point()  # noqa: RUF009
+
+    def counted_from(self, began: Point, here: Point) -> "Config":
+        """For a run that stands `here`, which matters if its earlier samples had another length."""
+        batch, schedule = self.batch, self.schedule
+        if batch.train_tokens:
+            in_samples = schedule.lr_decay_samples or schedule.lr_warmup_samples or schedule.lr_wsd_decay_samples
+            batch = batch.reaching_its_tokens(self.model.seq_length, here.since(began), bool(in_samples))
+        return dataclasses.replace(self, batch=batch, began=began)
+
+    def size_at(self, consumed_samples: int) -> int:
+        """The global batch of the iteration that follows `consumed_samples`."""
+        return self.batch.size_at(consumed_samples - self.began.samples)
+
+    def sizes(self, here: Point, last: int) -> Iterator[int]:
+        """The global batch of each iteration from `here` to `last`."""
+        consumed = here.samples
+        for _ in range(here.iteration, last):
+            yield (size := self.size_at(consumed))
+            consumed += size
+
+    def end(self, here: Point) -> Point:
+        """Where the run or its phase ends, if it goes on from `here`."""
+        done = here.since(self.began)
+        last, samples = self.batch.end(done.iteration, done.samples)
+        tokens = here.tokens + (samples - done.samples) * self.model.seq_length
+        return Point(self.began.iteration + last, self.began.samples + samples, tokens)
 
     @cached_property
     def grid(self) -> Grid:

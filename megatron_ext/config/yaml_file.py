@@ -4,7 +4,9 @@ Values stay text until their flag parses them: YAML's own typing reads 3e-4 as a
 """
 
 import os
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import yaml
 
@@ -19,9 +21,17 @@ from megatron_ext.config.schema import FLAGS
 from megatron_ext.config.setting import Parsed, Setting, field_name
 
 CONFIG_VERSION = 1
+MOST_PHASES = 100
 
 
-def read_settings(words: Sequence[str], parsed: Parsed) -> list[Setting]:
+@dataclass(frozen=True)
+class ConfigFile:
+    settings: list[Setting]
+    # By name. None if the file says nothing of phases.
+    phases: dict[str, list[Setting]] | None
+
+
+def read_config(words: Sequence[str], parsed: Parsed) -> ConfigFile:
     if len(words) != 1:
         raise InputError("--config takes one YAML file")
     path = os.path.expanduser(words[0])
@@ -35,10 +45,44 @@ def read_settings(words: Sequence[str], parsed: Parsed) -> list[Setting]:
         raise InputError(f"--config {path} is not YAML text; save it as UTF-8") from None
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path}:1: expected lines such as `num-layers: 12`")
+    pairs, phases = root.value if root else [], None
+    for key, value in pairs:
+        if key.value == "phases":
+            if phases is not None:
+                raise InputError(f"{_origin(path, key)}`phases` stands here a second time; list all under the first")
+            phases = _phases(path, value, parsed)
+    return ConfigFile(_settings(path, [pair for pair in pairs if pair[0].value != "phases"], parsed), phases)
+
+
+def _origin(path: str, node: yaml.Node) -> str:
+    return f"{path}:{node.start_mark.line + 1}: "
+
+
+def _phases(path: str, node: yaml.Node, parsed: Parsed) -> dict[str, list[Setting]]:
+    form = "`phases` needs a list, in which each entry begins with a line such as `- name: pretrain`"
+    if not (isinstance(node, yaml.SequenceNode) and node.value):
+        raise InputError(_origin(path, node) + form)
+    if len(node.value) > MOST_PHASES:
+        raise InputError(f"{_origin(path, node)}a recipe can have {MOST_PHASES} phases; go on in a branch after them")
+    phases = {}
+    for entry in node.value:
+        origin = _origin(path, entry)
+        names = [value for key, value in entry.value if key.value == "name"] if entry.id == "mapping" else []
+        if len(names) != 1 or not isinstance(names[0], yaml.ScalarNode):
+            raise InputError(origin + form)
+        if not re.fullmatch(r"[^\x00-\x1f]{1,64}", name := names[0].value.strip()):
+            raise InputError(f"{origin}a phase needs a name of 1 to 64 characters, on one line")
+        if name in phases:
+            raise InputError(f"{origin}an earlier phase is named {name!r} too; give each a name of its own")
+        phases[name] = _settings(path, [pair for pair in entry.value if pair[0].value != "name"], parsed)
+    return phases
+
+
+def _settings(path: str, pairs: list[tuple[yaml.Node, yaml.Node]], parsed: Parsed) -> list[Setting]:
     settings = []
-    for key, value in root.value if root else []:
+    for key, value in pairs:
         try:
-            settings += _setting(key, value, f"{path}:{key.start_mark.line + 1}: ", parsed.notes)
+            settings += _setting(key, value, _origin(path, key), parsed.notes)
         except InputError as error:
             parsed.problems += error.problems
             parsed.failed.add(field_name(str(key.value)))

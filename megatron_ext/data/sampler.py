@@ -1,5 +1,6 @@
 """Which samples make up each global batch, and the position that a checkpoint keeps."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,8 @@ from megatron_ext.data.blend import Blend
 from megatron_ext.data.blocks import BlockOrder, Span, by_lane
 from megatron_ext.data.packing import Cursor, Packer
 from megatron_ext.data.source import Samples, Source
+
+_PASSED_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,20 @@ class Sampler:
         rows = by_lane(sources, numbers) if self._by_blocks else slice(None)
         return Draw(sources[rows], numbers[rows], self.position, packed)
 
+    def pass_over(self, size: int) -> None:
+        """As draws of so many samples in all would."""
+        for done in range(0, size, _PASSED_AT_ONCE):
+            for index, count in Counter(self._choose(min(_PASSED_AT_ONCE, size - done))).items():
+                if packer := self._packers.get(index):
+                    for _ in range(count):
+                        packer.take()
+                else:
+                    key = self.sources[index].identity
+                    self._taken[key] = self._taken.get(key, 0) + count
+
+    def spans(self, draw: Draw, row: int) -> list[Span]:
+        return self._spans(draw, int(draw.sources[row]), draw.samples[row : row + 1])[0]
+
     def _spans(self, draw: Draw, index: int, samples: np.ndarray) -> list[list[Span]]:
         source = self.sources[index]
         if source.is_packed:
@@ -150,4 +167,9 @@ class Sampler:
                 "seed": self._start.seed,
                 "first_sample": int(samples[0]),
                 "samples": len(samples),
-            } | ({"spans": self._spans(draw, index, samples)} if source.file else {})
+            } | (self._described_spans(draw, index, samples) if source.file else {})
+
+    def _described_spans(self, draw: Draw, index: int, samples: np.ndarray) -> dict:
+        spans, source = self._spans(draw, index, samples), self.sources[index]
+        excluded = sorted({one for sample in spans for span in sample for one in source.excluded_within(span)})
+        return {"spans": spans} | ({"excluded": excluded} if excluded else {})

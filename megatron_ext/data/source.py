@@ -1,5 +1,6 @@
 """A source of samples: a range of a token file's documents, or mock tokens."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,6 +61,8 @@ class Source:
     # The run's --sft and --pack-documents.
     sft: bool = False
     pack_documents: bool = False
+    # The file's documents that --exclude-documents names, in their order there.
+    excluded: tuple[Span, ...] = ()
 
     @property
     def name(self) -> str:
@@ -126,12 +129,33 @@ class Source:
             marks += np.uint8(Mark.NO_LABEL * self.sft) * (stored & LEARNED == 0)
         if (by_blocks or self.is_packed) and len(spans) > len(samples):
             marks[np.cumsum([count for _, count in spans[:-1]])] |= _FIRST
+        if self.excluded:
+            tokens = self._without_excluded(tokens, marks, spans)
         if len(tokens) == len(samples) * width:
             return Samples(tokens.reshape(-1, width), marks.reshape(-1, width))
         filled = np.array([sum(count for _, count in sample) for sample in samples])
         padded, is_filled = self._padding(filled)
         padded.tokens[is_filled], padded.marks[is_filled] = tokens, marks
         return padded
+
+    def excluded_within(self, span: Span) -> list[Span]:
+        """Whole documents, of which `span` has a part."""
+        start, count = span
+        low, high = (bisect_left(self.excluded, (token, 0)) for token in (start, start + count))
+        return [(first, length) for first, length in self.excluded[max(0, low - 1) : high] if first + length > start]
+
+    def _without_excluded(self, tokens: np.ndarray, marks: np.ndarray, spans: list[Span]) -> np.ndarray:
+        """Such a document keeps its place, as end tokens that are no labels. So no later one attends to its text."""
+        tokens, place = tokens.astype(np.int32), 0
+        for start, count in spans:
+            for first, length in self.excluded_within((start, count)):
+                low, high = max(first, start), min(first + length, start + count)
+                own = slice(place + low - start, place + high - start)
+                tokens[own] = self.eod
+                marks[own] |= Mark.NO_LABEL | Mark.PADDING
+                marks[own][: first + length - 1 - low] |= Mark.WITHIN_DOCUMENT
+            place += count
+        return tokens
 
     def _padding(self, filled: np.ndarray) -> tuple[Samples, np.ndarray]:
         """It is a document of its own. Its tokens vary, since equal ones would all go to the same experts."""

@@ -7,7 +7,7 @@ flags get, and reads only what it is asked for.
 import hashlib
 import json
 import struct
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -193,6 +193,17 @@ class TokenFile:
         sequence = int(self.document_starts(document, 1)[0])
         self._sequence_at[offset := self.sequence_offset(sequence)] = sequence
         return offset
+
+    def document_span(self, document: int) -> Span:
+        first, end = map(self.sequence_offset, self.document_starts(document, 2).tolist())
+        return first, end - first
+
+    def document_at(self, token: int) -> int:
+        """The one that has this token."""
+        sequence = self.sequence_at(token + 1) - 1
+        if self.documents == self.sequences:
+            return sequence
+        return bisect_right(range(self.documents), sequence, key=lambda one: self.document_starts(one, 1)[0]) - 1
 
     def sequence_offset(self, sequence: int) -> int:
         if not 0 <= sequence <= self.sequences:

@@ -3,12 +3,13 @@
 import os
 import socket
 from dataclasses import dataclass, field
+from functools import partial
 
 from megatron_ext.common.errors import InputError, describe_os_error
 from megatron_ext.common.places import Place, place
 from megatron_ext.common.versions import RELEASE
 from megatron_ext.config.parse import parse
-from megatron_ext.job import Job, prepare
+from megatron_ext.job import Job, prepare, prepare_all
 from megatron_ext.planner import hardware
 
 
@@ -31,8 +32,9 @@ class Order:
         """The driver writes it. A node that does not find it has a --save folder of its own."""
         return place(save) / f".{self.id}"
 
-    def prepare(self) -> Job:
-        return prepare(self.argv, self.valid_ranks, machine=hardware.BOUNDLESS)
+    def prepare(self) -> list[Job]:
+        """One for each phase that is left."""
+        return prepare_all(partial(prepare, self.argv, self.valid_ranks, hardware.BOUNDLESS))
 
 
 def view_of(order: Order, job: Job) -> dict[str, object]:
@@ -41,7 +43,8 @@ def view_of(order: Order, job: Job) -> dict[str, object]:
         "another version of megatron-ext": RELEASE,
         "another --config file": parse(order.argv).values,
         "another tokenizer": job.tokenizer.fingerprint,
-        "other token files": job.data_digest,
+        # A recipe's data changes as the run goes on. Its ranks compare theirs as each phase starts.
+        "other token files": None if job.start.recipe else job.data_digest,
     }
 
 
@@ -68,7 +71,7 @@ def check_node(order: Order, expected: dict[str, object]) -> NodeCheck:
 
 def _problem(order: Order, expected: dict[str, object]) -> str:
     os.chdir(order.folder)
-    job = order.prepare()
+    job = order.prepare()[0]
     if (save := job.config.checkpoint.save) and not order.marker(save).exists():
         return f"does not see the driver's --save {save}"
     return next((f"has {what}" for what, value in view_of(order, job).items() if value != expected.get(what)), "")

@@ -1,9 +1,9 @@
 """How many ranks a job can use, and on which nodes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.job.layouts import no_layout
+from megatron_ext.job.layouts import Checked, in_phase_named, no_layout
 from megatron_ext.planner import hardware, search
 from megatron_ext.planner.hardware import Machine
 
@@ -12,15 +12,14 @@ _SEARCHED = 4096
 
 
 class Sizes:
-    def __init__(self, given: Mapping[str, object], vocab: int, fewest: int, most: int | None) -> None:
+    def __init__(self, phases: Sequence[Checked], fewest: int, most: int | None) -> None:
         self.fewest, self.most = fewest, most
-        self._given, self._vocab = given, vocab
+        self._phases = phases
         self._known: dict[tuple[int, Machine], bool] = {}
 
     def allows(self, ranks: int, machine: Machine) -> bool:
         if (ranks, machine) not in self._known:
-            plans = search.layouts(self._given, self._vocab, ranks, machine)
-            self._known[ranks, machine] = any(plan.fits for plan in plans)
+            self._known[ranks, machine] = all(_fits(phase, ranks, machine) for phase in self._phases)
         return self._known[ranks, machine]
 
     def first_valid(self) -> int:
@@ -29,7 +28,9 @@ class Sizes:
             if self.allows(ranks, hardware.BOUNDLESS):
                 return ranks
         problem = f"no number of ranks from {self.fewest} to {last} will do (--min-ranks, --max-ranks)"
-        raise InputError(problem, *no_layout(self._given, self.fewest).problems)
+        unfit = next(phase for phase in self._phases if not _fits(phase, self.fewest, hardware.BOUNDLESS))
+        with in_phase_named(unfit.name):
+            raise InputError(problem, *no_layout(unfit.flags, self.fewest).problems)
 
     def place(self, slots: Mapping[str, int], gpu: hardware.GPU | None) -> dict[str, int]:
         """The ranks on each node, for the most ranks that have a layout that fits. Nothing if none has."""
@@ -39,6 +40,10 @@ class Sizes:
             if self.allows(ranks, hardware.machine_of(gpu, min(placed.values()))):
                 return placed
         return {}
+
+
+def _fits(phase: Checked, ranks: int, machine: Machine) -> bool:
+    return any(plan.fits for plan in search.layouts(phase.flags, phase.vocab, ranks, machine))
 
 
 def fill(slots: Mapping[str, int], ranks: int) -> dict[str, int]:

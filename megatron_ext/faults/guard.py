@@ -6,7 +6,7 @@ import statistics
 from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.config.schema import Faults
 
-OVERFLOW = "fp16 overflow"
+OVERFLOW, ASKED_FOR = "fp16 overflow", "--iterations-to-skip names it"
 _WINDOW, _LEAST_HISTORY = 32, 8
 
 
@@ -44,5 +44,6 @@ def why_no_rollback(progress: Progress, settings: Faults, has_checkpoint: bool) 
         return None
     return (
         f"the {progress.skipped_in_a_row} updates up to iteration {progress.iteration} were all skipped "
-        f"(--skip-patience); {obstacle}. Lower --lr, or read the batches with `megatron-ext samples METRICS_FILE`"
+        f"(--skip-patience); {obstacle}. `megatron-ext explain` finds the cause, and "
+        "`megatron-ext samples` prints the batches"
     )

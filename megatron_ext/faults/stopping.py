@@ -38,7 +38,7 @@ class StopRequests(NamedTuple):
 
 class Stopping:
     def __init__(self) -> None:
-        self.started = time.perf_counter()
+        self.started = self.phase_started = time.perf_counter()
         self._signalled: float | None = None
         self._allowed = float("inf")
         with suppress(KeyError, ValueError):

@@ -12,9 +12,9 @@ from torch import Tensor
 from megatron_ext import validation
 from megatron_ext.architecture import EMBEDDING, OUTPUT, Role
 from megatron_ext.checkpoint.folder import Folder
-from megatron_ext.checkpoint.manifest import Manifest
+from megatron_ext.checkpoint.manifest import Manifest, tokenizer_fields
 from megatron_ext.checkpoint.pieces import Piece
-from megatron_ext.checkpoint.writing import tokenizer_fields, write_weights
+from megatron_ext.checkpoint.writing import write_weights
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.notes import Note

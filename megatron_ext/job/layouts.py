@@ -1,24 +1,39 @@
 """From flags to the planner: what `plan`, `verify` and --auto-parallel share. No torch import."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 from megatron_ext import validation
 from megatron_ext.architecture import describe
 from megatron_ext.architecture.terms import loss_terms, recorded_by_parts
 from megatron_ext.checkpoint import inheritance
+from megatron_ext.checkpoint.start import Start
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError, collect
+from megatron_ext.common.notes import Note
 from megatron_ext.config import schema
 from megatron_ext.config.parse import parse
+from megatron_ext.config.phases import in_phase, overridden
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
-from megatron_ext.config.setting import Parsed
+from megatron_ext.config.setting import Choices, Parsed
 from megatron_ext.planner import caveats, report, search
 from megatron_ext.planner.hardware import Machine
 from megatron_ext.tokenizer import load_tokenizer
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The flags of a phase. A run that has no phases is one, with no name."""
+
+    name: str
+    flags: dict[str, Any]
+    vocab: int
+    notes: list[Note]
 
 
 def require_a_model(config: Config, parsed: Parsed) -> None:
@@ -35,20 +50,51 @@ def require_a_model(config: Config, parsed: Parsed) -> None:
 
 
 def model_flags(argv: Sequence[str], required: Sequence[str], needs_vocab: bool = True) -> tuple[dict[str, Any], int]:
-    """The checked flags and the vocabulary, for a command that needs no data."""
-    parsed, vocab = checked_model(argv, required, needs_vocab)
-    for note in parsed.notes:
-        print(text.printable(str(note)), file=sys.stderr)
-    return parsed.values, vocab
+    tell_notes(phases := checked_phases(argv, required, needs_vocab))
+    return phases[0].flags, phases[0].vocab
 
 
-def checked_model(argv: Sequence[str], required: Sequence[str], needs_vocab: bool = True) -> tuple[Parsed, int]:
-    parsed, vocab = parse(argv), 0
-    start = inheritance.with_checkpoint(inheriting := deepcopy(parsed))
+def checked_phases(argv: Sequence[str], required: Sequence[str], needs_vocab: bool = True) -> list[Checked]:
+    """The phase in which the run stands and each later one, for a command that needs no data."""
+    bare = parse(argv)
+    start = inheritance.with_checkpoint(parsed := deepcopy(bare))
     # Flags that describe the model can be planned for where the checkpoint is not at hand.
-    if "load" not in inheriting.failed or "num_layers" not in parsed.values:
-        parsed = inheriting
-    given, config = parsed.values, resolve(parsed.values)
+    if "load" in parsed.failed and "num_layers" in bare.values:
+        start = inheritance.with_checkpoint(parsed := bare, Start())
+    if not (recipe := start.recipe):
+        return [Checked("", parsed.values, _checked_vocab(parsed, start, required, needs_vocab), parsed.notes)]
+    found, later = [], Choices(parsed.inherited | bare.given, frozenset(bare.turned_off))
+    if parsed.problems:
+        raise InputError(*parsed.problems)
+    for index, name in list(enumerate(recipe.names))[recipe.index :]:
+        if index > recipe.index:
+            choices = in_phase(overridden(Choices(recipe.shared), later), recipe.phases, index)
+            parsed = Parsed(choices.values, inherited=parsed.inherited, turned_off=set(choices.turned_off))
+        with in_phase_named(name):
+            found.append(
+                Checked(name, parsed.values, _checked_vocab(parsed, start, required, needs_vocab), parsed.notes)
+            )
+    return found
+
+
+@contextmanager
+def in_phase_named(name: str) -> Iterator[None]:
+    """Says of the block's input errors which phase they are in, if there is one."""
+    try:
+        yield
+    except InputError as error:
+        if not name:
+            raise
+        raise InputError(*(f"in phase {name!r}, {problem}" for problem in error.problems)) from None
+
+
+def tell_notes(phases: Sequence[Checked]) -> None:
+    for note in dict.fromkeys(note for phase in phases for note in phase.notes):
+        print(text.printable(str(note)), file=sys.stderr)
+
+
+def _checked_vocab(parsed: Parsed, start: Start, required: Sequence[str], needs_vocab: bool) -> int:
+    vocab, given, config = 0, parsed.values, resolve(parsed.values)
     require_a_model(config, parsed)
     parsed.problems += validation.missing({*given, *parsed.failed}, [*validation.MODEL_REQUIRED, *required])
     if all(name in given for name in validation.MODEL_REQUIRED):
@@ -62,7 +108,7 @@ def checked_model(argv: Sequence[str], required: Sequence[str], needs_vocab: boo
             vocab = _vocab(config.tokenizer)
     if parsed.problems:
         raise InputError(*parsed.problems)
-    return parsed, vocab
+    return vocab
 
 
 def _vocab(flags: schema.TokenizerFlags) -> int:

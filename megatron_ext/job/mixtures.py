@@ -8,7 +8,7 @@ from typing import Any
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.common.errors import InputError, describe_os_error
-from megatron_ext.common.notes import Note, warning
+from megatron_ext.common.notes import Level, Note, warning
 from megatron_ext.config import schema
 from megatron_ext.config.flag import spell
 from megatron_ext.config.schema import Config
@@ -80,7 +80,7 @@ def held_out(
                 mixtures = {other: mixture for other, mixture in mixtures.items() if other != split}
     if "valid" in splits:
         if "valid" in mixtures and start.manifest:
-            notes += _other_samples(start.manifest.flags, config)
+            notes += _other_samples(start.manifest.flags, config, Level.NOTE if start.begins_phase else Level.WARNING)
         notes += _cost(Selection(splits["valid"], "valid", config, 0), config)
     # A start that does not evaluate a split passes its mixture on.
     return splits, mixtures | {split: one.stored() for split, one in splits.items()}, notes
@@ -144,13 +144,13 @@ def _reopen(entry: dict[str, Any], like: Source) -> Source:
     return source
 
 
-def _other_samples(stored: dict[str, Any], config: Config) -> Iterator[Note]:
+def _other_samples(stored: dict[str, Any], config: Config, level: Level) -> Iterator[Note]:
     now = config.flags()
     changed = [spell(name) for name in _WAY_OF_READING if stored[name] != now[name]]
     if stored["eval_samples"] not in (0, now["eval_samples"]) and not now["full_validation"]:
         changed.append(f"--eval-samples (from {stored['eval_samples']:,} to {now['eval_samples']:,})")
     if changed:
-        yield warning(f"valid_loss is no match for earlier ones, after the change of {', '.join(changed)}")
+        yield Note(f"valid_loss is no match for earlier ones, after the change of {', '.join(changed)}", level)
 
 
 def _cost(selection: Selection, config: Config) -> Iterator[Note]:

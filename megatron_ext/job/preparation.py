@@ -1,18 +1,20 @@
-"""A job: flags that have been parsed and checked, with their checkpoint, tokenizer and data found. No torch import."""
+"""From a command's flags to a job, or to all that is wrong with them. No torch import."""
 
 import importlib.util
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from megatron_ext import validation
 from megatron_ext.checkpoint import branch, changes, decay, growth, inheritance
 from megatron_ext.checkpoint.comparison import contradictions
 from megatron_ext.checkpoint.start import Start, Way, save_problems
+from megatron_ext.common import text
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.files import unwritable
-from megatron_ext.common.notes import Note
-from megatron_ext.common.seeds import derive_seed
+from megatron_ext.common.notes import Note, warning
 from megatron_ext.config.backends import LOCAL
+from megatron_ext.config.batch_flags import LENGTH_FLAGS
 from megatron_ext.config.flag import spell
 from megatron_ext.config.notes import notes
 from megatron_ext.config.parse import parse, to_argv
@@ -21,35 +23,12 @@ from megatron_ext.config.schema import Config
 from megatron_ext.config.setting import Parsed
 from megatron_ext.data import scrutiny
 from megatron_ext.data.datasets import Datasets
-from megatron_ext.data.held_out import HeldOut
-from megatron_ext.data.token_file import Chats
-from megatron_ext.job import chats, leaks, mixtures, sources
-from megatron_ext.job.layouts import choose, require_a_model
-from megatron_ext.job.leaks import Leaks
+from megatron_ext.data.excluded import Excluded
+from megatron_ext.job import chats, exclusions, leaks, mixtures, sources
+from megatron_ext.job.job import Job, training_digest
+from megatron_ext.job.layouts import choose, in_phase_named, require_a_model
 from megatron_ext.planner import caveats, hardware, report
 from megatron_ext.tokenizer import Tokenizer, load_tokenizer
-
-
-@dataclass(frozen=True)
-class Job:
-    config: Config
-    tokenizer: Tokenizer
-    datasets: Datasets
-    start: Start
-    # What the user should know before the run starts.
-    notes: list[Note]
-    # By split: what evaluations read, and the mixtures as checkpoints keep them.
-    held_out: dict[str, HeldOut]
-    mixtures: dict[str, list[dict]]
-    leaks: Leaks
-    # The rows of the summary that say where it starts, what it inherits and what it changes.
-    origin: list[tuple[str, str]]
-    chats: Chats | None
-
-    @property
-    def data_digest(self) -> str:
-        """The same wherever the token files and their weights are."""
-        return str(derive_seed(*(f"{s.identity} {s.weight}" for split in self.datasets.values() for s in split)))
 
 
 def prepare(
@@ -58,20 +37,37 @@ def prepare(
     machine: hardware.Machine | None = None,
     more_checks: Callable[[Config], Iterable[str]] = lambda config: (),
     runs_here: bool = True,
+    start: Start | None = None,
 ) -> Job:
     """Raises one `InputError` with all that is wrong. `more_checks` runs once the model and the layout are sound.
 
     --auto-parallel plans for `machine`, or else for this one. Unless the job `runs_here`, this machine may lack what
-    only GPUs need.
+    only GPUs need. `start` takes the place of the checkpoint that the flags lead to.
     """
     parsed = parse(argv)
-    typed, problems = parsed.values, parsed.problems
+    start = inheritance.with_checkpoint(parsed, start)
+    if parsed.phases and parsed.problems:  # these are of the whole recipe, and most others would follow from them
+        raise InputError(*parsed.problems)
+    with in_phase_named(start.recipe.name if start.recipe else ""):
+        return _job(parsed, start, world_size, machine, more_checks, runs_here)
+
+
+def _job(
+    parsed: Parsed,
+    start: Start,
+    world_size: int,
+    machine: hardware.Machine | None,
+    more_checks: Callable[[Config], Iterable[str]],
+    runs_here: bool,
+) -> Job:
+    typed, problems = parsed.given, parsed.problems
     if world_size > 1 and typed.get("nproc", world_size) != world_size:
         problems.append(f"--nproc {typed['nproc']} starts ranks, and a launcher has started {world_size}; remove it")
-    start = inheritance.with_checkpoint(parsed)
-    rehearsed = _rehearse_on_cpus(parsed) if runs_here else {}
+    if start.recipe and start.recipe.has_more and not typed.get("save"):
+        problems.append("the next phase needs a checkpoint to start from; give --save")
+    rehearsed = rehearse_on_cpus(parsed) if runs_here else {}
     config = resolve(parsed.values, typed.get("nproc", world_size))
-    if size := inheritance.micro_batch_size(start, config):
+    if size := inheritance.micro_batch_size(start.manifest.flags["micro_batch_size"] if start.manifest else 0, config):
         parsed.values["micro_batch_size"] = parsed.inherited["micro_batch_size"] = size
         config = resolve(parsed.values, config.world_size)
     if "load" not in parsed.failed:
@@ -89,8 +85,8 @@ def prepare(
             gpu = None if config.parallel.distributed_backend == "gloo" else hardware.detect()
             machine = hardware.machine_of(gpu, config.world_size)
         with collect(problems):
-            config = _auto_parallel(config, parsed, machine)
-    config = replace(config, rehearsed=tuple(rehearsed.items()))
+            config = auto_parallel(config, parsed, machine)
+    config = replace(config, rehearsed=tuple(rehearsed.items())).counted_from(start.began, start.point)
     problems += contradictions(start, config, tokenizer)
     problems += branch.problems(start, config)
     problems += list(_flag_problems(config, parsed)) or decay.problems(start, config, parsed.inherited)
@@ -101,6 +97,10 @@ def prepare(
     if not parsed.failed.intersection(vars(config.data)):
         with collect(problems):
             datasets = sources.open_data(config, tokenizer)
+    excluded = Excluded()
+    with collect(problems):
+        excluded = exclusions.find(config, parsed, start, datasets)
+        datasets |= {"train": list(map(excluded.applied_to, datasets["train"]))} if "train" in datasets else {}
     problems += sources.inherited_problems(start, parsed, datasets)
     blend = start.progress["position"]["weights"] if start.progress else {}
     problems += scrutiny.repeats(datasets.get("train", ()), blend)
@@ -126,6 +126,8 @@ def prepare(
         *sources.changes(start, datasets),
         *scrutiny.unseparated(datasets.get("train", ()), tokenizer),
         *chats.notes(config, start, datasets),
+        *exclusions.notes(start, excluded, datasets),
+        *_skips_without_effect(config, start, typed),
         *of_mixtures,
         *found.notes,
         *parsed.notes,
@@ -135,7 +137,8 @@ def prepare(
         config,
         tokenizer,
         datasets,
-        start,
+        _with_the_phase_settled(start, config, datasets),
+        excluded,
         told,
         held_out,
         kept,
@@ -145,7 +148,35 @@ def prepare(
     )
 
 
-def _rehearse_on_cpus(parsed: Parsed) -> dict[str, str]:
+def _with_the_phase_settled(start: Start, config: Config, datasets: Datasets) -> Start:
+    """With what only a whole job knows. As in any run, two defaults stay as the first start has found them."""
+    if not (recipe := start.recipe):
+        return start
+    own, shared = recipe.phases[recipe.index].own, dict(recipe.shared)
+    if "global_batch_size" not in own:
+        shared.setdefault("global_batch_size", config.batch.global_batch_size)
+    if config.evaluation.eval_samples and not ("eval_samples" in own or "eval_iters" in own):
+        shared.setdefault("eval_samples", config.evaluation.eval_samples)
+    data = recipe.data | {recipe.name: training_digest(datasets)}
+    return replace(start, recipe=replace(recipe, shared=shared, last=config.end(start.point).iteration, data=data))
+
+
+def _skips_without_effect(config: Config, start: Start, given: Mapping[str, Any]) -> Iterator[Note]:
+    done, last = start.point.iteration, config.end(start.point).iteration
+    known = start.manifest.flags["iterations_to_skip"] if start.manifest and start.trains_on else ()
+    new = sorted(set(given.get("iterations_to_skip", ())).difference(known))
+    if past := [iteration for iteration in new if iteration <= done]:
+        yield warning(
+            f"--iterations-to-skip {text.ranges(past)} has no effect, as the run is at iteration {done:,}; go back "
+            "with --ckpt-step"
+        )
+    if (later := [n for n in new if n > last]) and not (start.recipe and start.recipe.has_more):
+        yield Note(f"no effect in a run that ends at iteration {last:,}: --iterations-to-skip {text.ranges(later)}")
+    if undone := [n for n in known if n > done and n not in config.faults.iterations_to_skip]:
+        yield warning(f"no longer skipped: iterations {text.ranges(sorted(undone))}")
+
+
+def rehearse_on_cpus(parsed: Parsed) -> dict[str, str]:
     """Our own layers compute the same model as a backend that needs a GPU. Returns the flags that they replace."""
     config = resolve(parsed.values)
     if not (backend := config.kernels.backend).library:
@@ -166,7 +197,7 @@ def _is_sized(config: Config, *more: str) -> bool:
     return bool(config.vocab) and all(flags[name] for name in (*validation.MODEL_REQUIRED, "kv_channels", *more))
 
 
-def _auto_parallel(config: Config, parsed: Parsed, machine: hardware.Machine) -> Config:
+def auto_parallel(config: Config, parsed: Parsed, machine: hardware.Machine) -> Config:
     """The choice joins `parsed`, and is then checked like any other flags."""
     parsed.failed.add("micro_batch_size")
     if "global_batch_size" not in parsed.values:
@@ -192,7 +223,7 @@ def _flag_problems(config: Config, parsed: Parsed) -> Iterator[str]:
         yield from validation.model_problems(config.model, mentioned, config.plugins)
         if not parsed.failed.intersection(vars(config.parallel)):
             yield from validation.layout_problems(config)
-    if trains and not parsed.failed.intersection(("train_iters", "train_samples", *vars(config.schedule))):
+    if trains and not parsed.failed.intersection((*LENGTH_FLAGS, *vars(config.schedule))):
         yield from validation.schedule_problems(config)
     yield from validation.conflicts(config, given)
 

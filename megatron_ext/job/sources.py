@@ -35,7 +35,7 @@ def inherited_problems(start: Start, parsed: Parsed, datasets: Datasets) -> Iter
     naming = [
         name for name in DATA_FLAGS if name in parsed.inherited and name not in ("valid_data_path", "test_data_path")
     ]
-    if naming and start.progress and (read := start.progress["position"]["weights"]):
+    if naming and start.progress and not start.recipe and (read := start.progress["position"]["weights"]):
         files = {identity.partition("/")[0] for identity in read}
         if others := [s.name for s in datasets.get("train", ()) if s.identity.partition("/")[0] not in files]:
             yield f"{others[0]} is not what the run has read; give {spell(naming[0])} with its data, or with the new"
@@ -63,7 +63,7 @@ def changes(start: Start, datasets: Datasets) -> Iterator[Note]:
 def data_table(config: Config, datasets: Datasets, progress: Progress) -> list[str]:
     """The tokens and epochs that each source will have given by the end of the run. Nothing for mock data."""
     sources = [source for source in datasets.get("train", ()) if source.file]
-    to_come = config.batch.end(progress.iteration, progress.consumed_samples)[1] - progress.consumed_samples
+    to_come = config.end(progress.point).samples - progress.consumed_samples
     total, rows = sum(source.weight for source in sources), [["source", "share", "has", "will give", "epochs"]]
     for source in sources[:_MOST_SOURCES_SHOWN]:
         has, in_a_sample = source.tokens, float(source.seq_length)

@@ -38,7 +38,7 @@ NAMES = {
     "skipped_total": "skipped-iterations",
 }
 STEP = "iteration"
-_NOT_CHARTED = (STEP, "skipped", "eval_only", "run_id", *DIGESTS.values())
+_NOT_CHARTED = (STEP, "skipped", "eval_only", "run_id", "phase", "flops", *DIGESTS.values())
 _NETWORK_SECONDS, _INIT_SECONDS, _FINISH_SECONDS = 3, 15, 60
 _HEADER_BYTES = 7
 

@@ -20,7 +20,7 @@ FIELDS = """
     tflops_per_rank mfu state_bytes memory_bytes data_wait_s save_wait_s goodput skipped_total skipped loss_scale
     params_norm valid_loss test_loss near_ties eval_only valid_loss_by_source test_loss_by_source task_scores
     valid_data test_data valid_data_by_source test_data_by_source task_data grad_norm_by_layer weight_norm_by_layer
-    update_norm_by_layer task_stderr run_id chats_too_long
+    update_norm_by_layer task_stderr run_id chats_too_long flops phase
 """.split()  # noqa: SIM905
 # For each result of an evaluation, the field that tells which data it was measured on.
 DIGESTS = {
@@ -47,16 +47,18 @@ class MetricsFile:
     def write(self, record: Record) -> None:
         if "run_id" in record:
             self._run = {"run_id": record["run_id"]}
-        self._file.write(json.dumps(_finite(record) | self._run | {"version": VERSION}).encode() + b"\n")
+        self._file.write(json.dumps(finite(record) | self._run | {"version": VERSION}).encode() + b"\n")
 
     def close(self) -> None:
         self._file.close()
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, dict):
-        return {key: _finite(part) for key, part in value.items()}
+        return {key: finite(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return list(map(finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

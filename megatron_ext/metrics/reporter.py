@@ -27,7 +27,8 @@ class Dashboard(Sink, Protocol):
 class Reporter:
     """On all ranks but rank zero, it does nothing."""
 
-    def __init__(self, config: Config, is_rank_zero: bool) -> None:
+    def __init__(self, config: Config, is_rank_zero: bool, phase: str = "") -> None:
+        self._of_the_phase = {"phase": phase} if phase else {}
         self._console = Console(config.logging, config.evaluation.multiple_validation_sets) if is_rank_zero else None
         self._sinks: dict[str, Sink] = {"the terminal": self._console} if self._console else {}
         self._failed: set[str] = set()
@@ -47,7 +48,7 @@ class Reporter:
     def write(self, record: Record) -> None:
         for name, sink in self._sinks.items():
             with self._guarded(name):
-                sink.write(record)
+                sink.write(record | self._of_the_phase)
 
     def close(self) -> None:
         for name, sink in self._sinks.items():

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from megatron_ext.checkpoint.start import Start
 from megatron_ext.common.notes import Note
+from megatron_ext.config.batch_flags import Point
 from megatron_ext.config.schema import Batch, Config, Schedule
 from megatron_ext.mcore.public import OptimizerParamScheduler
 
@@ -14,7 +15,8 @@ _JUMP = 0.01
 
 
 class LearningRate:
-    def __init__(self, schedule: Schedule, batch: Batch) -> None:
+    def __init__(self, schedule: Schedule, batch: Batch, began: Point = Point()) -> None:  # noqa: B008
+        self._began = began
         # Counting iterations, not their samples, keeps the curve when a resumed run changes its batch size.
         self._by_iteration = bool(batch.train_iters)
         decay, warmup = schedule.decay_end(batch), schedule.warmup(batch)
@@ -41,7 +43,8 @@ class LearningRate:
 
     def after(self, iterations: int, consumed_samples: int) -> tuple[float, float]:
         """The next update's rate, and that of the word embedding and the output layer."""
-        self._formulas.num_steps = iterations if self._by_iteration else consumed_samples
+        done = Point(iterations, consumed_samples).since(self._began)
+        self._formulas.num_steps = done.iteration if self._by_iteration else done.samples
         return self._formulas.get_lr({}), self._formulas.get_lr(self._vocabulary)
 
 
@@ -49,9 +52,9 @@ def rate_jump(start: Start, config: Config) -> Iterator[Note]:
     """A note, if the next update's rate is not what the checkpoint's own schedule would give."""
     if not (start.trains_on and start.manifest and start.progress):
         return
-    point = start.progress["iteration"], start.progress["consumed_samples"]
-    before = LearningRate(start.manifest.section(Schedule), start.manifest.section(Batch)).after(*point)
-    now = LearningRate(config.schedule, config.batch).after(*point)
+    point, manifest = start.point[:2], start.manifest
+    before = LearningRate(manifest.section(Schedule), manifest.section(Batch), manifest.began).after(*point)
+    now = LearningRate(config.schedule, config.batch, config.began).after(*point)
     for name, old, new in zip(("the learning rate", "the embedding's learning rate"), before, now, strict=True):
         if not math.isclose(old, new, rel_tol=_JUMP):
             yield Note(f"{name} jumps from {old:.3g} to {new:.3g}, after iteration {point[0]:,}")

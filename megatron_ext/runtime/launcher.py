@@ -19,6 +19,8 @@ _STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 # After a rank is killed, the others get this long to report where it was.
 _GRACE_SECONDS = 8
 _PR_SET_PDEATHSIG = 1
+# The status with which all ranks end a phase that another is to follow. No user ever sees it.
+NEXT_PHASE = 75
 
 
 def stop_signals(exit_signal: str) -> set[signal.Signals]:
@@ -32,50 +34,72 @@ def launch(count: int, work: Callable[[Ranks], int], fork: bool, exit_signal: st
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
     with socket.create_server(("127.0.0.1", 0), backlog=4 * count) as server:
         address = server.getsockname()
-        ranks = [
-            context.Process(target=_rank, args=(work, Ranks(rank, count, rank, count, "nproc", *address), server))
+        ranks = {
+            rank: context.Process(target=_rank, args=(work, Ranks(rank, count, rank, count, "nproc", *address), server))
             for rank in range(count)
-        ]
-        for process in ranks:
+        }
+        for process in ranks.values():
             process.start()
+    return _follow(ranks, exit_signal)
+
+
+def run_as_child(ranks: Ranks, work: Callable[[Ranks], int], fork: bool, exit_signal: str) -> int:
+    """One rank that a launcher has started. All that its work holds, a GPU's memory above all, goes with the child."""
+    context: Any = multiprocessing.get_context("fork" if fork else "spawn")
+    (process := context.Process(target=_child, args=(work, ranks))).start()
+    return _follow({ranks.rank: process}, exit_signal)
+
+
+def _follow(ranks: dict[int, Any], exit_signal: str) -> int:
+    before: dict[int, Any] = {}
 
     def pass_on(number: int, frame: Any) -> None:
-        for process in ranks:
+        for process in ranks.values():
             if process.exitcode is None:
                 os.kill(process.pid, number)
+        # The ranks may be past their last look, and the next phase must then stop.
+        if callable(own := before.get(number)) and own is not signal.default_int_handler:
+            own(number, frame)
 
-    before = {number: signal.signal(number, pass_on) for number in stop_signals(exit_signal)}
+    before |= {number: signal.signal(number, pass_on) for number in stop_signals(exit_signal)}
     try:
         return _supervise(ranks)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-        for process in ranks:
+        for process in ranks.values():
             process.kill()
             process.join()
 
 
-def _supervise(ranks: list[Any]) -> int:
+def _supervise(ranks: dict[int, Any]) -> int:
     deadline = None
-    while running := [process for process in ranks if process.exitcode is None]:
+    while running := [process for process in ranks.values() if process.exitcode is None]:
         # A rank's children inherit its sentinel, so the wait alone may miss its end.
         wait([process.sentinel for process in running], 0.2)
-        codes = [process.exitcode for process in ranks]
-        killed = next((rank for rank, code in enumerate(codes) if code and code < 0), None)
+        codes = {rank: process.exitcode for rank, process in ranks.items() if process.exitcode != NEXT_PHASE}
+        killed = next((rank for rank, code in codes.items() if code and code < 0), None)
         if killed is not None and deadline is None:
             deadline = time.monotonic() + _GRACE_SECONDS
             name = signal.Signals(-codes[killed]).name
             hint = "; if the machine ran out of memory, see docs/memory.md" if name == "SIGKILL" else ""
             complain(f"error: rank {killed} was killed by {name}{hint}")
-        if any(code and code > 0 for code in codes) or (deadline and time.monotonic() > deadline):
+        if any(code and code > 0 for code in codes.values()) or (deadline and time.monotonic() > deadline):
             break
-    codes = [process.exitcode for process in ranks if process.exitcode]
-    return next((code for code in codes if code > 0), 1) if codes else 0
+    ends = [process.exitcode for process in ranks.values()]
+    if failures := [code for code in ends if code and code != NEXT_PHASE]:
+        return next((code for code in failures if code > 0), 1)
+    return NEXT_PHASE if NEXT_PHASE in ends else 0
 
 
 def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _child(work: Callable[[Ranks], int], ranks: Ranks) -> None:
+    die_with_parent()
+    sys.exit(work(ranks))
 
 
 def _rank(work: Callable[[Ranks], int], ranks: Ranks, server: socket.socket) -> None:

@@ -22,6 +22,12 @@ def connect(config: Config, ranks: Ranks) -> dist.Store:
     return store
 
 
+def rejoin(config: Config, ranks: Ranks, prefix: str) -> dist.Store:
+    """For the child of a process that has connected. Under `prefix`, it meets none of an earlier child's keys."""
+    store = dist.TCPStore(ranks.address, ranks.port, None, False, group_timeout(config))
+    return dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{prefix}", store)
+
+
 def _open_store(config: Config, ranks: Ranks) -> dist.Store:
     if ranks.size == 1:
         return dist.HashStore()

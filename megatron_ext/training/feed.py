@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.common.errors import RunError, describe_os_error
 from megatron_ext.data.loader import Rows, load, make_rows
 from megatron_ext.data.sampler import Draw, Sampler
@@ -31,3 +32,9 @@ class Feed:
 
     def close(self) -> None:
         self._batches.close()
+
+
+def training_feed(job: Job, trainer: Trainer, progress: Progress, last: int = 0) -> Feed:
+    """Up to the iteration `last`, or else to the end."""
+    sizes = job.config.sizes(progress.point, last or job.config.end(progress.point).iteration)
+    return Feed(job, trainer, Sampler(job.datasets["train"], progress.position), sizes)

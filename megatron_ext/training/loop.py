@@ -1,12 +1,12 @@
 """The training loop."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 from megatron_ext.common.errors import RunError
 from megatron_ext.data.held_out import Selection
-from megatron_ext.data.sampler import Sampler
+from megatron_ext.data.sampler import Draw, Sampler
 from megatron_ext.faults import guard, requeue
 from megatron_ext.faults.stopping import Stopping, StopReason, StopRequests, reason_after_step
 from megatron_ext.job import Job
@@ -14,8 +14,9 @@ from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.optim import loss_scale
 from megatron_ext.optim.schedule import LearningRate, rate_jump
 from megatron_ext.parallel.world import World
+from megatron_ext.runtime.launcher import NEXT_PHASE
 from megatron_ext.training import evaluation
-from megatron_ext.training.feed import Feed
+from megatron_ext.training.feed import Feed, training_feed
 from megatron_ext.training.layer_norms import LayerNorms
 from megatron_ext.training.persistence import gradients
 from megatron_ext.training.persistence.policy import Checkpoints
@@ -38,7 +39,7 @@ class Run:
         self.stopping = stopping or Stopping()
         self.trainer = Trainer(job.config, world, heartbeat)
         self.checkpoints = Checkpoints(job, self.trainer, reporter)
-        self.recorder = Recorder(self.trainer, reporter, self.stopping.started)
+        self.recorder = Recorder(self.trainer, reporter, self.stopping.phase_started)
         self.profiler = Profiler(job.config.logging, world, reporter)
         self.stop_reason: StopReason | None = None
         self._is_overdue = False
@@ -46,10 +47,10 @@ class Run:
         self.fault: RunError | None = None
 
     def run(self) -> int:
-        """Returns the exit status."""
+        """Returns the exit status, or `NEXT_PHASE`."""
         self.start()
         # A checkpoint is written before its iteration's evaluation, which the last start may not have lived through.
-        if self.progress.iteration:
+        if self.progress.iteration and not self.job.start.begins_phase:
             self._evaluate_when_due()
         while self.progress.iteration < self.last and not self.stop_reason:
             with self.profiler.around(self.progress.iteration + 1):
@@ -76,15 +77,17 @@ class Run:
             self.reporter.say(self.tasks.suite.describe())
         self.last = self.progress.iteration
         if not self.config.checkpoint.eval_only:
-            self.last, _ = self.config.batch.end(self.progress.iteration, self.progress.consumed_samples)
-            self.rates = LearningRate(self.config.schedule, self.config.batch)
-            self.feed = self._training_feed()
-        self.recorder.start(self.progress, self.last, self.checkpoints.run_id, job.start.parent)
+            self.last = config.end(self.progress.point).iteration
+            self.rates = LearningRate(config.schedule, config.batch, config.began)
+            self.feed = training_feed(job, self.trainer, self.progress)
+        self.recorder.start(job, self.progress, self.last, self.checkpoints.run_id, self.checkpoints.origin)
 
     def iterate(self) -> None:
         config, progress, started = self.config, self.progress, time.perf_counter()
-        samples = config.batch.size_at(progress.consumed_samples)
+        samples = config.size_at(progress.consumed_samples)
         draw, rows = self.feed.next(samples)
+        if progress.iteration + 1 in config.faults.iterations_to_skip:
+            return self._pass_over(draw)
         waited = time.perf_counter() - started
         rates = self.rates.after(progress.iteration, progress.consumed_samples)
         scale = progress.loss_scale.value if progress.loss_scale else 1.0
@@ -111,10 +114,25 @@ class Run:
         self._is_overdue = "save" in measures.requests and not self.stop_reason and progress.iteration < self.last
 
         if skip:
-            self.recorder.skip(progress, skip, list(Sampler(self.job.datasets["train"], draw.after).describe(draw)))
+            self._record_skip(skip, draw)
         self.recorder.step(progress, measures, rates[0], samples, bool(skip), started, waited)
         if norms:
             self.reporter.write({"iteration": progress.iteration} | norms.record())
+
+    def _pass_over(self, draw: Draw | None) -> None:
+        """Nothing is computed, so the ranks share their stop requests over the host's network."""
+        own = self.stopping.requests(self.config.faults, self.recorder.step_seconds, draw is None)
+        requests = StopRequests(*self.world.gather_numbers(list(own)).max(0) > 0)
+        if requests.unreadable_data or draw is None:
+            return self._stop_for_fault(self.feed)
+        self.progress.advance(draw)
+        self.stop_reason = reason_after_step(requests, self.progress.iteration, self.config.faults)
+        self._is_overdue = False
+        self._record_skip(guard.ASKED_FOR, draw)
+
+    def _record_skip(self, reason: str, draw: Draw) -> None:
+        samples = Sampler(self.job.datasets["train"], draw.after).describe(draw)
+        self.recorder.skip(self.progress, reason, list(samples))
 
     def _own_requests(self, unreadable_data: bool) -> dict[str, bool]:
         """What this rank asks of all ranks: to stop, or to save by the clock."""
@@ -135,13 +153,18 @@ class Run:
 
     def _finish(self) -> int:
         """The save comes first: what follows it may be cut short."""
-        progress, finished = self.progress, False
+        progress, finished, recipe = self.progress, False, self.job.start.recipe
         self.checkpoints.finish(progress)
         self.profiler.finish()
         if progress.iteration >= self.last:
             finished = all(map(self._evaluate, ("valid", "test", "tasks")))
         elif self.stop_reason in (StopReason.EXIT_INTERVAL, StopReason.EXIT_DURATION):
             self._evaluate_when_due()
+        self.checkpoints.end_phase(finished)
+        if finished and recipe and recipe.has_more:
+            if not self.stop_reason:
+                return NEXT_PHASE
+            finished = False
         if not finished:
             assert self.stop_reason
             unsaved = "" if self.config.checkpoint.save else "; nothing was saved, as --save is not given"
@@ -158,20 +181,10 @@ class Run:
         if (obstacle := guard.why_no_rollback(troubled, self.config.faults, bool(start))) or not start:
             # With no save: the weights may be what went wrong, and must not displace a checkpoint from before.
             raise RunError(obstacle)
-        self.progress = self.checkpoints.roll_back(start, troubled)
-        self.recorder.rollback(troubled.iteration, self.progress)
+        self.progress, replaced = self.checkpoints.roll_back(start, troubled)
+        self.recorder.rollback(troubled.iteration, self.progress, replaced)
         self.feed.close()
-        self.feed = self._training_feed()
-
-    def _training_feed(self) -> Feed:
-        def sizes(iteration: int, consumed: int) -> Iterator[int]:
-            for _ in range(iteration, self.last):
-                yield (size := self.config.batch.size_at(consumed))
-                consumed += size
-
-        progress = self.progress
-        sampler = Sampler(self.job.datasets["train"], progress.position)
-        return Feed(self.job, self.trainer, sampler, sizes(progress.iteration, progress.consumed_samples))
+        self.feed = training_feed(self.job, self.trainer, self.progress)
 
     def _evaluate(self, kind: str, heeds_time_limit: bool = False) -> bool:
         """On a split's held-out data, or on the "tasks". False if it was cut short."""

@@ -6,9 +6,12 @@ from functools import partial
 
 from megatron_ext.architecture import architecture_of
 from megatron_ext.checkpoint.progress import Progress
+from megatron_ext.common.places import Place
 from megatron_ext.config.layout import describe_layout
+from megatron_ext.data.sampler import Position
 from megatron_ext.faults.collapse import Collapse
 from megatron_ext.faults.stragglers import REPORT_INTERVAL, RankReport, Stragglers
+from megatron_ext.job import Job, legs
 from megatron_ext.metrics.dashboards import TensorBoard, Wandb
 from megatron_ext.metrics.records import Record
 from megatron_ext.metrics.reporter import Reporter
@@ -32,8 +35,8 @@ class Recorder:
         self._save_seconds = self._reported_save_seconds = self._waited = 0.0
         self.step_seconds = 0.0
 
-    def start(self, progress: Progress, last: int, run_id: str, parent: dict | None) -> None:
-        config, settings = self._config, self._config.logging
+    def start(self, job: Job, progress: Progress, last: int, run_id: str, loaded: Place | None) -> None:
+        config, settings, parent = self._config, self._config.logging, job.start.parent
         if settings.wandb_project:
             self._reporter.add("W&B", partial(Wandb, config, run_id, self._reporter.say, parent))
         if settings.tensorboard_dir:
@@ -44,6 +47,8 @@ class Recorder:
             event = {"event": "start", "last_iteration": last, "layout": layout, "run_id": run_id}
             event |= {"terms": names} if (names := self._trainer.terms) else {}
             event |= {"parent": parent} if parent else {}
+            event |= {"flags": config.flags() | dict(config.plugins.values), "world_size": config.world_size}
+            event |= {"replay": legs.start_fields(job, progress, loaded, devices.name(self._world.device))}
             self._reporter.write({"iteration": progress.iteration + 1} | event)
 
     def evaluation(self, progress: Progress, results: Record) -> None:
@@ -56,8 +61,9 @@ class Recorder:
     def skip(self, progress: Progress, reason: str, samples: list[dict]) -> None:
         self._reporter.write({"iteration": progress.iteration, "event": "skip", "reason": reason, "samples": samples})
 
-    def rollback(self, troubled_iteration: int, progress: Progress) -> None:
+    def rollback(self, troubled_iteration: int, progress: Progress, replaced: Position) -> None:
         event = {"event": "rollback", "to_iteration": progress.iteration, "rollbacks": progress.rollbacks}
+        event |= {"replay": legs.rollback_fields(progress, replaced)}
         self._reporter.write({"iteration": troubled_iteration} | event)
 
     def step(
@@ -91,6 +97,7 @@ class Recorder:
             "batch_size": samples,
             "step_time_s": self.step_seconds,
             "tokens_per_s": speed,
+            "flops": measures.flops,
             "tflops_per_rank": flops / 1e12,
             "mfu": flops / self._card.peak_flops if self._card else None,
             "state_bytes": self._state_bytes,

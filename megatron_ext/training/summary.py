@@ -45,6 +45,8 @@ def summary(job: Job, trainer: Trainer, progress: Progress, origin: Place | None
     }
     # The latest checkpoint may have proved damaged.
     start = [("start", f"{job.start.way.value} {origin}"), *job.origin[1:]] if origin else []
+    if recipe := job.start.recipe:
+        lines["phase"] = recipe.describe()
     if parent := job.start.parent:
         lines["branch"] = "of run {run_id}, at iteration {iteration:,}".format(**parent)
     notes = list(job.notes)

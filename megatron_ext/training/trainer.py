@@ -197,12 +197,12 @@ class Trainer:
             state.update(measures.totals)
         self.weights.sync_parameters()
 
-    def score(self, rows: Rows | None) -> np.ndarray:
+    def score(self, rows: Rows | None, samples: int = 0) -> np.ndarray:
         """For each token of one global batch's `rows`: its loss, a 1, and a 1 if its label is not the likeliest.
 
         They are 0 where the token is masked, or is another rank's to count. So the ranks' results add up.
         """
-        samples, own = self.config.batch.global_batch_size, self._own_tokens(rows)
+        samples, own = samples or self.config.batch.global_batch_size, self._own_tokens(rows)
         self.model.train(False)
         with torch.no_grad():
             self._warm_up(own, samples)

@@ -17,12 +17,13 @@ def missing(given: Collection[str], names: Collection[str]) -> Iterator[str]:
 def schedule_problems(config: Config) -> Iterator[str]:
     batch, schedule = config.batch, config.schedule
     if bool(batch.train_iters) == bool(batch.train_samples):
-        yield "give the length of the run once: --train-iters or --train-samples"
+        yield "give the length of the run once: --train-iters, --train-samples or --train-tokens"
         return
     unit, other = ("iters", "samples") if batch.train_iters else ("samples", "iters")
     for stem in ("lr_decay", "lr_warmup", *["lr_wsd_decay"] * (schedule.lr_decay_style == "WSD")):
         if getattr(schedule, f"{stem}_{other}"):
-            yield f"{spell(f'{stem}_{other}')} does not go with --train-{unit}; use {spell(f'{stem}_{unit}')}"
+            counted = "a schedule in samples" if batch.train_tokens else f"--train-{unit}"
+            yield f"{spell(f'{stem}_{other}')} does not go with {counted}; use {spell(f'{stem}_{unit}')}"
     if 0 < batch.train_samples < (first := (batch.rampup_batch_size or (batch.global_batch_size,))[0]):
         yield f"--train-samples {batch.train_samples} is less than one global batch; use {first} or more"
     warmup, decay = getattr(schedule, f"lr_warmup_{unit}"), getattr(schedule, f"lr_decay_{unit}")
@@ -43,6 +44,9 @@ def conflicts(config: Config, given: Collection[str]) -> Iterator[str]:
     precision, parallel, memory, optimizer = config.precision, config.parallel, config.memory, config.optimizer
     saving = config.checkpoint
     rules = {
+        "give the length of the run once: --train-iters, --train-samples or --train-tokens": (
+            config.batch.train_tokens and ("train_iters" in given or "train_samples" in given)
+        ),
         "--bf16 and --fp16 exclude each other; give one": precision.bf16 and precision.fp16,
         "--grad-reduce-in-bf16 and --accumulate-allreduce-grads-in-fp32 exclude each other; give one": (
             precision.grad_reduce_in_bf16 and precision.accumulate_allreduce_grads_in_fp32

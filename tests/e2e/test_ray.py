@@ -9,6 +9,7 @@ import yaml
 from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.elastic.order import Order, check_node, view_of
 from megatron_ext.elastic.sizes import Sizes, fill
+from megatron_ext.job.layouts import Checked
 from megatron_ext.planner import hardware
 from tests import namespace, wandb_files
 from tests.harness import GPT, ROOT, argv_of, assert_same_run, command, one_process, write_tokens
@@ -168,11 +169,11 @@ def test_no_message_about_an_order_shows_its_keys():
 
 def test_it_takes_as_many_ranks_as_the_batch_and_the_memory_allow():
     held = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1, "context_parallel_size": 1}
-    sizes = Sizes(GPT | held | {"micro_batch_size": 1}, 203, 1, None)
+    sizes = Sizes([Checked("", GPT | held | {"micro_batch_size": 1}, 203, [])], 1, None)
     assert sizes.place({"a": 4, "b": 4, "c": 3}, None) == {"a": 3, "b": 3}
     assert fill({"a": 2, "b": 8, "c": 8}, 17) == {"b": 8, "c": 8, "a": 1}
     large = {"num_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "seq_length": 2048, "bf16": True}
-    sizes = Sizes(large | {"global_batch_size": 64, "cpu_offload": False}, 32_000, 1, 16)
+    sizes = Sizes([Checked("", large | {"global_batch_size": 64, "cpu_offload": False}, 32_000, [])], 1, 16)
     assert sizes.place({"a": 2}, hardware.find("a100-40gb")) == {}
     assert sizes.place(dict.fromkeys("abc", 8), hardware.find("a100-40gb")) == {"a": 8, "b": 8}
 

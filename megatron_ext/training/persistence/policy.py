@@ -4,6 +4,7 @@ import time
 import uuid
 from dataclasses import replace
 
+from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint import retention
 from megatron_ext.checkpoint.folder import Folder, iteration_of
 from megatron_ext.checkpoint.progress import Progress
@@ -11,6 +12,7 @@ from megatron_ext.checkpoint.retention import Kept
 from megatron_ext.checkpoint.start import Start, Way, open_start
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.places import Place, place
+from megatron_ext.data.sampler import Position
 from megatron_ext.faults import requeue
 from megatron_ext.hf.assets import without_vocabulary
 from megatron_ext.job import Job
@@ -123,7 +125,8 @@ class Checkpoints:
 
     def _save(self, progress: Progress, kept: Kept) -> None:
         assert self._saver
-        self._saver.save(progress, kept)
+        ends_phase = (recipe := self._job.start.recipe) and progress.iteration == recipe.last
+        self._saver.save(progress, Kept.PHASE if ends_phase else kept)
         self.saved_iteration, self._saved_at = progress.iteration, time.monotonic()
 
     def finish(self, progress: Progress) -> None:
@@ -132,7 +135,18 @@ class Checkpoints:
                 self._save(progress, retention.reason_for(self._flags, is_milestone=False))
             self._saver.wait(required=True)
             self.saved_iteration = progress.iteration
-            self._folder.unlock()
+            if not self._job.start.recipe:
+                self._folder.unlock()
+
+    def end_phase(self, is_finished: bool) -> None:
+        """Note in its last checkpoint that the evaluations are done too. Until then, a restart makes up for them."""
+        if not (self._folder and self._job.start.recipe):
+            return
+        if is_finished and self._world.is_rank_zero:
+            manifest = manifests.read(path := self._folder.checkpoint(self.saved_iteration))
+            if manifest.recipe and not manifest.recipe["ended"]:
+                self._folder.amend(path, replace(manifest, recipe=manifest.recipe | {"ended": True}).dumps())
+        self._folder.unlock()
 
     def rollback_start(self, troubled: Progress) -> Start | None:
         """The last scheduled save, which may be where the run began, in another's folder. Else the latest."""
@@ -153,14 +167,16 @@ class Checkpoints:
             return open_start("", str(origin))
         return own if own.path else None
 
-    def roll_back(self, start: Start, troubled: Progress) -> Progress:
+    def roll_back(self, start: Start, troubled: Progress) -> tuple[Progress, Position]:
         """Back to the weights of `start`, but on from the position in the data that `troubled` has.
 
         That position goes into a checkpoint at once. Else the next start would meet the same batches again.
+        Also returns the position that it replaces.
         """
         assert self._folder and self._saver
-        restored = restore(self._trainer, start, self._reporter.say)
+        restored = restore(self._trainer, replace(start, recipe=self._job.start.recipe), self._reporter.say)
         progress, self.saved_iteration = restored.progress, restored.progress.iteration
+        replaced = progress.position
         progress.position, progress.wall_seconds = troubled.position, troubled.wall_seconds
         progress.skipped, progress.skipped_in_a_row = troubled.skipped, 0
         progress.rollbacks = troubled.rollbacks + 1
@@ -171,7 +187,7 @@ class Checkpoints:
         self._rewind(self._folder, restored)
         if start.in_place and restored.path and restored.manifest:
             self._saver.amend(restored.path, restored.manifest, progress)
-        return progress
+        return progress, replaced
 
 
 def _new_run_id() -> str:

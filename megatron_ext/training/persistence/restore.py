@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_ext.architecture import EMBEDDING, OUTPUT
 from megatron_ext.checkpoint import manifest as manifests
+from megatron_ext.checkpoint.folder import iteration_of
 from megatron_ext.checkpoint.manifest import Damaged, Manifest
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.progress import Progress
@@ -35,7 +36,9 @@ def restore(trainer: Trainer, start: Start, say: Callable[[str], None]) -> Resto
     if not start.manifest:
         return _restore_from(start.path, None, trainer, start, say)
     world, faults = trainer.world, dict[Place, str]()
-    for path in start.candidates:
+    # An earlier phase's checkpoint is of no use to a job with this phase's flags.
+    first, *others = start.candidates
+    for path in (first, *(path for path in others if (iteration_of(path) or 0) >= trainer.config.began.iteration)):
         try:
             manifest = _on_all_ranks(world, partial(_verified, path, trainer))
             restored = _restore_from(path, manifest, trainer, start, say)
@@ -76,7 +79,10 @@ def _restore_from(
     with_optimizer = False
     if manifest and manifest.progress and not start.weights_only:
         progress = Progress.from_json(manifest.progress)
-        with_optimizer = start.trains_on and takes_optimizer(manifest, config, start.in_place)
+        with_optimizer = start.trains_on and takes_optimizer(manifest, config, start)
+    if start.recipe and progress.point == config.began:  # another batch or blend has other gradient norms
+        progress.recent_norms, progress.skipped_in_a_row = [], 0
+        progress.scheduled_save, progress.save_due = progress.iteration, False
     trainer.clear()
     if path:
         reader = Reader(path)

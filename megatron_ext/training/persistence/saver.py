@@ -1,6 +1,5 @@
 """Saves a run: each rank writes what it alone holds, then rank zero makes the checkpoint whole."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,15 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_ext.architecture import architecture_of
-from megatron_ext.checkpoint import plugin_records, retention
+from megatron_ext.checkpoint import retention
 from megatron_ext.checkpoint.folder import Folder, name_of
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.pieces import Piece
 from megatron_ext.checkpoint.progress import Progress
-from megatron_ext.checkpoint.start import takes_optimizer
+from megatron_ext.checkpoint.start import Way, takes_optimizer
 from megatron_ext.checkpoint.tensors import write_pieces
-from megatron_ext.checkpoint.writing import commit, tokenizer_fields
+from megatron_ext.checkpoint.writing import commit
 from megatron_ext.common import text
 from megatron_ext.common.errors import RunError, describe_os_error, failure_of
 from megatron_ext.common.places import Place, place
@@ -48,24 +46,7 @@ class Saver:
         self._job, self._world, self._reporter, self._folder = job, world, reporter, folder
         self._flags, self._heartbeat = config.checkpoint, trainer.heartbeat
         self._hf_assets = hf_assets
-        self._manifest = Manifest(
-            config.flags(),
-            config.vocab,
-            tokenizer_fields(job.tokenizer),
-            has_optimizer=not self._flags.no_save_optim,
-            run_id=run_id,
-            slurm_job=requeue.job_id(),
-            plugins=plugin_records.records_of(config),
-            parameters=architecture_of(config).parameters,
-            mixtures=job.mixtures,
-            parent=job.start.parent,
-            working_folder=os.getcwd(),
-            command=job.start.command,
-            held_out=job.leaks.held_out,
-            trained=job.leaks.trained,
-            ancestors=job.start.lineage,
-            chats=asdict(job.chats) if job.chats else None,
-        )
+        self._manifest = replace(job.manifest(), run_id=run_id, slurm_job=requeue.job_id())
         state = trainer.state(with_optimizer=self._manifest.has_optimizer)
         self._state = [(prefix, shard, tensor) for prefix, shard, tensor in state if shard in trainer.ownership.owned]
         # Allocated and touched now, so that a save costs only the copy, and a lack of memory shows at the start.
@@ -96,12 +77,14 @@ class Saver:
     def amend(self, path: Place, manifest: Manifest, progress: Progress) -> None:
         """Give a checkpoint that has just been loaded another progress. Its tensors stay as they are.
 
-        It also gets this start's flags, for the next to inherit, unless it has the optimizer state that they replace.
+        It also gets this start's flags, for the next to inherit, unless it has the optimizer state that they replace,
+        or ends the phase before.
         """
-        kept = retention.reason_of(manifest).value
-        if takes_optimizer(manifest, self._job.config, in_place=True):
+        reason = retention.reason_of(manifest)
+        start = replace(self._job.start, way=Way.RESUME)
+        if reason is not retention.Kept.PHASE and takes_optimizer(manifest, self._job.config, start):
             manifest = replace(self._manifest, files=manifest.files, has_optimizer=True, tokenizer=manifest.tokenizer)
-        manifest = replace(manifest, progress=asdict(progress), kept=kept)
+        manifest = replace(manifest, progress=asdict(progress), kept=reason.value)
         error = failure_of(lambda: self._folder.amend(path, manifest.dumps())) if self._world.is_rank_zero else None
         if error:
             self._reporter.say(f"warning: the rollback could not be saved: {error}")
@@ -123,7 +106,7 @@ class Saver:
     def _rollback_target(self, manifest: Manifest) -> int | None:
         """The checkpoint that a later rollback would need, however few are kept."""
         config, progress = self._job.config, Progress.from_json(manifest.progress or {})
-        goes_on = progress.iteration < config.batch.end(progress.iteration, progress.consumed_samples)[0]
+        goes_on = progress.iteration < config.end(progress.point).iteration
         rolls_back = config.faults.spike_factor and self._flags.save_interval
         return progress.scheduled_save if rolls_back and goes_on else None
 
