@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from megatron_ext.commands import train
 from megatron_ext.common import text
-from megatron_ext.common.arguments import Parser, local_or_remote, local_path, positive
+from megatron_ext.common.arguments import Parser, local_path, positive, run_path
 from megatron_ext.common.errors import InputError, RunError, complain
 from megatron_ext.common.notes import Note
 from megatron_ext.config.layout import describe_layout
@@ -95,7 +95,7 @@ def main(argv: Sequence[str]) -> int:
     if not rest or rest[0].startswith("--"):
         parser.error("give the run first: its --save folder, or its metrics file")
     try:
-        run = local_or_remote(rest[0])
+        run = run_path(rest[0])
     except ArgumentTypeError as error:
         parser.error(f"RUN {error}")
     ranks, parsed = from_environment(), parse(rest[1:])

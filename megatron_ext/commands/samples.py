@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ext.checkpoint.start import open_start
-from megatron_ext.common.arguments import Parser, local_or_remote, positive
+from megatron_ext.common.arguments import Parser, local_or_remote, positive, run_path
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.text import printable
 from megatron_ext.config.setting import Choices
@@ -101,7 +101,7 @@ def _batches(history: History, iteration: int | None, tokenizer: Tokenizer | Non
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("megatron-ext samples", __doc__)
-    parser.add_argument("run", type=local_or_remote, metavar="RUN", help="its --metrics-file, or its --save folder")
+    parser.add_argument("run", type=run_path, metavar="RUN", help="its --metrics-file, or its --save folder")
     parser.add_argument("--iteration", type=positive, metavar="N", help="skipped or not [all that were skipped]")
     parser.add_argument(
         "--load", type=local_or_remote, metavar="DIR", help="a checkpoint with the tokenizer [the run's own]"

@@ -49,5 +49,10 @@ def local_or_remote(word: str) -> str:
     return os.path.expanduser(word)
 
 
+def run_path(word: str) -> str:
+    """A folder of checkpoints, or a metrics file, which is never in a store."""
+    return local(word) if word.endswith((".jsonl", ".json")) else local_or_remote(word)
+
+
 def local_path(word: str) -> Path:
     return Path(local(word))

@@ -147,7 +147,7 @@ def test_a_node_with_other_files_is_told_apart(tmp_path, monkeypatch):
         if name != "save":
             (tmp_path / name / order.marker("ckpt")).touch()
     monkeypatch.chdir(order.folder)
-    expected = view_of(order, order.prepare())
+    expected = view_of(order, order.prepare()[0])
 
     def problem(name):
         return (
