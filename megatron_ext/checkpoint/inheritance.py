@@ -45,7 +45,9 @@ def with_checkpoint(parsed: Parsed, start: Start | None = None) -> Start:
         start = replace(start, command=command) if start else find_start(flags, command)
         if start.path and not start.manifest:
             start = _with_megatrons_arguments(start, start.path, parsed.values | dict.fromkeys(parsed.turned_off))
-        if (stored := phase.continued(start, parsed.phases)) or parsed.phases:
+        if parsed.phases and start.way is Way.EVALUATE:
+            _enter(parsed, _evaluated_phase(parsed, start))
+        elif (stored := phase.continued(start, parsed.phases)) or parsed.phases:
             return _with_recipe(parsed, start, stored)
         _inherit(parsed, start, _stored(start, parsed.values))
         parsed.values |= _kept_schedule(start, parsed.values)
@@ -60,40 +62,49 @@ def with_checkpoint(parsed: Parsed, start: Start | None = None) -> Start:
     return Start()
 
 
-def _enter(parsed: Parsed, choices: Choices) -> None:
+def _enter(parsed: Parsed, index: int) -> Choices:
+    """Gives `parsed` the flags of a phase. Returns those that are the phase's own."""
+    own, given = in_phase(Choices(), parsed.phases, index), parsed.choices
+    choices = overridden(given, own)
+    if lost := [spell(name) for name in sorted(parsed.typed) if choices.values.get(name) != given.values.get(name)]:
+        parsed.notes.append(Note(f"phase {parsed.phases[index].name!r} overrides the command's {' '.join(lost)}"))
     parsed.values, parsed.given, parsed.turned_off = choices.values, choices.values, set(choices.turned_off)
+    return own
+
+
+def _evaluated_phase(parsed: Parsed, start: Start) -> int:
+    names, stored = [one.name for one in parsed.phases], start.manifest and start.manifest.read_recipe()
+    return names.index(stored.name) if stored and stored.name in names else 0
 
 
 def _with_recipe(parsed: Parsed, start: Start, stored: Recipe | None) -> Start:
     """A phase inherits what the phases share, and nothing that an earlier one had as its own."""
-    if start.way is Way.EVALUATE:
-        names, at = [one.name for one in parsed.phases], start.manifest and start.manifest.read_recipe()
-        _enter(parsed, in_phase(parsed.choices, parsed.phases, names.index(at.name) if at and at.name in names else 0))
-        _inherit(parsed, start, _stored(start, parsed.values))
-        return start
-    given, plugins = parsed.choices, tuple(parsed.values.get("plugin", ()))
-    flags, known = _stored(start, given.values), FLAGS | resolve(given.values).plugins.flags()
+    if "use_checkpoint_opt_param_scheduler" in parsed.values:
+        parsed.notes.append(Note("no effect in a recipe: --use-checkpoint-opt_param-scheduler"))
+        del parsed.values["use_checkpoint_opt_param_scheduler"]
+    given, flags = parsed.choices, _stored(start, parsed.values)
+    from_files = [name for name in given.values if name not in parsed.typed]
     if stored and start.manifest:
+        moved = phase.moved_into_phases(stored, parsed)
         of_phases = {name for one in stored.phases for name in (*one.own.values, *one.own.turned_off)}
-        kept = {name: value for name, value in flags.items() if name not in (*of_phases, *_DERIVED)}
-        flags = kept | relocated_flags(stored.shared, start.manifest.working_folder)
+        shared = {name: value for name, value in stored.shared.items() if name not in moved}
+        flags = {name: value for name, value in flags.items() if name not in (*of_phases, *moved, *_DERIVED)}
+        flags |= relocated_flags(shared, start.manifest.working_folder)
         if not parsed.phases:
             parsed.phases = [_inherited_phase(one, start.manifest) for one in stored.phases]
             parsed.problems += _shadowed(given, stored, start)
+            from_files += stored.from_files
     else:
-        flags = {name: value for name, value in flags.items() if name not in _COUNTED}
-    shared = overridden(Choices(stored.shared if stored else flags), given).values
-    lasting = [n for n in known if known[n].scope is not Scope.START and n not in vars(schema.TokenizerFlags())]
-    recipe = phase.located(Recipe(Choices(shared).only(lasting).values, parsed.phases), stored, start, plugins)
+        shared = flags = {name: value for name, value in flags.items() if name not in _COUNTED}
+    plugins = resolve(given.values).plugins
+    lasting = [name for name, flag in (FLAGS | plugins.flags()).items() if flag.scope is not Scope.START]
+    lasting = [name for name in lasting if name not in schema.names_in(schema.TokenizerFlags)]
+    shared = overridden(Choices(shared), given).only(lasting).values
+    recipe = Recipe(shared, parsed.phases, [name for name in shared if name in from_files])
+    recipe = phase.located(recipe, stored, start, plugins.sources)
     if stored:
-        parsed.problems += phase.edit_problems(recipe, stored, start, plugins)
-    own = in_phase(Choices(), recipe.phases, recipe.index)
-    if replaced := [spell(n) for n in sorted(parsed.typed) if n in own and own.values.get(n) != given.values.get(n)]:
-        parsed.notes.append(Note(f"phase {recipe.name!r} has its own {' '.join(replaced)}, in place of the command's"))
-    if given.values.get("use_checkpoint_opt_param_scheduler"):
-        parsed.notes.append(Note("no effect in a recipe: --use-checkpoint-opt_param-scheduler"))
-        del given.values["use_checkpoint_opt_param_scheduler"]
-    _enter(parsed, overridden(given, own))
+        parsed.problems += phase.edit_problems(recipe, stored, start, plugins.sources)
+    own = _enter(parsed, recipe.index)
     if "eval_iters" in own:
         flags.pop("eval_samples", None)
     _inherit(parsed, start, flags)

@@ -8,8 +8,9 @@ from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.common.errors import InputError
 from megatron_ext.config.batch_flags import LENGTH_FLAGS, Point
 from megatron_ext.config.flag import shown, spell
+from megatron_ext.config.phases import displaced_by
 from megatron_ext.config.schema import DATA_FLAGS
-from megatron_ext.config.setting import Phase
+from megatron_ext.config.setting import Parsed, Phase
 
 # They are judged by the tokens that they lead to, since data may move.
 DATA_NAMES = (*DATA_FLAGS, "split")
@@ -27,6 +28,13 @@ def continued(start: Start, phases: list[Phase]) -> Recipe | None:
             "another --save"
         )
     return None
+
+
+def moved_into_phases(stored: Recipe, parsed: Parsed) -> list[str]:
+    """Flags that the file has ceased to share. No phase that has run needs them, so the later ones are meant."""
+    ran = [one for one in parsed.phases if one.name in stored.names[: stored.index + 1]]
+    gone = [name for name in stored.from_files if name not in parsed.choices] if ran else []
+    return [name for name in gone if all(name in displaced_by(one.own) for one in ran)]
 
 
 def located(recipe: Recipe, stored: Recipe | None, start: Start, plugins: tuple[str, ...]) -> Recipe:

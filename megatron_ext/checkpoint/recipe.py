@@ -24,6 +24,8 @@ class Recipe:
     # The flags of the model and of the run that all phases start from, whether they were given or inherited.
     shared: dict[str, Any]
     phases: list[Phase]
+    # Those of the shared flags that stood in a config file.
+    from_files: list[str] = field(default_factory=list)
     index: int = 0
     # Where that phase has begun, and its last iteration.
     began: Point = field(default_factory=Point)

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from argparse import ArgumentTypeError
+from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from megatron_ext.common.errors import InputError, RunError, complain
 from megatron_ext.common.notes import Note
 from megatron_ext.config.layout import describe_layout
 from megatron_ext.config.parse import parse
+from megatron_ext.config.setting import Parsed
 from megatron_ext.faults.stopping import Stopping
 from megatron_ext.job import Job, replays
 from megatron_ext.job.history import History, Past, histories
@@ -80,6 +81,17 @@ def _past(history: History, iteration: int, undone: bool, notes: list[Note]) -> 
     return history.past(iteration, abandoned if undone or counting is None else counting)
 
 
+def _order(run: str, options: Namespace, parsed: Parsed, ranks: Ranks) -> _Order:
+    found = [one for one in histories(run, options.metrics_file) if one.records or one.folder]
+    if len(found) != 1:
+        raise InputError(f"{run} has the records of {text.plural(len(found), 'run')}; give one run's --save folder")
+    past = _past(found[0], options.iteration, options.undone, parsed.notes)
+    past.require_that_it_has_run()
+    start, legs = past.to_replay()
+    jobs = replays.replay_jobs(start, legs, parsed, replays.tokenizer_of(legs[-1], found[0].newest()), ranks)
+    return _Order(past, legs, jobs, options.json)
+
+
 def main(argv: Sequence[str]) -> int:
     parser = Parser("megatron-ext explain", __doc__)
     parser.add_argument("--iteration", type=positive, required=True, metavar="N")
@@ -98,13 +110,8 @@ def main(argv: Sequence[str]) -> int:
         run = run_path(rest[0])
     except ArgumentTypeError as error:
         parser.error(f"RUN {error}")
-    ranks, parsed = from_environment(), parse(rest[1:])
+    ranks, order = from_environment(), None
     open_files.raise_limit()
-    found = [one for one in histories(run, options.metrics_file) if one.records or one.folder]
-    if len(found) != 1:
-        raise InputError(f"{run} has the records of {text.plural(len(found), 'run')}; give one run's --save folder")
-    past = _past(found[0], options.iteration, options.undone, parsed.notes)
-    past.require_that_it_has_run()
-    start, legs = past.to_replay()
-    jobs = replays.replay_jobs(start, legs, parsed, replays.tokenizer_of(legs[-1], found[0].newest()), ranks)
-    return train.start(jobs[0], ranks, Stopping(), None, _Order(past, legs, jobs, options.json).run_rank)
+    with train.told_once(ranks):
+        order = _order(run, options, parse(rest[1:]), ranks)
+    return train.start(order.jobs[0], ranks, Stopping(), None, order.run_rank) if order else InputError.status

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -52,6 +53,19 @@ def main(argv: Sequence[str]) -> int:
     return status
 
 
+@contextmanager
+def told_once(ranks: Ranks) -> Iterator[None]:
+    """Of the ranks that meet one input error, most go on after the block in silence, and must then exit."""
+    try:
+        yield
+    except InputError:
+        if ranks.rank:
+            # Rank 0 says it, and the launcher then ends the job. If not, the fault is this node's alone.
+            time.sleep(3 + 3 * bool(ranks.local_rank))
+        if not ranks.local_rank:
+            raise
+
+
 class _Jobs:
     """Prepares this rank's job, or one for each phase in its turn. The flags are read anew each time."""
 
@@ -62,20 +76,14 @@ class _Jobs:
 
     def at(self, start: Start | None) -> Job | None:
         """None if the flags are wrong, and another rank says why."""
-        try:
+        with told_once(self._ranks):
             job = self._checked(start)
             if not (job.config.parallel.auto_parallel and self._ranks.size > 1):
                 return job
             machine, notes = self._machine(job.config)
             job = self._prepare(machine, start=start)
             return replace(job, notes=[*notes, *job.notes])
-        except InputError:
-            if self._ranks.rank:
-                # Rank 0 says it, and the launcher then ends the job. If not, the fault is this node's alone.
-                time.sleep(3 + 3 * bool(self._ranks.local_rank))
-            if self._ranks.local_rank:
-                return None
-            raise
+        return None
 
     def _checked(self, start: Start | None) -> Job:
         """Rank 0 also looks ahead, so that no later phase is refused after days of training."""

@@ -17,11 +17,15 @@ _OF_THE_WHOLE_RUN = (
 )
 
 
-def overridden(choices: Choices, others: Choices) -> Choices:
-    """`others` take the place of the same flags, and of those that say the same in another way."""
+def displaced_by(choices: Choices) -> set[str]:
+    """The same flags, and those that say the same in another way."""
     # A switch that is turned off names no other way.
-    names = [name for name, value in others.values.items() if name in FLAGS and value is not False]
-    gone = {*others.values, *others.turned_off, *(other for name in names for other in FLAGS[name].replaces)}
+    names = [name for name, value in choices.values.items() if name in FLAGS and value is not False]
+    return {*choices.values, *choices.turned_off, *(other for name in names for other in FLAGS[name].replaces)}
+
+
+def overridden(choices: Choices, others: Choices) -> Choices:
+    gone = displaced_by(others)
     values = {name: value for name, value in choices.values.items() if name not in gone}
     return Choices(values | others.values, choices.turned_off - gone | others.turned_off)
 

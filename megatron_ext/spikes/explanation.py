@@ -18,8 +18,8 @@ from megatron_ext.spikes.agreement import FIELDS
 from megatron_ext.spikes.findings import RECENT, Findings, median
 
 _DOCUMENTS_SHOWN, _LAYERS_SHOWN, _EXCERPT_CHARACTERS, _WIDTH = 5, 5, 100, 110
-# Times the usual, from which a loss or a gradient norm stands out.
-_HIGH = {"loss": 1.05, "grad_norm": 2.0}
+# A loss or a gradient norm stands out from this many times the usual, and from this many median deviations above it.
+_HIGH, _DEVIATIONS = {"loss": 1.03, "grad_norm": 2.0}, 6
 # How far back a jump of the gradient norm is looked for, when the weights prove to be hurt.
 _LOOK_BACK = 100
 
@@ -41,7 +41,14 @@ class Explanation:
     def __init__(self, past: Past, legs: list[Leg], job: Job, findings: Findings) -> None:
         self._past, self._findings, self._iteration = past, findings, past.iteration
         self._replayed, self._logged = vars(findings.steps[-1]), past.logged.get(past.iteration, {})
-        self._usual = {name: self._usual_value(name) for name in FIELDS}
+        recent = {name: self._recent(name, legs[-1].began.iteration) for name in FIELDS}
+        # With no iteration before it in its phase, another batch tells what is usual.
+        others = {"loss": findings.control_loss, "grad_norm": math.hypot(*findings.usual_layers[0].values())}
+        self._usual = {name: median(recent[name] or [others[name]]) for name in FIELDS}
+        self._high = {
+            name: max(_HIGH[name] * usual, usual + _DEVIATIONS * median([abs(x - usual) for x in recent[name]] or [0]))
+            for name, usual in self._usual.items()
+        }
         self._inexact = agreements.statistical_cause(legs, job.config, findings.device)
         self._agreement = agreements.compare(findings.steps, past.logged, self._usual, job.config, bool(self._inexact))
         self._other_causes = []
@@ -54,17 +61,15 @@ class Explanation:
         )
         self._layers = sorted(layers, key=lambda layer: -layer.factor)
 
-    def _usual_value(self, name: str) -> float:
-        """Of the recent iterations as they were replayed, or else logged. With none, that of another batch."""
+    def _recent(self, name: str, began: int) -> list[float]:
+        """As they were replayed, or else logged."""
         known = {n: record.get(name) for n, record in self._past.logged.items()}
         known |= {step.iteration: getattr(step, name) for step in self._findings.steps}
-        usual = median(known.get(n) for n in range(self._iteration - RECENT, self._iteration))
-        if math.isfinite(usual):
-            return usual
-        return self._findings.control_loss if name == "loss" else math.hypot(*self._findings.usual_layers[0].values())
+        values = (known.get(n) for n in range(max(began + 1, self._iteration - RECENT), self._iteration))
+        return [value for value in values if value is not None and math.isfinite(value)]
 
     def _is_high(self, figures: dict[str, Any], name: str) -> bool:
-        return name in figures and not (figures[name] is not None and figures[name] <= _HIGH[name] * self._usual[name])
+        return name in figures and not (figures[name] is not None and figures[name] <= self._high[name])
 
     def _of_the_replay(self) -> str:
         agreement, first = self._agreement, self._agreement.first
@@ -72,6 +77,7 @@ class Explanation:
             return "The run has logged no figures for this iteration, so the replay cannot be compared with it."
         if agreement.reproduced:
             within = "within {:.0e} in the loss and {:.0e} in the gradient norm".format(*agreement.differences)
+            within = within if any(agreement.differences) else "to the last digit"
             within += f", which is as near as {self._inexact} allows on another layout" if self._inexact else ""
             return f"The replay gave the logged figures, {within}. So the cause lies in the data or the model."
         words = "The replay did not give the logged figures. "
@@ -99,16 +105,16 @@ class Explanation:
                 f"On another batch the same weights have a loss that is {_figure(control)}, so an earlier update has "
                 f"hurt them.{self._earlier_jump()}"
             )
+        skipping = f"To train without it, give --iterations-to-skip {self._iteration}, and go back with --ckpt-step."
+        if not self._is_high(self._replayed, "loss"):
+            return f"The batch has a usual loss, and only its gradient stands out. {skipping}"
         first = self._documents[0] if self._documents else None
         if first and first.file and first.share > 0.5:
             return (
                 f"One document has {first.share:.0%} of the excess loss. To train without it, put the line "
                 f"{first.file}:{first.line} in a file for --exclude-documents, and go back with --ckpt-step."
             )
-        return (
-            f"The batch is to blame, but no single document. To train without it, give --iterations-to-skip "
-            f"{self._iteration}, and go back with --ckpt-step."
-        )
+        return f"The batch is to blame, but no single document. {skipping}"
 
     def _earlier_jump(self) -> str:
         norms = {n: record.get("grad_norm") or 0 for n, record in self._past.logged.items()}

@@ -64,7 +64,7 @@ class Replay:
         progress.position, progress.updates = leg.position, progress.updates * leg.keeps_optimizer
         progress.loss_scale = loss_scale.starting_scale(config.precision, progress.loss_scale)
         if leg.first == leg.began:
-            progress.recent_norms = []
+            progress.recent_norms, self._earlier, self._earlier_layers, self._learned = [], [], [], None
         self._rates = LearningRate(config.schedule, config.batch, config.began)
 
     def _next(self, feed: Feed, samples: int) -> tuple[Draw, Rows | None]:
