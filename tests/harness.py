@@ -194,7 +194,8 @@ def assert_same_run(run, reference, loss=1e-5, norm=1e-4):
     for field, tolerance in tolerances.items():
         # A value that was not finite is null in the file.
         ours, theirs = ([-1 if value is None else value for value in one.values(field)] for one in (run, reference))
-        assert ours == pytest.approx(theirs, rel=tolerance, abs=0), field
+        kept = slice(-1 if field == "test_loss" else 0, None)  # a recipe has one for each phase
+        assert ours[kept] == pytest.approx(theirs[kept], rel=tolerance, abs=0), field
 
 
 def on_ranks(flags, function, before=None):

@@ -18,6 +18,7 @@ from megatron_ext.data.cache import Cache
 from megatron_ext.data.sampler import Sampler
 from megatron_ext.job import prepare
 from megatron_ext.training.persistence import saver
+from tests import recipes
 from tests.e2e.test_restarts import GUARDED, spoil_bad_batches
 from tests.harness import GPT, LLAMA, ROOT, Training, argv_of, assert_same_run, command, layout, one_process, train
 from tests.object_store import BUCKET, KEY, NOBODY, SECRET
@@ -294,3 +295,11 @@ def test_version_4_of_the_checkpoint_loads_by_its_box_checksums(store, monkeypat
     store.upload("run", RUN)
     expected = json.loads(Path("expected.json").read_text())["loss"]
     assert train({"load": RUN}, before=store.enter).values("loss") == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_recipe_in_a_store_is_run_and_explained(store):
+    model = SMALL | {"train_iters": 4, "lr_decay_style": "constant", "eval_interval": 2}
+    recipe = recipes.write(Path("r.yaml"), model, [{"name": name, "train_iters": 2} for name in "ab"])
+    run = train(OWN | {"config": recipe, "metrics_file": "m.jsonl"}, before=store.enter)
+    assert_same_run(run, train(model), loss=0, norm=0)
+    assert "to the last digit" in command("explain", RUN, "--iteration", 4, before=store.enter)

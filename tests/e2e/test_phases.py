@@ -220,15 +220,16 @@ def test_verify_rehearses_each_phase_and_each_boundary(recipe, tmp_path):
     assert shown.count("ok: this layout equals one process") == 2
     assert "ok: through 3 phases and their layouts, the recipe equals one process" in shown
 
-    def lose_a_moment():
+    def lose_the_moments():
         real = Checkpoints.begin
 
         def begin(self):
             progress = real(self)
             if self._job.config.parallel.pp > 1:
-                next(iter(self._trainer.optimizer.tensors())).zero_()
+                for _, _, tensor in self._trainer.optimizer.state():
+                    tensor.zero_()
             return progress
 
         Checkpoints.begin = begin
 
-    assert "from phase 'chat' on, the recipe differs" in command(*argv, status=1, before=lose_a_moment)
+    assert "from phase 'chat' on, the recipe differs" in command(*argv, status=1, before=lose_the_moments)

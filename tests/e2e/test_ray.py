@@ -11,7 +11,7 @@ from megatron_ext.elastic.order import Order, check_node, view_of
 from megatron_ext.elastic.sizes import Sizes, fill
 from megatron_ext.job.layouts import Checked
 from megatron_ext.planner import hardware
-from tests import namespace, wandb_files
+from tests import namespace, recipes, wandb_files
 from tests.harness import GPT, ROOT, argv_of, assert_same_run, command, one_process, write_tokens
 from tests.processes import Process
 from tests.ray_cluster import KEYS, RayCluster, RayJob
@@ -49,7 +49,10 @@ def test_a_job_follows_its_nodes_on_one_curve(cluster, tmp_path):
     (tmp_path / "slow").touch()
     cluster.tell("add first")
     cluster.tell("add second")
-    job = RayJob(cluster, tmp_path, ELASTIC | {"plugin": "pace.py", "wandb_project": "test"})
+    model = FLAGS | {"lr_decay_style": "constant", "eval_interval": 55}
+    phases = [{"name": "a", "train_iters": 55}, {"name": "b", "train_iters": 5}]
+    recipe = recipes.write(tmp_path / "recipe.yaml", model | ELASTIC, phases)
+    job = RayJob(cluster, tmp_path, {"config": recipe, "plugin": "pace.py", "wandb_project": "test"})
     job.trains(1)
     cluster.rank(3).parent().kill()
     job.trains(2)
@@ -67,10 +70,10 @@ def test_a_job_follows_its_nodes_on_one_curve(cluster, tmp_path):
         ("4", "2"),
     ]
     assert "were lost" in job.log
-    assert job.log.count("Gbit/s between nodes") == 3
+    assert job.log.count("Gbit/s between nodes") == 4  # the last phase tells it again
     assert "to grow from 2 to 4 ranks" in job.log
     assert all(start["iteration"] > 1 for start in job.events("start")[1:])
-    assert_same_run(job, one_process(FLAGS))
+    assert_same_run(job, one_process(model))
     ids, _, rows = wandb_files.read(tmp_path / "ckpt")
     assert len(ids) == 1
     assert rows[-1]["iteration"] == FLAGS["train_iters"]

@@ -12,7 +12,7 @@ import pytest
 
 from megatron_ext.runtime.ranks import Ranks, first_host, from_environment
 from tests import cluster as clusters
-from tests import namespace, wandb_files
+from tests import namespace, recipes, wandb_files
 from tests.harness import GPT, ROOT, Recorded, argv_of, assert_same_run, data_command, layout, one_process
 
 FOUR_RANKS = ["--nodes", 2, "--ntasks-per-node", 2]
@@ -42,20 +42,24 @@ def reach(job, run, iteration):
 
 
 @pytest.mark.slow
-def test_one_submission_survives_a_preemption_and_a_crash(cluster, folder):
-    model = GPT | {"train_iters": 60, "lr": 3e-4}
-    flags = model | TP_AND_PP | {"save": folder / "ckpt", "save_interval": 5, "async_save": True}
+def test_one_submission_runs_a_recipe_through_a_preemption_and_a_crash(cluster, folder):
+    model = GPT | {"train_iters": 60, "lr": 3e-4, "lr_decay_style": "constant", "eval_interval": 10}
+    phases = [{"name": "a", "train_iters": 10}, {"name": "b", "train_iters": 40}, {"name": "c", "train_iters": 10}]
+    phases[2] |= layout(tp=2, zero=3, nproc=None)
+    flags = {"config": recipes.write(folder / "recipe.yaml", model | TP_AND_PP, phases)}
+    flags |= {"save": folder / "ckpt", "save_interval": 5, "async_save": True}
     flags |= {"metrics_file": folder / "m.jsonl", "wandb_project": "test", "wandb_exp_name": folder.name}
     # The variable hides the job from squeue, and the one task of `check` cannot have all four GPUs.
     job = cluster.submit("train.sbatch", [*FOUR_RANKS, "--gpus", 4], argv_of(flags), folder, SQUEUE_PARTITION="urgent")
     reach(job, run := Recorded(folder / "m.jsonl"), 3)
     cluster.run("scancel", "--signal", "USR2", "--batch", job.number)
     job.until(lambda: len(run.events("start")) == 2)
-    reach(job, run, run.events("start")[1]["iteration"] + 12)
+    reach(job, run, max(13, run.events("start")[1]["iteration"] + 7))
     job.rank(3).kill()
 
     assert job.end() == ("COMPLETED", 2), job.log
     assert "on a signal" in job.log
+    assert run.events("start")[-1]["layout"].endswith("DP 2, ZeRO stage 3")
     assert "rank 3 on n2 is dead or frozen" in job.log
     assert_same_run(run, one_process(model))
     ids, config, rows = wandb_files.read(folder / "ckpt")
