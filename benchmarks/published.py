@@ -5,15 +5,17 @@ Each CSV has a row for each run, with its model, layout and tokens/s.
 
 import argparse
 import csv
+import json
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks.shapes import COMMON, LLAMA, Flags
+from benchmarks.shapes import COMMON, GPU, GPU_EXPERTS, LLAMA, WIDE_LAYERS, Flags
 from megatron_ext.common import text
 from megatron_ext.config.schema import Config
-from megatron_ext.planner import hardware, memory, search, timing
+from megatron_ext.planner import duration, hardware, memory, search, timing
 
 # A column of the CSV, and its flag. An empty cell leaves the choice to the planner.
 _NUMBERS = {
@@ -65,6 +67,18 @@ _PULL = 0.3
 # An error beyond this counts less and less, since some runs had troubles of their own.
 _OUTLIER = 0.1
 _FOLDS, _FIT_STEPS, _CANDIDATES = 10, 8, 3
+# What --write keeps of a measurement. The tests compare it with the planner.
+MEASUREMENT = Path(__file__).with_name("planner_errors.json")
+# Jobs whose predicted speeds show whether the model of time is still the one that was measured.
+_WIDE = WIDE_LAYERS | {"global_batch_size": 64, "recompute_granularity": "none"}
+_PROBES: dict[str, tuple[Flags, str]] = {
+    "DP": (GPU["gpt2-124m"] | {"zero_stage": 0, "compile": False}, "a100-80gb"),
+    "ZeRO-3": (GPU["llama-1.3b"] | {"zero_stage": 3, "recompute_granularity": "full"}, "h100-96gb"),
+    "TP and PP": (_WIDE | {"tensor_model_parallel_size": 8, "pipeline_model_parallel_size": 2}, "h100-80gb"),
+    "TP overlap": (_WIDE | {"tensor_model_parallel_size": 8, "tp_comm_overlap": True}, "h200-141gb"),
+    "CP and FP8": (_WIDE | {"context_parallel_size": 2, "fp8_format": "hybrid"}, "b200-180gb"),
+    "EP": (GPU_EXPERTS | {"expert_model_parallel_size": 16}, "h100-80gb"),
+}
 
 
 @dataclass(frozen=True)
@@ -154,6 +168,31 @@ def left_out_errors(runs: list[Run]) -> np.ndarray:
     return errors
 
 
+def time_ratios(runs: list[Run], errors: np.ndarray) -> dict[str, list[float]]:
+    """Measured over predicted time, by kind of model. A sweep counts once, by the layout that the planner picks."""
+    picks: dict[str | int, tuple[Run, float]] = {}
+    for index in np.argsort(np.array([run.measured for run in runs]) * np.exp(errors)).tolist():
+        picks[runs[index].row.get("sweep") or index] = runs[index], float(np.exp(errors[index]))
+    ratios: dict[str, list[float]] = defaultdict(list)
+    for run, ratio in picks.values():
+        ratios[duration.kind_of(run.layouts[0][0])].append(round(ratio, 3))
+    return {kind: sorted(ratios[kind]) for kind in sorted(ratios)}
+
+
+def error_factor(ratios: list[float]) -> float:
+    """Nine in ten runs took within this factor of the predicted time."""
+    return float(np.exp(np.percentile(abs(np.log(ratios)), 90, method="inverted_cdf")))
+
+
+def probe_speeds() -> dict[str, int]:
+    plain = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1, "context_parallel_size": 1}
+    speeds = {}
+    for name, (flags, card) in _PROBES.items():
+        plans = search.layouts(plain | flags, flags["vocab_size"] + 1, 16, hardware.Machine(hardware.KNOWN[card]))
+        speeds[name] = round(max(plan.tokens_per_s_per_gpu for plan in plans))
+    return speeds
+
+
 def _report(runs: list[Run], errors: np.ndarray) -> str:
     groups: dict[str, list[int]] = defaultdict(list)
     for index, run in enumerate(runs):
@@ -174,7 +213,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("csv", nargs="+")
     parser.add_argument("--rows", action="store_true", help="also print each run")
+    parser.add_argument("--write", action="store_true", help=f"keep the measurement in {MEASUREMENT.name}")
     options = parser.parse_args()
+    probes = probe_speeds()  # before any fit has moved the constants
     timing.PIECE_SECONDS = 0  # those trainers overlap within their kernels
     runs = [run for file in options.csv for run in read(file)]
     errors = left_out_errors(runs)
@@ -182,7 +223,14 @@ def main() -> None:
         columns = ("trainer", "gpu", "gpus", "layers", "hidden", "seq", "micro_batch", "tp", "pp", "precision")
         for run, error in zip(runs, errors, strict=True):
             print(*(run.row.get(column, "") for column in columns), f"{np.expm1(error):+.0%}")
-    print(_report(runs, errors), "\nFitted to all runs:", sep="\n")
+    ratios = time_ratios(runs, errors)
+    print(_report(runs, errors), "\nFor `duration.ERROR_FACTORS`:", sep="\n")
+    print(
+        text.table([[kind, text.plural(len(own), "run"), f"{error_factor(own):.3g}"] for kind, own in ratios.items()])
+    )
+    if options.write:
+        MEASUREMENT.write_text(json.dumps({"time_ratios": ratios, "probe_speeds": probes}) + "\n")
+    print("\nFitted to all runs:")
     print(text.table([[name, f"{value:.3g}"] for name, value in zip(_GUESSES, fit(runs), strict=True)]))
 
 

@@ -51,7 +51,9 @@ def main(argv: Sequence[str]) -> None:
     if options.json:
         shown = (plan for plan in plans if plan.fits or options.all)
         texts = [note.text if note.level is Level.NOTE else str(note) for note in notes]
-        print(json.dumps([report.as_json(plan) | {"notes": texts if plan is plans[0] else []} for plan in shown]))
+        print(
+            json.dumps([report.as_json(plan, machine) | {"notes": texts if plan is plans[0] else []} for plan in shown])
+        )
     elif options.all:
         print(report.all_of(plans))
     elif plans[0].fits:

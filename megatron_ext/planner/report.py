@@ -3,14 +3,14 @@
 import shlex
 from typing import Any
 
-from megatron_ext.architecture import architecture_of
 from megatron_ext.common import text
 from megatron_ext.config.layout import describe_layout
 from megatron_ext.config.parse import to_argv
 from megatron_ext.config.schema import FLAGS
+from megatron_ext.planner import duration
+from megatron_ext.planner.duration import Estimate
 from megatron_ext.planner.hardware import Machine
 from megatron_ext.planner.search import Plan, headroom
-from megatron_ext.planner.timing import attended_length
 
 _MOST_SHOWN = 3
 _ALWAYS_STATED = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "zero_stage")
@@ -21,8 +21,12 @@ def flags_of(plan: Plan) -> str:
     return shlex.join(to_argv(stated))
 
 
-def as_json(plan: Plan) -> dict[str, Any]:
-    config = plan.config
+def _estimate_as_json(name: str, estimate: Estimate | None) -> dict[str, Any]:
+    return {name: estimate and estimate.likely, f"{name}_range": estimate and [estimate.low, estimate.high]}
+
+
+def as_json(plan: Plan, machine: Machine) -> dict[str, Any]:
+    config, days = plan.config, duration.days(plan, machine.gpu)
     return {
         "tp": config.parallel.tp,
         "pp": config.parallel.pp,
@@ -40,15 +44,26 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "fits": plan.fits,
         "tokens_per_s_per_gpu": plan.tokens_per_s_per_gpu,
         "seconds": dict(vars(plan.time)),
-        "days": days(plan),
+        **_estimate_as_json("days", days),
+        **_estimate_as_json("gpu_hours", days and duration.gpu_hours(days, config.world_size)),
         "flags": flags_of(plan),
     }
 
 
-def days(plan: Plan) -> float | None:
-    batch = plan.config.batch
-    samples = batch.train_samples or batch.train_iters * batch.global_batch_size
-    return samples / batch.global_batch_size * plan.time.total / 86_400 if samples else None
+def _rounded(value: float) -> str:
+    """To two digits, which is more than is known."""
+    return f"{float(f'{value:.2g}'):,.10f}".rstrip("0").rstrip(".")
+
+
+def with_range(estimate: Estimate, unit: str = "") -> str:
+    return f"{_rounded(estimate.likely)}{unit} ({_rounded(estimate.low)} to {_rounded(estimate.high)})"
+
+
+def _length(plan: Plan, machine: Machine) -> list[list[str]]:
+    if not (days := duration.days(plan, machine.gpu)):
+        return []
+    hours = duration.gpu_hours(days, plan.config.world_size)
+    return [["time", f"{with_range(days, ' days')}, {with_range(hours, ' GPU hours')}"]]
 
 
 def title(plan: Plan) -> str:
@@ -56,12 +71,13 @@ def title(plan: Plan) -> str:
 
 
 def _details(number: int, plan: Plan, machine: Machine) -> str:
-    flops = plan.tokens_per_s_per_gpu * architecture_of(plan.config).flops_per_token_of(attended_length(plan.config))
+    flops = plan.tokens_per_s_per_gpu * duration.flops_per_token(plan.config)
     speed = f"{plan.tokens_per_s_per_gpu:,.0f} tokens/s per GPU, MFU {flops / machine.gpu.peak_flops:.0%}"
     kinds = ", ".join(f"{kind} {size / 2**30:.1f}" for kind, size in plan.memory.by_kind().items())
     shares = ", ".join(f"{kind} {seconds / plan.time.total:.0%}" for kind, seconds in vars(plan.time).items())
     rows = [
-        ["speed", speed + (f"; {length:,.{1 if length >= 1 else 2}f} days" if (length := days(plan)) else "")],
+        ["speed", speed],
+        *_length(plan, machine),
         [
             "memory",
             f"{plan.memory.total / 2**30:.1f} GiB: {kinds}"

@@ -9,12 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks import published
 from megatron_ext import validation
 from megatron_ext.config.layout import stage_layers
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
 from megatron_ext.mcore.config import core_config
-from megatron_ext.planner import hardware, report, search, shrink, timing
+from megatron_ext.planner import caveats, duration, hardware, report, search, shrink, timing
 from tests.harness import GPT, LLAMA, ROOT, UNTIED, argv_of, command
 
 BF16 = {"bf16": True, "attention_dropout": 0, "hidden_dropout": 0, "global_batch_size": 64}
@@ -92,9 +93,95 @@ def test_it_says_what_was_held_fixed_and_what_that_costs(tmp_path):
     assert "held fixed, as given: --tensor-model-parallel-size --micro-batch-size" in output
     speed = lambda item: item[0]["tokens_per_s_per_gpu"]  # noqa: E731
     gain = speed(plan(GPT2, 8, "h100")) / speed(plan(GPT2, 8, "h100", *words[:2]))
-    assert f"without them it could be {gain:.2f} times as fast" in output
+    assert f"size 4 --micro-batch-size 1; without them it could be {gain:.2f} times as fast" in output
     assert "--bf16" not in output
     assert "with --bf16 the same layout would be" in command("plan", *argv_of(GPT2 | {"bf16": None}), *words[2:])
+
+
+PLAIN = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1, "micro_batch_size": 8, "zero_stage": 0}
+
+
+def notes(flags, gpus=8, card="h100"):
+    machine = hardware.Machine(hardware.find(card))
+    best = search.ranked(flags, flags["vocab_size"] + 1, gpus, machine)[0]
+    return [note.text for note in (*caveats.choices(flags, best, machine), *caveats.backing(best, machine))]
+
+
+@pytest.mark.parametrize(
+    ("costly", "named"),
+    [
+        ({}, None),
+        ({"recompute_granularity": "full"}, "--recompute-granularity full"),
+        ({"compile": False}, "--no-compile"),
+        ({"overlap_grad_reduce": False, "global_batch_size": 128, "gpus": 16}, "--no-overlap-grad-reduce"),
+        ({"cpu_offload": True, "zero_stage": 3}, "--cpu-offload"),
+    ],
+)
+def test_it_names_the_one_flag_that_holds_a_job_back(costly, named):
+    flags = GPT2_XL | PLAIN | {"zero_stage": 1, "global_batch_size": 256} | costly
+    said = "\n".join(notes(flags, flags.pop("gpus", 8)))
+    assert re.findall(r"held back by (.*?);", said)[:1] == [named] * bool(named), said
+    assert ("that costs less than 5%" in said) == (named in (None, "--no-compile"))
+
+
+def test_it_names_the_flags_that_keep_a_job_from_fitting():
+    held = PLAIN | {"overlap_grad_reduce": True, "micro_batch_size": 1, "context_parallel_size": 1}
+    said = "\n".join(notes(LLAMA_7B | held, card="a100-40gb"))
+    named = re.findall(r"held back by (.*?); without that flag it would fit", said)
+    assert sorted(named) == ["--pipeline-model-parallel-size 1", "--tensor-model-parallel-size 1", "--zero-stage 0"]
+
+
+def test_it_offers_to_overlap_tp_where_that_pays():
+    flags = LLAMA_7B | PLAIN | {"tensor_model_parallel_size": 8, "context_parallel_size": 1, "seq_length": 8192}
+    flags |= {"num_layers": 2, "vocab_size": 999, "global_batch_size": 8}
+    offers = [
+        any("with --tp-comm-overlap" in n for n in notes(flags | more)) for more in ({}, {"tp_comm_overlap": True})
+    ]
+    assert offers == [True, False]
+    said = "\n".join(notes(flags | {"tp_comm_overlap": True, "transformer_impl": "megatron"}))
+    assert "held back by --transformer-impl megatron;" in said
+    assert "--transformer-impl megatron launches more kernels" in said
+
+
+def test_the_ranges_follow_from_the_measured_error():
+    """After a change to the model of time, run `python -m benchmarks.published RUNS.csv --write` again."""
+    measured, page = json.loads(published.MEASUREMENT.read_text()), (ROOT / "docs/planner.md").read_text()
+    assert published.probe_speeds() == pytest.approx(measured["probe_speeds"], rel=0.01)
+    assert measured["time_ratios"].keys() == duration.ERROR_FACTORS.keys()
+    for kind, ratios in measured["time_ratios"].items():
+        factor = duration.ERROR_FACTORS[kind]
+        assert factor == pytest.approx(published.error_factor(ratios), abs=0.01)
+        within = sum(1 / factor <= ratio <= factor for ratio in ratios)
+        assert within >= 0.9 * len(ratios)
+        assert f"| {len(ratios)} | {factor} | {within} |" in page
+
+
+def test_days_and_gpu_hours_come_as_a_range():
+    flags = GPT2_XL | PLAIN | {"train_iters": 10**6}
+    best = plan(flags, 8, "a100")[0]
+    days = 10**6 * sum(best["seconds"].values()) / 86_400
+    assert [best["days"], *best["days_range"]] == pytest.approx([days, days / 1.3, days * 1.3])
+    assert [best["gpu_hours"], *best["gpu_hours_range"]] == pytest.approx([192 * days * n for n in (1, 1 / 1.3, 1.3)])
+    output = command("plan", *argv_of(flags), "--gpus", 8, "--gpu", "a100")
+    shown = re.search(r"time +(\S+) days \((\S+) to (\S+)\), (\S+) GPU hours", output).groups()
+    expected = [days, *best["days_range"], best["gpu_hours"]]
+    assert [float(word.replace(",", "")) for word in shown] == pytest.approx(expected, rel=0.05)
+    assert "may well fall outside" not in output
+    assert "none of those runs used l40s-48gb" in "".join(notes(flags, card="l40s"))
+
+
+def test_no_range_promises_more_than_a_card_has_done_or_can_do():
+    machine = hardware.Machine(hardware.find("h100"))
+
+    def speeds(flags):
+        best = search.ranked(flags | {"train_iters": 1000}, 50_257, 8, machine)[0]
+        days = duration.days(best, machine.gpu)
+        return best, [best.tokens_per_s_per_gpu * days.likely / end for end in (days.low, days.high)]
+
+    assert speeds(GPT2 | PLAIN | {"global_batch_size": 512, "micro_batch_size": 64})[1][0] == pytest.approx(468_000)
+    best, (fastest, slowest) = speeds(LLAMA_7B | {"num_layers": 4, "num_experts": 8} | PLAIN | {"zero_stage": 1})
+    assert fastest * duration.flops_per_token(best.config) == pytest.approx(0.7 * 989e12)
+    assert slowest == pytest.approx(best.tokens_per_s_per_gpu / duration.ERROR_FACTORS["with experts"])
 
 
 @pytest.mark.mostly_slow
