@@ -1,19 +1,25 @@
-"""Plot runs: their loss, validation, task scores, gradient norm, learning rate and throughput."""
+"""Plot runs: their losses, task scores, gradient norm, learning rate and throughput, or a sweep's final losses."""
 
-import math
 import os
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from megatron_ext.common.arguments import Parser, local_path, positive
 from megatron_ext.common.errors import InputError
-from megatron_ext.common.text import count, printable
+from megatron_ext.common.notes import Note, warning
+from megatron_ext.common.text import printable
+from megatron_ext.config.flag import spell
+from megatron_ext.metrics import legends
 from megatron_ext.metrics.curves import Curves, Result
-from megatron_ext.metrics.panels import PlottedRun, View, draw_evaluations, draw_training
+from megatron_ext.metrics.panels import draw_page
+from megatron_ext.metrics.sweep.figure import draw_sweep
+from megatron_ext.metrics.sweep.points import read_sweep
+from megatron_ext.metrics.sweep.table import describe_sweep
+from megatron_ext.metrics.view import AXES, PlottedRun, View, estimates, scales
 
 _TRAINING = {"loss": "loss", "grad_norm": "gradient norm", "lr": "learning rate", "tokens_per_s": "tokens/s"}
 _RESULTS = {"valid_loss": "validation loss", "valid_loss_by_source": "validation: ", "task_scores": "task: "}
@@ -24,31 +30,27 @@ def _title(result: Result) -> str:
     return _RESULTS[result[0]] + result[1]
 
 
-def _label(words: str) -> str:
-    """Matplotlib reads text between dollar signs as a formula."""
-    return printable(words).replace("$", r"\$")
-
-
 def _names(paths: list[Path]) -> list[str]:
     """The part of each path that tells it from the others."""
     whole = [path.absolute().with_suffix("") for path in paths]
+    if len(set(whole)) < len(whole):
+        whole = [path.absolute() for path in paths]
     if len({path.name for path in whole}) == 1 < len({path.parent for path in whole}):
         whole = [path.parent for path in whole]
     root = os.path.commonpath([path.parent for path in whole])
-    # Matplotlib hides a label that starts with an underscore.
-    return [" " + _label(str(path.relative_to(root))) for path in whole]
+    return [str(path.relative_to(root)) for path in whole]
 
 
 class _Choice:
     """The panels that --panels asks for, up to a number that a page can hold."""
 
     def __init__(self, patterns: list[str]) -> None:
-        self._patterns, self._taken = patterns, Counter[str]()
+        self.patterns, self._taken = patterns, Counter[str]()
         self.results: dict[Result, bool] = {}
         self.left_out = 0
 
     def matches(self, title: str) -> bool:
-        return any(fnmatchcase(title, f"*{pattern}*") for pattern in self._patterns)
+        return any(fnmatchcase(title, f"*{pattern}*") for pattern in self.patterns)
 
     def __call__(self, result: Result) -> bool:
         if result not in self.results:
@@ -64,54 +66,58 @@ def _options(argv: Sequence[str]) -> Namespace:
     parser.add_argument(
         "metrics", nargs="+", type=local_path, metavar="METRICS.jsonl", help="each run's --metrics-file"
     )
-    parser.add_argument("--output", type=local_path, required=True, metavar="FILE.png")
-    parser.add_argument("--x-axis", choices=("iteration", "tokens"), default="iteration", help="[iteration]")
-    parser.add_argument("--smooth", type=positive, default=1, metavar="N", help="a running mean over N iterations")
+    parser.add_argument("--output", type=local_path, metavar="FILE.png", help="required, except with --against")
+    parser.add_argument("--x-axis", choices=tuple(AXES), help="[iteration]")
+    parser.add_argument("--smooth", type=positive, metavar="N", help="a running mean over N iterations")
     parser.add_argument(
         "--range",
         type=float,
         nargs=2,
-        default=(-math.inf, math.inf),
         metavar=("FROM", "TO"),
-        help="in the units of the x axis, such as 1e9 inf",
+        help="in the units of the x axis, such as 1e9 inf; for time, in seconds",
+    )
+    parser.add_argument("--panels", nargs="+", metavar="WORD", help="only panels with these in the title")
+    parser.add_argument(
+        "--against", metavar="FLAG", help="read a sweep: each run's final loss against a flag, such as lr or PHASE:lr"
     )
     parser.add_argument(
-        "--panels", nargs="+", default=["*"], metavar="WORD", help="only panels with these in the title"
+        "--loss", choices=("validation", "training"), help="for --against [validation, if any run ends with one]"
     )
     options = parser.parse_args(argv)
-    if options.output.suffix.lower() not in (".png", ".svg", ".pdf"):
+    if options.against is not None:
+        if given := [spell(name) for name in ("x_axis", "range", "panels") if getattr(options, name)]:
+            raise InputError(f"--against draws one point for each run, and has no use for {given[0]}; remove one")
+    elif options.loss:
+        raise InputError("--loss chooses the final loss of a sweep; add --against FLAG, or use --panels")
+    elif not options.output:
+        parser.error("the following arguments are required: --output")
+    if options.output and options.output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--output {options.output} must end in .png, .svg or .pdf")
-    if not options.range[0] < options.range[1]:
+    if options.range and not options.range[0] < options.range[1]:
         raise InputError("--range needs a FROM that is below its TO")
     return options
 
 
-def _runs_in(path: Path, name: str, fields: list[str], choice: _Choice) -> dict[str, Curves]:
+def _runs_in(path: Path, name: str, fields: list[str], wanted: Callable[[Result], bool]) -> dict[str, Curves]:
     """By name. A file may hold several, such as two branches of one run."""
-    first = Curves(path, fields, choice)
+    first = Curves(path, fields, wanted)
     if len(first.runs) <= 1:
         return {name: first}
     named = {}
     for number, (run, branched) in enumerate(first.runs.items(), 1):
         label = f"{name}, run {number}" + ("" if branched is None else f" (a branch from iteration {branched:,})")
-        named[label] = first if number == 1 else Curves(path, fields, choice, run)
+        named[label] = first if number == 1 else Curves(path, fields, wanted, run)
     return named
 
 
-def _read(options: Namespace, view: View, choice: _Choice) -> list[PlottedRun]:
-    runs: list[PlottedRun] = []
-    fields = [*_TRAINING, "valid_loss", "task_scores", *(["consumed_tokens"] if view.by_tokens else [])]
-    for path, name in zip(options.metrics, _names(options.metrics), strict=True):
-        found = _runs_in(path, name, fields, choice)
-        found = {label: one for label, one in found.items() if any(map(one.has, ("loss", "valid_loss", "task_scores")))}
-        if not found:
+def _read(paths: list[Path], fields: list[str], wanted: Callable[[Result], bool]) -> dict[str, Curves]:
+    runs: dict[str, Curves] = {}
+    paths, shown = [*{path.absolute(): path for path in paths}.values()], ("loss", "valid_loss", "task_scores")
+    for path, name in zip(paths, _names(paths), strict=True):
+        found = _runs_in(path, name, [*shown, *fields], wanted)
+        if not (found := {label: one for label, one in found.items() if any(map(one.has, shown))}):
             raise InputError(f"{path} has no training records; give a file that a run's --metrics-file wrote")
-        for label, curves in found.items():
-            if view.by_tokens and not len(curves.curve("consumed_tokens")[0]):
-                raise InputError(f"{path} does not count its tokens; use --x-axis iteration")
-            runs.append(PlottedRun(curves, label, f"C{len(runs)}"))
-    if not any(len(view.shown(run, run.curves.iterations(field))[0]) for run in runs for field in fields):
-        raise InputError("--range {:g} {:g} holds no record; it counts in the units of --x-axis".format(*options.range))
+        runs |= found
     return runs
 
 
@@ -128,35 +134,39 @@ def _panels(runs: list[PlottedRun], choice: _Choice) -> dict[Any, str]:
     return panels | {result: _title(result) for result in results} | training
 
 
+def _curves(options: Namespace) -> Any:
+    """The figure of the runs' curves."""
+    view = View(options.x_axis or "iteration", options.smooth or 1, *options.range or ())
+    choice = _Choice(options.panels or ["*"])
+    curves = _read(options.metrics, [*_TRAINING, *AXES[view.axis]], choice)
+    places, colours = scales(curves, view.axis), legends.colours(len(curves))
+    runs = [PlottedRun(curves[name], name, colour, places[name]) for name, colour in zip(curves, colours, strict=True)]
+    fields = (*_TRAINING, "valid_loss", "task_scores")
+    if not any(len(view.shown(run, run.curves.iterations(field))[0]) for run in runs for field in fields):
+        raise InputError(f"--range {view.first:g} {view.last:g} holds no record; it counts in the units of --x-axis")
+    if not (panels := _panels(runs, choice)):
+        raise InputError(f"--panels {' '.join(choice.patterns)}: no title has that; try loss, validation or task")
+    figure, unfair = draw_page(panels, runs, view)
+    notes = [warning(f"{title} was not measured on the same data in all runs") for title in unfair]
+    notes += map(Note, estimates(runs, view.axis))
+    if choice.left_out:
+        notes.append(Note(f"{choice.left_out:,} more sources or scores are left out; choose them with --panels"))
+    for note in notes:
+        print(printable(str(note)))
+    return figure
+
+
+def _sweep(options: Namespace) -> Any:
+    """Prints the sweep's table. Returns its figure, if one is wanted."""
+    runs = _read(options.metrics, [], lambda result: result[0] == "valid_loss")
+    sweep = read_sweep(runs, options.against, options.loss, options.smooth)
+    print(printable(describe_sweep(sweep)))
+    return options.output and draw_sweep(sweep)
+
+
 def main(argv: Sequence[str]) -> None:
     options = _options(argv)
-    view, choice = View(options.x_axis == "tokens", options.smooth, *options.range), _Choice(options.panels)
-    runs = _read(options, view, choice)
-    if not (panels := _panels(runs, choice)):
-        raise InputError(f"--panels {' '.join(options.panels)}: no title has that; try loss, validation or task")
-    from matplotlib.figure import Figure
-
-    columns = min(len(panels), 2 if len(panels) <= 4 else 3)
-    rows = -(-len(panels) // columns)
-    figure = Figure(figsize=(4.6 * columns, 3.2 * rows), layout="constrained")
-    axes: Any = None
-    for number, (panel, title) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, number, sharex=axes)
-        if isinstance(panel, str):
-            draw_training(axes, panel, runs, view)
-        elif not draw_evaluations(axes, panel, runs, view):
-            axes.text(0.02, 0.03, "not measured on the same data", color="red", transform=axes.transAxes)
-            print(printable(f"warning: {title} was not measured on the same data in all runs"))
-        axes.set_title(_label(title if len(title) <= 48 else f"{title[:12]}…{title[-35:]}"), loc="left", fontsize=11)
-        axes.grid(alpha=0.25)
-        axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
-        if view.by_tokens:
-            axes.xaxis.set_major_formatter(lambda tokens, _: count(tokens).replace(".0", ""))
-        if panel in _TRAINING and panel != "loss":
-            axes.set_ylim(bottom=0)
-    figure.supxlabel(options.x_axis, fontsize="medium")
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(options.output, dpi=100)
-    if choice.left_out:
-        print(f"note: {choice.left_out:,} more sources or scores are left out; choose them with --panels")
-    print(printable(f"wrote {options.output}"))
+    if figure := _curves(options) if options.against is None else _sweep(options):
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(options.output, dpi=100)
+        print(printable(f"wrote {options.output}"))

@@ -1,11 +1,15 @@
 """A metrics file as arrays, which take a fiftieth of the memory of its records."""
 
+import math
+import re
 import sys
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +24,32 @@ Result = tuple[str, str]
 def _columns() -> tuple[array, array]:
     """For iterations, and for values."""
     return array("d"), array("d")
+
+
+@dataclass(frozen=True)
+class Start:
+    """A `start` event. Earlier releases recorded no flags."""
+
+    # The iteration after which it took the run up, and the one at which it meant to end.
+    after: int
+    last: float
+    phase: str
+    flags: dict[str, Any] | None
+    ranks: int | None
+
+    @staticmethod
+    def of(record: records.Record) -> "Start":
+        last, flags, ranks = (record.get(field) for field in ("last_iteration", "flags", "world_size"))
+        if not isinstance(ranks, int):
+            sizes = re.findall(r"\b[TCPD]P (\d{1,9})\b", str(record.get("layout")))
+            ranks = math.prod(map(int, sizes)) if sizes else None
+        return Start(
+            after=record["iteration"] - 1,
+            last=last if isinstance(last, int) else math.inf,
+            phase=str(record.get("phase", "")),
+            flags=flags if isinstance(flags, dict) else None,
+            ranks=ranks,
+        )
 
 
 class Evaluations:
@@ -57,9 +87,14 @@ class Curves:
         self, path: Path, fields: Sequence[str], wanted: Callable[[Result], bool] = bool, run: str | None = None
     ) -> None:
         self._series = defaultdict(_columns, {field: _columns() for field in (*fields, "skipped")})
-        # The iterations after which a start or a rollback took the run up.
-        self.starts: list[int] = []
+        self.starts: list[Start] = []
+        # The iterations after which a rollback took the run up, and those that have a `skip` event.
         self.rollbacks: list[int] = []
+        self.skips: list[int] = []
+        # The name of each phase of a recipe, by the iteration after which it begins.
+        self.phases: dict[int, str] = {}
+        # The run's id, and its parent's if it is a branch.
+        self.id = self.parent = ""
         # The loss terms and metrics that its starts name, in order.
         self.terms: dict[str, None] = {}
         # The run's own evaluations, and those of --eval-only.
@@ -67,27 +102,37 @@ class Curves:
         self.afterwards: dict[Result, Evaluations] = defaultdict(Evaluations)
         # The id of each run in the file, and the iteration at which it branched if it is a branch.
         self.runs: dict[str, int | None] = {}
-        self._reached = 0.0
+        # The last iteration that the run has not abandoned.
+        self.reached = 0.0
         for owner, record in records.with_runs(records.read(path)):
             if owner not in self.runs:
                 self.runs[owner] = record["iteration"] - 1 if record.get("parent") else None
                 run = owner if run is None else run
             if owner == run:
+                self.id = owner
                 self._add(record, wanted)
 
     def _add(self, record: records.Record, wanted: Callable[[Result], bool]) -> None:
-        if (last := records.goes_on_from(record)) < self._reached:
+        if (last := records.goes_on_from(record)) < self.reached:
             self._cut(last)
-        self._reached = max(self._reached, record["iteration"])
+        self.reached = max(self.reached, record["iteration"])
         if (event := record.get("event")) == "start":
-            self.starts.append(record["iteration"] - 1)
+            self.starts.append(Start.of(record))
+            if isinstance(parent := record.get("parent"), dict):
+                self.parent = str(parent.get("run_id"))
             for term in record.get("terms", ()):
                 self.terms[term] = None
                 self._series.setdefault(term, _columns())
         elif event == "rollback":
             self.rollbacks.append(record["to_iteration"])
+        elif event == "skip":
+            self.skips.append(record["iteration"])
         elif "loss" in record:
             record.setdefault("skipped", False)
+            if "flops" in self._series and "flops" not in record:
+                record["flops"] = self._flops_of(record)
+        if "phase" in record and (event == "skip" or "loss" in record):
+            self._enter(str(record["phase"]), record["iteration"])
         if "valid_loss" in record or "task_scores" in record:
             self._add_evaluation(record, wanted)
         for field, (iterations, values) in self._series.items():
@@ -96,15 +141,29 @@ class Curves:
                 iterations.insert(place, record["iteration"])
                 values.insert(place, value if isinstance(value := record[field], (int, float)) else np.nan)
 
+    def _flops_of(self, record: records.Record) -> float | None:
+        """Earlier releases recorded only each rank's speed."""
+        speed, seconds = record.get("tflops_per_rank"), record.get("step_time_s")
+        ranks = self.starts[-1].ranks if self.starts else None
+        if ranks and isinstance(speed, int | float) and isinstance(seconds, int | float):
+            return 1e12 * speed * seconds * ranks
+        return None
+
+    def _enter(self, phase: str, iteration: int) -> None:
+        if phase != next(reversed(self.phases.values()), None):
+            self.phases[iteration - 1] = phase
+
     def _cut(self, last: float) -> None:
-        self._reached = last
+        self.reached = last
         for iterations, values in self._series.values():
             kept = bisect_right(iterations, last)
             del iterations[kept:], values[kept:]
         for results in (self.evaluations, self.afterwards):
             for result in [result for result, series in results.items() if not series.cut(last)]:
                 del results[result]
-        self.starts, self.rollbacks = ([n for n in marks if n <= last] for marks in (self.starts, self.rollbacks))
+        self.starts = [start for start in self.starts if start.after <= last]
+        self.rollbacks, self.skips = ([n for n in marks if n <= last] for marks in (self.rollbacks, self.skips))
+        self.phases = {after: name for after, name in self.phases.items() if after < last}
 
     def _add_evaluation(self, record: records.Record, wanted: Callable[[Result], bool]) -> None:
         found = [("valid_loss", "", record["valid_loss"], record.get("valid_data"))] if "valid_loss" in record else []
@@ -117,6 +176,11 @@ class Curves:
         for field, name, value, digest in found:
             if wanted((field, name)):
                 series[field, name].add(record["iteration"], value, digest)
+
+    @property
+    def restarts(self) -> list[int]:
+        """The iterations after which the run was taken up again. A phase's own start is no restart."""
+        return [start.after for start in self.starts[1:] if start.after not in self.phases]
 
     def has(self, field: str) -> bool:
         return bool(self._series[field][0])

@@ -36,7 +36,7 @@ class Change:
     """A change of the flags after which the job is faster, or fits at last."""
 
     dropped: tuple[str, ...]
-    added: Mapping[str, Any]
+    added: dict[str, Any]
     plan: Plan
 
 
