@@ -38,7 +38,7 @@ def _apart(centres: list[float], widths: list[float]) -> list[float]:
     return places
 
 
-def _write_names(axes: Any, centres: dict[str, float]) -> float:
+def _write_names(axes: Any, centres: dict[str, float], colours: dict[str, Any]) -> float:
     """Each has a stroke down to the middle of its phase. Returns the points that they take."""
     from matplotlib.font_manager import FontProperties
     from matplotlib.textpath import text_to_path
@@ -54,31 +54,35 @@ def _write_names(axes: Any, centres: dict[str, float]) -> float:
         places = _apart([centres[name] for name in names[row::rows]], widths[row::rows])
         for name, word, place in zip(names[row::rows], words[row::rows], places, strict=True):
             where = {"xytext": (place, 7 + _ROW * row), "textcoords": ("axes fraction", "offset points")}
-            style = {"ha": "center", "va": "bottom", "size": _SIZE, "color": _GREY, "arrowprops": stroke}
-            axes.annotate(literal(word), (centres[name], 1), xycoords="axes fraction", **where, **style)
+            style = {"ha": "center", "va": "bottom", "size": _SIZE, "color": colours.get(name, _GREY)}
+            # The strokes of the upper rows pass behind the lower names.
+            layers = {"arrowprops": stroke, "bbox": {"color": "white", "pad": 0.5}, "zorder": 3 + rows - row}
+            axes.annotate(literal(word), (centres[name], 1), xycoords="axes fraction", **where, **style, **layers)
     return 7 + _ROW * rows
 
 
 def mark_phases(axes: Any, runs: list[PlottedRun], view: View) -> float:
     """Call it once the horizontal limits are final. Returns the points that the names take above the panel.
 
-    Where the runs change phases at different places, each run's lines have its colour, and a name is at the first
-    run that shows that phase.
+    Where the runs change phases at different places, each run's lines have its colour, and a name has the place
+    and the colour of the first run that shows that phase.
     """
     left, right = axes.get_xlim()
     low, high = max(left, view.first), min(right, view.last)
     spans = [_spans(run) for run in runs]
     edges: dict[str, list[float]] = {}
     centres: dict[str, float] = {}
-    for own in spans:
+    colours: dict[str, Any] = {}
+    for run, own in zip(runs, spans, strict=True):
         for span in own[1:]:
             edges.setdefault(span.name, []).append(span.first)
         for span in own:
             if (first := max(low, span.first)) < (last := min(high, span.last)):
                 centres.setdefault(span.name, ((first + last) / 2 - left) / (right - left))
+                colours.setdefault(span.name, run.colour)
     agree = all(np.ptp(places) <= (right - left) / 500 for places in edges.values())
     for run, own in zip(runs, spans, strict=True):
         if places := [span.first for span in own[1:] if low < span.first < high]:
             style = {"color": _GREY if agree else run.colour, "linewidth": 0.7, "linestyle": "-.", "zorder": 1}
             axes.vlines(places, 0, 1, transform=axes.get_xaxis_transform(), label="next phase", **style)
-    return _write_names(axes, centres) if centres else 0
+    return _write_names(axes, centres, {} if agree else colours) if centres else 0

@@ -39,7 +39,7 @@ def drawn(monkeypatch, *argv):
 
 
 def assert_nothing_covers_a_curve(figure):
-    """Each legend and each phase's name lies on the page, clear of all the panels' curves and of all other words."""
+    """Each legend and each phase's name lies on the page, clear of all the panels and of all other words."""
     legends = [legend for legend in (*figure.legends, *(axes.get_legend() for axes in figure.axes)) if legend]
     words = [text for axes in figure.axes for text in (*axes.texts, axes._left_title) if text.get_text()]
     # An annotation's own box includes its stroke.
@@ -49,9 +49,6 @@ def assert_nothing_covers_a_curve(figure):
         assert figure.bbox.padded(1).contains(*box.p0)
         assert figure.bbox.padded(1).contains(*box.p1)
         assert not box.count_overlaps(boxes[:number])
-        for axes in figure.axes:
-            assert not box.overlaps(axes.bbox)
-            beside = [line for line in axes.lines if not line.get_clip_on()]
-            assert not any(box.count_contains(line.get_transform().transform(line.get_xydata())) for line in beside)
+        assert not box.count_overlaps([axes.bbox for axes in figure.axes])
     assert min(axes.bbox.height for axes in figure.axes) > 2 * figure.dpi
     assert min(axes.bbox.width for axes in figure.axes) > 3.3 * figure.dpi

@@ -1,5 +1,6 @@
 """Draws a sweep: the final loss against the swept flag, with a line for each setting of the other flags."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -56,14 +57,27 @@ def _name(sweep: Sweep, point: Point) -> str:
 
 
 def _draw_line(axes: Any, line: list[Point], places: dict[Hashable, float], colour: Any, joined: bool) -> Any:
-    """It breaks at a point that has no loss. Each seed is a dot beside the mean."""
-    means = [point.losses.mean() if point.finished else np.nan for point in line]
+    """It breaks where all the seeds diverged. Each seed is a dot beside the mean."""
     dashes = _DASHES[(line[0].data - 1) % len(_DASHES)] if joined else ""
+    line = [point for point in line if point.finished or point.has_diverged]
+    means = [point.losses.mean() if point.finished else np.nan for point in line]
     (drawn,) = axes.plot([places[point.value] for point in line], means, f"o{dashes}", color=colour, markersize=5)
     for point in line:
         if len(point.finished) > 1:
             axes.plot([places[point.value]] * len(point.finished), point.losses, ".:", color=colour, alpha=0.5)
     return drawn
+
+
+def _draw_band(axes: Any, styles: dict[float, list[dict[str, Any]]]) -> None:
+    """The runs that have no loss to compare, stacked at their places in a band above all the losses."""
+    rows, (bottom, top) = max(map(len, styles.values())), axes.get_ylim()
+    band = min(0.4, _ROW * (rows + 1))
+    axes.set_yticks([tick for tick in axes.get_yticks() if bottom <= tick <= top])
+    axes.set_ylim(bottom, bottom + (top - bottom) / (1 - band))
+    axes.axhspan(top, axes.get_ylim()[1], color="0.93", zorder=0)
+    for place, own in styles.items():
+        for row, style in enumerate(own, 1):
+            axes.plot(place, 1 - band * row / (rows + 1), transform=axes.get_xaxis_transform(), **style)
 
 
 def draw_sweep(sweep: Sweep) -> Any:
@@ -73,7 +87,8 @@ def draw_sweep(sweep: Sweep) -> Any:
     figure = Figure(figsize=(7.2, 4.4), layout="constrained")
     axes, lines = figure.add_subplot(), sweep.lines()
     values = sorted({point.value for point in sweep.points}, key=in_order)
-    places, entries, rows = _set_axis(axes, values), [], 0
+    places, entries = _set_axis(axes, values), []
+    without_loss: dict[float, list[dict[str, Any]]] = defaultdict(list)
     # The marks that were drawn, each with its style.
     marks: dict[str, dict[str, Any]] = {}
     for line, colour in zip(lines, legends.colours(len(lines)), strict=True):
@@ -86,13 +101,13 @@ def draw_sweep(sweep: Sweep) -> Any:
             label = ("best" if sweep.has_one_data_set else "best on its data") if wins else "best of its line"
             marks[label] = {"marker": "*" if wins else "o", "markersize": 19 if wins else 11, "fillstyle": "none"}
             axes.plot(places[best.value], best.losses.mean(), color="black", **marks[label])
-        # Runs without a loss are in rows above all the losses, a row for each line and ending.
-        for ending, marker in _MARKERS.items():
-            if found := [places[p.value] for p in line if any(run.outcome.ending is ending for run in p.others)]:
-                rows, marks[ending.value] = rows + 1, {"marker": marker, "fillstyle": "none"}
-                where: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False, "linestyle": ""}
-                axes.plot(found, [1 + _ROW * rows] * len(found), color=colour, **where, **marks[ending.value])
+        for point in line:
+            for ending in dict.fromkeys(run.outcome.ending for run in point.others):
+                marks[ending.value] = {"marker": _MARKERS[ending], "fillstyle": "none"}
+                without_loss[places[point.value]].append(marks[ending.value] | {"color": colour})
     axes.margins(y=0.08)
+    if without_loss:
+        _draw_band(axes, without_loss)
     axes.set(xlabel=legends.literal(str(sweep.swept)), ylabel=sweep.measure)
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.grid(alpha=0.25)

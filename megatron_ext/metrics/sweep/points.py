@@ -44,9 +44,13 @@ class Point:
         return np.array([run.outcome.loss for run in self.finished])
 
     @property
+    def has_diverged(self) -> bool:
+        return any(run.outcome.ending is Ending.DIVERGED for run in self.others)
+
+    @property
     def can_win(self) -> bool:
         """The mean of the seeds that survived would flatter a value at which others diverged."""
-        return bool(self.finished) and all(run.outcome.ending is not Ending.DIVERGED for run in self.others)
+        return bool(self.finished) and not self.has_diverged
 
 
 @dataclass(frozen=True)
