@@ -32,10 +32,11 @@ def colours(count: int) -> list[Any]:
     return [colormaps["turbo"]((number + 0.5) / count) for number in range(count)]
 
 
-def _labels(entries: Sequence[Entry], width: int) -> list[str]:
-    """The space in front keeps Matplotlib from hiding a label that starts with an underscore."""
-    lines = (textwrap.wrap(shortened(printable(name).strip(), 4 * width), width) for _, name in entries)
-    return [" " + "\n ".join(map(literal, own)) for own in lines]
+def _labels(entries: Sequence[Entry]) -> list[str]:
+    """Matplotlib hides a label that starts with an underscore."""
+    lines = (textwrap.wrap(shortened(printable(name).strip(), 4 * _WIDTH), _WIDTH) for _, name in entries)
+    labels = ("\n".join(map(literal, own)) for own in lines)
+    return [f" {label}" if label.startswith("_") else label for label in labels]
 
 
 def below(axes: Any, entries: Sequence[Entry], warning: str = "") -> Any:
@@ -43,7 +44,7 @@ def below(axes: Any, entries: Sequence[Entry], warning: str = "") -> Any:
     from matplotlib.transforms import ScaledTranslation
 
     under_ticks = axes.transAxes + ScaledTranslation(0, -_TICKS, axes.figure.dpi_scale_trans)
-    labels = _labels(entries, _WIDTH)
+    labels = _labels(entries)
     legend = axes.legend(
         [line for line, _ in entries],
         labels,
@@ -64,7 +65,7 @@ def below(axes: Any, entries: Sequence[Entry], warning: str = "") -> Any:
 
 def above(figure: Any, entries: Sequence[Entry]) -> None:
     """One legend for the whole page, in as many columns as fit."""
-    if labels := _labels(entries, _WIDTH):
+    if labels := _labels(entries):
         widest = 0.7 + 0.075 * max(len(line) for label in labels for line in label.split("\n"))
         columns = max(1, min(len(labels), int(figure.get_figwidth() / widest)))
         lines = [line for line, _ in entries]

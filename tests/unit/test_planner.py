@@ -77,7 +77,7 @@ def test_among_layouts_that_tie_it_takes_headroom_and_then_simplicity():
 
 
 @pytest.mark.mostly_slow
-@pytest.mark.parametrize(("flags", "gpus"), [(LLAMA_70B, 256), (LLAMA_7B, 8), (GPT2, 16)])
+@pytest.mark.parametrize(("flags", "gpus"), [(LLAMA_7B, 8), (LLAMA_70B, 256), (GPT2, 16)])
 def test_the_explanation_adds_up(flags, gpus):
     output = command("plan", *argv_of(flags), "--gpus", gpus, "--gpu", "h100")
     first, second = map(float, re.findall(r"step +([\d.]+) s", output)[:2])
