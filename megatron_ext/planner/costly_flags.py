@@ -1,7 +1,7 @@
 """Finds the flags that hold a job back, by planning it again without each of them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron_ext import validation
@@ -54,9 +54,13 @@ def gain(plan: Plan, over: Plan) -> float:
     return plan.tokens_per_s_per_gpu / over.tokens_per_s_per_gpu
 
 
+def _group_of(name: str) -> tuple[str, ...]:
+    return next((group for group in _TOGETHER if name in group), (name,))
+
+
 def _choices(given: Mapping[str, Any], names: Sequence[str]) -> list[tuple[str, ...]]:
     """The given flags among `names`, by the choice that they make."""
-    groups = (next((group for group in _TOGETHER if name in group), (name,)) for name in names if name in given)
+    groups = (_group_of(name) for name in names if name in given)
     return [tuple(name for name in group if name in given) for group in dict.fromkeys(groups)]
 
 
@@ -92,11 +96,16 @@ def changes(given: Mapping[str, Any], best: Plan, machine: Machine) -> Iterator[
     others = [name for name in _BESIDE_THE_LAYOUT if given.get(name, FLAGS[name].default) != FLAGS[name].default]
     choices = [*layout, *_choices(given, others)]
     together = trials.change([name for choice in choices for name in choice]) if choices else None
-    # A free layout is at least as good as any that is partly held. Of the other flags, one may help and one hurt.
+    # A layout flag that the free plan agrees with is not what costs the time. Of the others, one may help and one hurt.
+    if together and best.fits:
+        held, free = best.config.flags(), together.plan.config.flags()
+        layout = [choice for choice in layout if any(held[name] != free[name] for name in _group_of(choice[0]))]
+        choices = [*layout, *_choices(given, others)]
+        together = replace(together, dropped=tuple(name for choice in choices for name in choice))
     alone = trials.each_alone(choices if together or others else [])
     alone.sort(key=lambda change: -change.plan.tokens_per_s_per_gpu)
     yield from alone
-    if together and (not alone or (best.fits and gain(together.plan, alone[0].plan) > LEAST_GAIN)):
+    if together and choices and (not alone or (best.fits and gain(together.plan, alone[0].plan) > LEAST_GAIN)):
         yield trials.fewest_of(choices, together)
     if best.fits and best.config.parallel.sequence_parallel and "tp_comm_overlap" not in given:
         yield from filter(None, [trials.change((), tp_comm_overlap=True)])

@@ -3,6 +3,7 @@
 import shlex
 from typing import Any
 
+from megatron_ext.architecture import architecture_of
 from megatron_ext.common import text
 from megatron_ext.config.layout import describe_layout
 from megatron_ext.config.parse import to_argv
@@ -21,7 +22,7 @@ def flags_of(plan: Plan) -> str:
     return shlex.join(to_argv(stated))
 
 
-def _estimate_as_json(name: str, estimate: Estimate | None) -> dict[str, Any]:
+def estimate_as_json(name: str, estimate: Estimate | None) -> dict[str, Any]:
     return {name: estimate and estimate.likely, f"{name}_range": estimate and [estimate.low, estimate.high]}
 
 
@@ -44,8 +45,8 @@ def as_json(plan: Plan, machine: Machine) -> dict[str, Any]:
         "fits": plan.fits,
         "tokens_per_s_per_gpu": plan.tokens_per_s_per_gpu,
         "seconds": dict(vars(plan.time)),
-        **_estimate_as_json("days", days),
-        **_estimate_as_json("gpu_hours", days and duration.gpu_hours(days, config.world_size)),
+        **estimate_as_json("days", days),
+        **estimate_as_json("gpu_hours", days and duration.gpu_hours(days, config.world_size)),
         "flags": flags_of(plan),
     }
 
@@ -70,12 +71,17 @@ def title(plan: Plan) -> str:
     return f"{describe_layout(plan.config)}, microbatch {plan.config.batch.micro_batch_size}"
 
 
-def _details(number: int, plan: Plan, machine: Machine) -> str:
+def job(plan: Plan, machine: Machine) -> str:
+    size = architecture_of(plan.config).size_in_words(text.count)
+    return f"{size} in {plan.config.precision.name} on {plan.config.world_size:,} × {machine.gpu.name}"
+
+
+def details(plan: Plan, machine: Machine) -> list[list[str]]:
     flops = plan.tokens_per_s_per_gpu * duration.flops_per_token(plan.config)
     speed = f"{plan.tokens_per_s_per_gpu:,.0f} tokens/s per GPU, MFU {flops / machine.gpu.peak_flops:.0%}"
     kinds = ", ".join(f"{kind} {size / 2**30:.1f}" for kind, size in plan.memory.by_kind().items())
     shares = ", ".join(f"{kind} {seconds / plan.time.total:.0%}" for kind, seconds in vars(plan.time).items())
-    rows = [
+    return [
         ["speed", speed],
         *_length(plan, machine),
         [
@@ -87,7 +93,6 @@ def _details(number: int, plan: Plan, machine: Machine) -> str:
         ["step", f"{plan.time.total:,.3f} s: {shares.replace('communication', 'exposed communication')}"],
         ["flags", flags_of(plan)],
     ]
-    return f"{number}. {title(plan)}\n{text.table(rows, '   ')}"
 
 
 def _difference(plan: Plan, best: Plan) -> str:
@@ -120,7 +125,8 @@ def best_few(plans: list[Plan], machine: Machine) -> str:
             grid = plan.config.grid
             distinct.setdefault((grid.tp, grid.cp, grid.pp, grid.ep, plan.config.memory.zero_stage), plan)
     shown = list(distinct.values())
-    return "\n\n".join([*(_details(n, plan, machine) for n, plan in enumerate(shown, 1)), _why(plans, shown, machine)])
+    each = (f"{n}. {title(plan)}\n{text.table(details(plan, machine), '   ')}" for n, plan in enumerate(shown, 1))
+    return "\n\n".join([*each, _why(plans, shown, machine)])
 
 
 def all_of(plans: list[Plan]) -> str:

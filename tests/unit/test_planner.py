@@ -170,6 +170,35 @@ def test_days_and_gpu_hours_come_as_a_range():
     assert "none of those runs used l40s-48gb" in "".join(notes(flags, card="l40s"))
 
 
+PHASES = {
+    "main": {"train_tokens": "100B", "recompute_granularity": "full"},
+    "long": {"train_iters": 5000, "seq_length": 4096, "global_batch_size": 16, "micro_batch_size": 2},
+}
+
+
+def test_each_phase_of_a_recipe_is_planned_as_the_job_that_it_is(tmp_path):
+    shared = GPT2 | PLAIN | {"position_embedding_type": "rope", "max_position_embeddings": 4096}
+
+    def recipe(phases, *more, status=0):
+        listed = [{"name": name} | own for name, own in phases.items()]
+        (tmp_path / "r.yaml").write_text(json.dumps(shared | {"phases": listed}))
+        return command("plan", "--config", tmp_path / "r.yaml", "--gpus", 8, "--gpu", "a100", *more, status=status)
+
+    items = json.loads(recipe(PHASES, "--json").splitlines()[-1])
+    firsts = [next(item for item in items if item["phase"] == name) for name in PHASES]
+    assert firsts[1].items() >= plan(shared | PHASES["long"], 8, "a100")[0].items()
+    assert firsts[0]["days"] == pytest.approx(100e9 / firsts[0]["tokens_per_s_per_gpu"] / 8 / 86_400)
+    ends = [sum(first["gpu_hours_range"][end] for first in firsts) for end in (0, 1)]
+    assert items[0]["total_gpu_hours_range"] == pytest.approx(ends)
+    main, long, summary = recipe(PHASES).split("\n\n")[-3:]
+    assert ("held back by --recompute-granularity full" in main, "--recompute" in long) == (True, False)
+    assert float(re.search(r"in all +100.3B +(\S+)", summary)[1]) == pytest.approx(items[0]["total_days"], rel=0.05)
+    too_large = {"long": PHASES["long"] | {"micro_batch_size": 512, "global_batch_size": 4096, "cpu_offload": False}}
+    assert re.search(r"long .* no fit\nin all .* unknown", recipe(PHASES | too_large, "--all"))
+    odd = {"long": PHASES["long"] | {"pipeline_model_parallel_size": 3}}
+    assert "in phase 'long', the layout flags that are given hold it back" in recipe(PHASES | odd, status=2)
+
+
 def test_no_range_promises_more_than_a_card_has_done_or_can_do():
     machine = hardware.Machine(hardware.find("h100"))
 
