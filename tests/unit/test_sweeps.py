@@ -6,7 +6,7 @@ import pytest
 
 from megatron_ext.commands import plot
 from megatron_ext.common.errors import InputError
-from tests.harness import ROOT
+from tests.harness import GPT, ROOT, train
 from tests.unit.written_runs import assert_nothing_covers_a_curve, drawn, start, steps, validation, write
 
 
@@ -58,6 +58,17 @@ def test_a_grid_gets_a_line_for_each_other_flag_that_matters(grid, table):
     assert "along with --hidden-size, the runs also differ in --ffn-hidden-size" in notes
     assert "along with --lr, the runs also differ in --min-lr" in notes
     assert "the best --lr, 0.001, is the smallest of its line" in notes
+
+
+def test_it_reads_the_trainers_own_records(table, tmp_path):
+    flags = GPT | {"num_layers": 1, "train_iters": 2, "eval_iters": 1}
+    runs = [
+        train(flags | {"lr": lr, "micro_batch_size": micro, "metrics_file": tmp_path / f"{micro}.jsonl"})
+        for lr, micro in ((1e-3, 1), (1e-2, 2))
+    ]
+    rows, notes = table(*(run.metrics for run in runs), "--against", "lr")
+    losses = [f"{run.values('valid_loss')[-1]:.4f}" for run in runs]
+    assert ([row[:2] for row in rows[1:]], notes) == ([["0.001", losses[0]], ["0.01", losses[1]]], "")
 
 
 def test_the_plot_of_a_grid(grid, tmp_path, monkeypatch):
@@ -163,6 +174,13 @@ def test_a_recipes_sweep_is_read_in_the_phase_that_differs(table, tmp_path):
     assert [row[0] for row in rows] == ["--lr in decay", "2", "3"]
     assert "cut has not reached the phase decay" in notes
     assert table(paths[0], paths[2], "--against", "weight-decay")[0][2] == ["3", "cut", "unfinished, at iteration 10"]
+    rows, _ = table(recipe("a", 4, 2), recipe("b", 6, 3), recipe("c", 8), "--against", "lr")
+    assert [row[:2] for row in rows] == [
+        ["--lr in stable", "final validation loss"],
+        ["4", "2.0000"],
+        ["6", "3.0000"],
+        ["8", "c"],
+    ]
 
 
 def test_it_tells_of_an_old_file_and_of_a_flag_that_a_restart_changed(run, table):

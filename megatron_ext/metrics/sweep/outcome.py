@@ -1,7 +1,7 @@
 """How a run ended, and its final loss."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 
@@ -45,10 +45,10 @@ def trained_until(curves: Curves) -> int:
     return int(max([*curves.iterations("loss")[-1:], *curves.skips[-1:]], default=0))
 
 
-def goes_further(curves: Curves, than: Curves) -> bool:
-    """Whether it has all the phases of another run of a recipe, and later ones."""
-    own, others = ([*run.phases.values()] for run in (curves, than))
-    return 0 < len(others) < len(own) and own[: len(others)] == others
+def lacks_phases(curves: Curves, others: Iterable[Curves]) -> bool:
+    """Whether another run of its recipe has the same phases, and later ones."""
+    own, longer = [*curves.phases.values()], ([*other.phases.values()] for other in others)
+    return any(0 < len(own) < len(phases) and phases[: len(own)] == own for phases in longer)
 
 
 def _has_diverged(curves: Curves) -> bool:
@@ -83,8 +83,7 @@ def outcomes(runs: Mapping[str, Curves], by_validation: bool, smooth: int | None
         losses = _last_phase(curves, "loss")
         if _has_diverged(curves) or np.isnan([*own.values()]).any():
             return Outcome(Ending.DIVERGED)
-        lacks_phases = any(goes_further(other, curves) for other in runs.values())
-        if trained_until(curves) < curves.starts[-1].last or lacks_phases or not len(losses):
+        if trained_until(curves) < curves.starts[-1].last or lacks_phases(curves, runs.values()) or not len(losses):
             return Outcome(Ending.UNFINISHED)
         if not by_validation:
             return Outcome(Ending.FINISHED, float(losses[-(smooth or _window(losses)) :].mean()))

@@ -148,7 +148,8 @@ def _points(runs: list[Run], swept: Key, line_flags: list[Key], by_validation: b
     numbers = {data: number for number, data in enumerate(dict.fromkeys(sets.values()), 1)}
     points: dict[Hashable, Point] = {}
     for run in sorted(runs, key=lambda run: run.name not in sets):
-        value, line = run.settings.get(swept), tuple(map(run.settings.get, line_flags))
+        value = run.settings.get(swept)
+        line = tuple(run.settings.get(key, "not reached" if key.phase else None) for key in line_flags)
         if run.name in sets:
             data = numbers[sets[run.name]]
         else:  # it has no loss to compare, and joins the nearest that has
@@ -186,10 +187,10 @@ def read_sweep(curves: Mapping[str, Curves], against: str, loss: str | None, smo
     if loss == "validation" and not has_validation:
         raise InputError("--loss validation: no run has a validation loss at its end; use --loss training")
     by_validation = has_validation and loss != "training"
-    runs = []
-    for name, ended in outcome.outcomes(curves, by_validation, smooth).items():
-        longer = [recorded[other] for other in curves if outcome.goes_further(curves[other], curves[name])]
-        runs.append(Run(name, curves[name], settings.completed(recorded[name], longer), ended))
-    line_flags, followers = settings.lines_and_followers([run.settings for run in runs], swept)
+    outcomes = outcome.outcomes(curves, by_validation, smooth)
+    runs = [Run(name, curves[name], recorded[name], outcomes[name]) for name in curves]
+    cut_short = [name for name in curves if outcome.lacks_phases(curves[name], curves.values())]
+    whole = [recorded[name] for name in curves if name not in cut_short]
+    line_flags, followers = settings.lines_and_followers(whole, [recorded[name] for name in cut_short], swept)
     points = _points(runs, swept, line_flags, by_validation)
     return Sweep(swept, by_validation, line_flags, points, [*notes, *_remarks(runs, followers)])

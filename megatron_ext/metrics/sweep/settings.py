@@ -1,7 +1,7 @@
 """The flags that each run trained with, and which of them tell the runs of a sweep apart."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -56,7 +56,10 @@ def settings_of(curves: Curves) -> Settings:
     defaults = {name: flag.default for name, flag in FLAGS.items()}
     first = defaults | (curves.starts[0].flags or {})
     origin = {name: first[name] for name in _ORIGIN} | ({} if first["finetune"] else {"load": ""})
-    phases = {start.phase: defaults | (start.flags or {}) | origin for start in starts}
+    phases = {start.phase: defaults | (start.flags or {}) for start in starts}
+    for phase, flags in phases.items():
+        # A later phase may drop the optimizer's state too.
+        flags |= origin | ({} if phase == starts[0].phase else {"no_load_optim": flags["no_load_optim"]})
     return {Key(phase, name): _hashable(value) for phase, flags in phases.items() for name, value in flags.items()}
 
 
@@ -88,24 +91,26 @@ def with_phases_merged(runs: Mapping[str, Settings]) -> dict[str, Settings]:
     }
 
 
-def completed(own: Settings, longer: Iterable[Settings]) -> Settings:
-    """For the phases that a run has not reached, the flags of the most similar run that has."""
-    return max(longer, key=lambda other: len(own.items() & other.items()), default={}) | own
-
-
 def _follows(runs: Sequence[Settings], leaders: Sequence[Key], key: Key) -> bool:
     """Whether all runs that agree in the leaders agree in `key` too."""
     seen: dict[tuple[Hashable, ...], Hashable] = {}
     return all(seen.setdefault(tuple(map(run.get, leaders)), run.get(key)) == run.get(key) for run in runs)
 
 
-def lines_and_followers(runs: Sequence[Settings], swept: Key) -> tuple[list[Key], dict[Key, list[Key]]]:
+def lines_and_followers(
+    runs: Sequence[Settings], cut_short: Sequence[Settings], swept: Key
+) -> tuple[list[Key], dict[Key, list[Key]]]:
     """The flags that give the lines of a sweep. Also the other flags that differ, by the one that they change with.
 
-    --ffn-hidden-size changes with --hidden-size, for example, and so gives no lines of its own.
+    --ffn-hidden-size changes with --hidden-size, for example, and so gives no lines of its own. The runs that lack
+    later phases cannot show such a link, and add only the flags in which they alone differ.
     """
     lines, followers = list[Key](), defaultdict[Key, list[Key]](list)
-    others = [key for key in differing(runs) if matters(key.flag) and key.flag != "seed" and key != swept]
+
+    def counts(key: Key) -> bool:
+        return matters(key.flag) and key.flag != "seed" and key != swept
+
+    others = list(filter(counts, differing(runs)))
     for key in sorted(others, key=lambda key: len({run.get(key) for run in runs})):
         if lines and _follows(runs, lines, key):
             followers[next((line for line in lines if _follows(runs, [line], key)), lines[-1])].append(key)
@@ -113,4 +118,5 @@ def lines_and_followers(runs: Sequence[Settings], swept: Key) -> tuple[list[Key]
             followers[swept].append(key)
         else:
             lines.append(key)
-    return lines, followers
+    odd = dict.fromkeys(key for run in cut_short for key, value in run.items() if value != runs[0].get(key))
+    return lines + [key for key in odd if counts(key) and key not in others], followers
