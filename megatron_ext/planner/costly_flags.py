@@ -108,4 +108,5 @@ def changes(given: Mapping[str, Any], best: Plan, machine: Machine) -> Iterator[
     if together and choices and (not alone or (best.fits and gain(together.plan, alone[0].plan) > LEAST_GAIN)):
         yield trials.fewest_of(choices, together)
     if best.fits and best.config.parallel.sequence_parallel and "tp_comm_overlap" not in given:
-        yield from filter(None, [trials.change((), tp_comm_overlap=True)])
+        on_this_layout = _Trials({**given, **best.flags}, best, machine)
+        yield from filter(None, [on_this_layout.change((), tp_comm_overlap=True)])

@@ -174,12 +174,13 @@ def test_a_recipes_sweep_is_read_in_the_phase_that_differs(table, tmp_path):
     assert [row[0] for row in rows] == ["--lr in decay", "2", "3"]
     assert "cut has not reached the phase decay" in notes
     assert table(paths[0], paths[2], "--against", "weight-decay")[0][2] == ["3", "cut", "unfinished, at iteration 10"]
-    rows, _ = table(recipe("a", 4, 2), recipe("b", 6, 3), recipe("c", 8), "--against", "lr")
+    rows, _ = table(recipe("a", 4, 2), recipe("b", 6, 3), recipe("c", 8), recipe("d", 9), "--against", "lr")
     assert [row[:2] for row in rows] == [
         ["--lr in stable", "final validation loss"],
         ["4", "2.0000"],
         ["6", "3.0000"],
         ["8", "c"],
+        ["9", "d"],
     ]
 
 
