@@ -71,6 +71,12 @@ def test_comparing(tmp_path):
     assert (folder / "comparison.png").stat().st_size and (folder / "model/model.safetensors").stat().st_size
 
 
+@pytest.mark.slow
+def test_a_whole_recipe(tmp_path):
+    follow("recipes.md", tmp_path)
+    assert json.loads((tmp_path / "runs/recipe/model/config.json").read_text())["max_position_embeddings"] == 256
+
+
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
