@@ -48,7 +48,8 @@ phases:
 
   - name: chat
     train-iters: 170
-    data-path: python_messages_document
+    # Some plain text keeps the model from forgetting it.
+    data-path: 0.6 python_messages_document 0.2 code_text_document 0.2 prose_text_document
     sft: true
     seq-length: 128
     lr: 4e-3

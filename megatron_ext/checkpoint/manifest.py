@@ -84,7 +84,12 @@ class Manifest:
     @property
     def own_id(self) -> str:
         """Of its run, or of weights that belong to none."""
-        return self.run_id or checksum(json.dumps(sorted(self.files.items())).encode())[1]
+        return self.run_id or self.content_id
+
+    @property
+    def content_id(self) -> str:
+        """It tells apart two checkpoints that a run has saved under one name."""
+        return checksum(json.dumps(sorted(self.files.items())).encode())[1]
 
     @property
     def lineage(self) -> list[str]:

@@ -53,13 +53,12 @@ def located(recipe: Recipe, stored: Recipe | None, start: Start, plugins: tuple[
 
 def edit_problems(recipe: Recipe, stored: Recipe, start: Start, plugins: tuple[str, ...]) -> Iterator[str]:
     """A branch is the way to train a phase otherwise."""
-    if start.way is Way.BRANCH:
-        return
     ran = stored.names[: stored.index + 1]
     if recipe.names[: len(ran)] != ran:
-        yield f"the run in {start.path} has been through the phases {', '.join(ran)}; list those first, in that order"
+        fix = "put new phases after those, and keep their names"
+        yield f"the run in {start.path} has been through the phases {', '.join(ran)}; {fix}"
         return
-    for name in ran:
+    for name in ran if start.way is not Way.BRANCH else ():
         edits = [
             f"{spell(flag)} {shown(old or None if type(old) is int else old)} (now {shown(new)})"
             for flag, old, new in recipe.edits(stored, name, plugins)

@@ -24,7 +24,7 @@ from megatron_ext.job.legs import Leg
 from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.runtime import open_files
 from megatron_ext.runtime.ranks import Ranks, from_environment
-from megatron_ext.spikes.explanation import Explanation
+from megatron_ext.spikes.explanation import LOOK_BACK, Explanation
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -89,7 +89,7 @@ def _order(run: str, options: Namespace, parsed: Parsed, ranks: Ranks) -> _Order
     past.require_that_it_has_run()
     start, legs = past.to_replay()
     jobs = replays.replay_jobs(start, legs, parsed, replays.tokenizer_of(legs[-1], found[0].newest()), ranks)
-    return _Order(past, legs, jobs, options.json)
+    return _Order(past.since(legs[0].first.iteration - LOOK_BACK), legs, jobs, options.json)
 
 
 def main(argv: Sequence[str]) -> int:

@@ -10,7 +10,6 @@ from megatron_ext.checkpoint.start import open_start
 from megatron_ext.common.arguments import Parser, local_or_remote, positive, run_path
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.text import printable
-from megatron_ext.config.setting import Choices
 from megatron_ext.data import contents
 from megatron_ext.data.blocks import Span
 from megatron_ext.data.sampler import Sampler
@@ -79,7 +78,7 @@ def _drawn_again(history: History, iteration: int, place: int | None, tokenizer:
     config = replays.config_of(leg)
     if iteration > (last := config.end(leg.first).iteration):
         raise InputError(f"--iteration {iteration}: the run's flags reach to iteration {last:,}; give an earlier one")
-    sources = replays.sources_of(leg, config, tokenizer or replays.tokenizer_of(leg, None), Choices())
+    sources = replays.sources_of(leg, config, tokenizer or replays.tokenizer_of(leg, None))
     sampler = Sampler(sources, leg.position)
     *before, size = config.sizes(leg.first, iteration)
     sampler.pass_over(sum(before))

@@ -1,5 +1,6 @@
 """Train a GPT, alone, with --nproc N, or under torchrun or srun."""
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -46,7 +47,8 @@ def main(argv: Sequence[str]) -> int:
         return start(job, ranks, stopping, jobs.store)
     if ranks.size > 1:
         jobs.connect(job.config)
-    while (status := _run_phase(job, ranks, stopping)) == NEXT_PHASE:
+    turns = itertools.count()
+    while (status := _run_phase(job, ranks, stopping, next(turns))) == NEXT_PHASE:
         stopping.phase_started = time.perf_counter()
         if not (job := jobs.at(after_a_phase(job.config.checkpoint.save))):
             return InputError.status
@@ -150,20 +152,19 @@ def start(job: Job, ranks: Ranks, stopping: Stopping, store: "Store | None", run
     return launch(job.config.world_size, work, _may_fork(job), job.config.faults.exit_signal)
 
 
-def _run_phase(job: Job, ranks: Ranks, stopping: Stopping) -> int:
+def _run_phase(job: Job, ranks: Ranks, stopping: Stopping, turn: int) -> int:
     """In new processes, as a resume is: a layout has settings that CUDA reads only once."""
     stopping.listen(exit_signal := job.config.faults.exit_signal)
     if ranks.size == 1:
         return launch(job.config.world_size, partial(_run, _train, job, stopping), _may_fork(job), exit_signal)
-    return run_as_child(ranks, partial(_run, _train_again, job, stopping), _may_fork(job), exit_signal)
+    return run_as_child(ranks, partial(_run, partial(_train_again, turn), job, stopping), _may_fork(job), exit_signal)
 
 
-def _train_again(job: Job, ranks: Ranks, stopping: Stopping, store: "Store | None") -> int:
+def _train_again(turn: int, job: Job, ranks: Ranks, stopping: Stopping, store: "Store | None") -> int:
     """In the store of this rank's parent."""
     from megatron_ext.runtime.meeting import rejoin
 
-    assert job.start.recipe
-    return _train(job, ranks, stopping, rejoin(job.config, ranks, f"phase {job.start.recipe.index}"))
+    return _train(job, ranks, stopping, rejoin(job.config, ranks, f"turn {turn}"))
 
 
 def _run(run_rank: RunRank, job: Job, stopping: Stopping, ranks: Ranks, store: "Store | None" = None) -> int:

@@ -75,6 +75,8 @@ def _phase(name: str, settings: list[Setting], flags: dict[str, Flag], parsed: P
     settings = [replace(one, unset=False, off=True) if one.unset and one.name in flags else one for one in settings]
     last = _last_of_each((setting for setting in settings if setting.name != "plugin"), flags, own.problems)
     _judge_bad_values(_take(last, flags, own), parsed.values | own.values, own)
+    if own.values.get("position_embedding_type") == "yarn":  # which is RoPE still
+        own.values["rope_type"] = own.values.pop("position_embedding_type")
     phase = Phase(name, Choices(own.values, frozenset(own.turned_off)))
     misplaced = dict(phases.misplaced(phase, flags))
     own.problems.extend(last[flag].origin + reason for flag, reason in misplaced.items())

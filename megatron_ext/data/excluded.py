@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -28,6 +28,8 @@ class Excluded:
     documents: list[str] = field(default_factory=list)
     # By a token file's fingerprint, where it has each document that it has been searched for.
     found: dict[str, dict[str, list[Span]]] = field(default_factory=dict)
+    # By the spelling of a file in `documents`, the names that it has been found to mean.
+    meanings: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def missing(self) -> list[str]:
@@ -39,14 +41,36 @@ class Excluded:
         wanted = set(self.documents)
         found = {key: {n: spans for n, spans in one.items() if n in wanted} for key, one in self.found.items()}
         distinct = list({file.fingerprint(): file for file in files}.values()) if wanted else []
+        is_remote = any(file.is_remote for file in distinct)
+        names = places.each(lambda file: [*Origins(file).names, file.bin], distinct, is_remote)
+        meanings = self._meanings(name for own in names for name in own)
+        by_name: dict[str, list[str]] = {}
+        for document in self.documents:
+            for name in meanings.get(document.rpartition(":")[0], ()):
+                by_name.setdefault(name, []).append(document)
 
-        def search(file: TokenFile) -> dict[str, list[Span]]:
-            known = found.get(file.fingerprint(), {})
-            return known | _search(file, [name for name in self.documents if name not in known])
+        def search(number: int) -> dict[str, list[Span]]:
+            known = found.get(distinct[number].fingerprint(), {})
+            unknown = [[one for one in by_name.get(name, ()) if one not in known] for name in names[number]]
+            return known | _search(distinct[number], unknown)
 
-        results = places.each(search, distinct, any(file.is_remote for file in distinct))
+        results = places.each(search, range(len(distinct)), is_remote)
+        _require_one_text(distinct, results)
         found |= {file.fingerprint(): result for file, result in zip(distinct, results, strict=True)}
-        return Excluded(self.documents, {key: one for key, one in found.items() if one})
+        return Excluded(self.documents, {key: one for key, one in found.items() if one}, meanings)
+
+    def _meanings(self, names: Iterable[str]) -> dict[str, list[str]]:
+        by_ending: dict[str, set[str]] = {}
+        for name in names:
+            by_ending.setdefault(os.path.basename(name), set()).add(name)
+        meanings = {}
+        for word in {document.rpartition(":")[0] for document in self.documents}:
+            before = self.meanings.get(word, [])
+            meant = sorted({*before, *_named(word, {*before, *by_ending.get(os.path.basename(word), ())})})
+            if meant != before and len(set(map(os.path.abspath, meant))) > 1:
+                raise InputError(f"{_FLAG}: {word} could be {' or '.join(meant[:2])}; give more of its path")
+            meanings[word] = meant
+        return meanings
 
     def applied_to(self, source: Source) -> Source:
         found = self.found.get(source.file.fingerprint(), {}) if source.file else {}
@@ -73,45 +97,47 @@ def read_documents(path: str) -> dict[str, int]:
     return documents
 
 
-def _named(word: str, names: Sequence[str]) -> list[int]:
-    """The places of the names that `word` means: as it is spelled, as another path to it, or as the end of its path."""
+def _named(word: str, names: Collection[str]) -> list[str]:
+    """Those that `word` means: as it is spelled, as another path to it, or as the end of its path."""
     for matches in (
         lambda name: name == word,
         lambda name: os.path.abspath(name) == os.path.abspath(os.path.expanduser(word)),
         lambda name: name.endswith(f"/{word}") or word.endswith(f"/{os.path.normpath(name)}"),
     ):
-        if found := [place for place, name in enumerate(names) if matches(name)]:
+        if found := list(filter(matches, names)):
             return found
     return []
 
 
-def require_one_meaning(documents: Iterable[str], files: Iterable[TokenFile]) -> None:
-    """The end of a path may fit several raw files."""
-    names = sorted({name for file in files for name in Origins(file).names})
-    for word in {document.rpartition(":")[0] for document in documents}:
-        if len(meant := {os.path.abspath(names[place]) for place in _named(word, names)}) > 1:
-            raise InputError(f"{_FLAG}: {word} could be {' or '.join(sorted(meant)[:2])}; give more of its path")
-
-
-def _search(file: TokenFile, documents: list[str]) -> dict[str, list[Span]]:
-    """Only those are listed that name one of its raw files, or the token file itself."""
-    by_file: dict[str, list[int]] = {}
-    for name, _, number in (document.rpartition(":") for document in documents):
-        by_file.setdefault(name, []).append(int(number))
-    origins = Origins(file) if documents else None
-    found, wanted = dict[str, list[Span]](), dict[tuple[int, int], list[str]]()
-    for name, lines in by_file.items():
-        if _named(name, [file.bin]):
-            found |= {f"{name}:{n}": [file.document_span(n - 1)] if n <= file.documents else [] for n in lines}
-        for place in _named(name, origins.names if origins else []):
-            for line in lines:
-                found[f"{name}:{line}"] = []
-                wanted.setdefault((place, line), []).append(f"{name}:{line}")
-    if origins and wanted:
-        lines_wanted = np.array([line for _, line in wanted], np.uint64)
+def _search(file: TokenFile, documents: list[list[str]]) -> dict[str, list[Span]]:
+    """`documents` has a list for each of its raw files, and a last one of those that name the token file itself."""
+    found: dict[str, list[Span]] = {document: [] for own in documents for document in own}
+    wanted: dict[tuple[int, int], list[str]] = {}
+    for place, own in enumerate(documents):
+        for document in own:
+            number = int(document.rpartition(":")[2])
+            if place < len(documents) - 1:
+                wanted.setdefault((place, number), []).append(document)
+            elif number <= file.documents:
+                found[document].append(file.document_span(number - 1))
+    if wanted:
+        origins, lines = Origins(file), np.array([line for _, line in wanted], np.uint64)
         for start in range(0, file.sequences, _RECORDS_AT_ONCE):
             records = origins.records(start, _RECORDS_AT_ONCE)
-            for at in np.flatnonzero(np.isin(records["line"], lines_wanted)).tolist():
+            for at in np.flatnonzero(np.isin(records["line"], lines)).tolist():
                 for document in wanted.get(records[at].tolist()[:2], ()):
                     found[document] += file.sequence_spans([range(start + at, start + at + 1)])
     return found
+
+
+def _require_one_text(files: list[TokenFile], results: list[dict[str, list[Span]]]) -> None:
+    """One path may have held one raw file after another."""
+    seen: dict[str, tuple[TokenFile, list[Span]]] = {}
+    for file, found in zip(files, results, strict=True):
+        for document, spans in found.items():
+            other, theirs = seen.setdefault(document, (file, spans)) if spans else (file, spans)
+            if other is not file and not np.array_equal(file.read(spans), other.read(theirs)):
+                ways = (f"{one.bin}:{one.document_at(own[0][0]) + 1}" for one, own in ((other, theirs), (file, spans)))
+                raise InputError(
+                    f"{_FLAG}: {document} is another text in each of two sources; write {' or '.join(ways)}"
+                )

@@ -47,6 +47,7 @@ class Stopping:
     def listen(self, exit_signal: str = "SIGTERM") -> None:
         for number in stop_signals(exit_signal):
             signal.signal(number, self._hear)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals(exit_signal))
 
     def was_signalled(self) -> bool:
         return self._signalled is not None

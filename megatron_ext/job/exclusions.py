@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 from megatron_ext.checkpoint.start import Start
 from megatron_ext.common import text
@@ -9,7 +10,7 @@ from megatron_ext.common.notes import Note, warning
 from megatron_ext.config.schema import Config
 from megatron_ext.config.setting import Parsed
 from megatron_ext.data.datasets import Datasets
-from megatron_ext.data.excluded import Excluded, read_documents, require_one_meaning
+from megatron_ext.data.excluded import Excluded, read_documents
 
 _MOST_NAMED = 3
 
@@ -27,9 +28,7 @@ def find(config: Config, parsed: Parsed, start: Start, datasets: Datasets) -> Ex
     if not (path := config.data.exclude_documents) or config.checkpoint.eval_only:
         return Excluded()
     documents = before.documents if "exclude_documents" in parsed.inherited else list(read_documents(path))
-    if new := set(documents).difference(before.documents):
-        require_one_meaning(new, files)
-    return Excluded(documents, before.found).within(files)
+    return replace(before, documents=documents).within(files)
 
 
 def problems(config: Config, excluded: Excluded) -> Iterator[str]:

@@ -23,6 +23,9 @@ from megatron_ext.job.replays import config_of
 from megatron_ext.metrics import records
 from megatron_ext.metrics.records import Record
 
+# A long run's records would fill a node's memory.
+_OF_A_STEP = ("iteration", "loss", "grad_norm", "skipped")
+
 
 @dataclass(frozen=True)
 class Past:
@@ -31,7 +34,7 @@ class Past:
     iteration: int
     # The last one has the iteration. There are none where no metrics file has the starts' flags.
     legs: list[Leg]
-    # By iteration: the records of steps and of layers' norms, and why an update was skipped.
+    # By iteration: the records of steps, and why an update was skipped.
     logged: dict[int, Record]
     skipped: dict[int, str]
     # By iteration, those that lie on the way.
@@ -47,9 +50,9 @@ class Past:
         position = self.positions.get(iteration, progress.position)
         return replace(leg, first=progress.point, position=position, keeps_optimizer=True)
 
-    def _from_checkpoints(self) -> Leg:
+    def _from_checkpoints(self, latest: int) -> Leg:
         """The next checkpoint has the flags that led to it. After the last one, they are taken to be its own."""
-        before = self.checkpoints[max(self.checkpoints)][1] if self.checkpoints else None
+        before = self.checkpoints[latest][1] if latest in self.checkpoints else None
         if not (manifest := self.following or before):
             raise InputError("this run has no checkpoint, and no metrics file with its flags; give its --save folder")
         if (parent := manifest.parent) and not before:
@@ -75,15 +78,15 @@ class Past:
 
     def to_read(self) -> Leg:
         """The shortest leg that leads to the iteration's batch."""
-        leg = self.legs[-1] if self.legs else self._from_checkpoints()
-        latest = max(self.checkpoints, default=0)
+        latest = max(self.checkpoints, default=-1)
+        leg = self.legs[-1] if self.legs else self._from_checkpoints(latest)
         return self._at(latest, leg) if latest > leg.first.iteration else leg
 
     def to_replay(self) -> tuple[Start, list[Leg]]:
         """The latest weights that there are before the iteration, and the legs from there on."""
-        latest = max(self.checkpoints, default=-1)
+        latest = max((n for n, (_, manifest) in self.checkpoints.items() if manifest.has_optimizer), default=-1)
         legs = self.legs if self.legs and (latest < 0 or latest >= self.legs[0].first.iteration) else []
-        legs = legs or [self._from_checkpoints()]
+        legs = legs or [self._from_checkpoints(latest)]
         for number, leg in reversed(list(enumerate(legs))):
             if latest >= leg.first.iteration:
                 path, manifest = self.checkpoints[latest]
@@ -92,7 +95,12 @@ class Past:
             if start := _origin(leg):
                 return start, legs[number:]
         loaded = f", and {legs[0].loaded} is no longer what it began from" if legs[0].loaded else ""
-        raise InputError(f"the run has no checkpoint before iteration {self.iteration:,}{loaded}; restore one")
+        whole = "with the optimizer's state " * bool(self.checkpoints)
+        raise InputError(f"the run has no checkpoint {whole}before iteration {self.iteration:,}{loaded}; restore one")
+
+    def since(self, iteration: int) -> "Past":
+        """Without the earlier records, which each rank would otherwise get."""
+        return replace(self, logged={n: record for n, record in self.logged.items() if n >= iteration})
 
 
 def _origin(leg: Leg) -> Start | None:
@@ -103,7 +111,7 @@ def _origin(leg: Leg) -> Start | None:
         start = open_start("", leg.loaded, weights_only=leg.first == Point())
         if (
             is_checkpoint(places.place(leg.loaded))
-            and (start.manifest.own_id if start.manifest else "") == leg.loaded_id
+            and (start.manifest.content_id if start.manifest else "") == leg.loaded_id
         ):
             return start
     return None
@@ -149,8 +157,8 @@ class History:
                 skipped = {n: why for n, why in skipped.items() if n <= records.goes_on_from(record)}
             elif record.get("event") == "skip":
                 skipped[record["iteration"]] = record["reason"]
-            elif "loss" in record or "grad_norm_by_layer" in record:
-                logged[record["iteration"]] = logged.get(record["iteration"], {}) | record
+            elif "loss" in record:
+                logged[record["iteration"]] = record
         limit = min((records.goes_on_from(record) for record in later), default=math.inf)
         rollbacks = (r for r in reversed(later) if r.get("event") == "rollback" and "replay" in r)
         positions = {r["to_iteration"]: Position.from_json(r["replay"]["replaced"]) for r in rollbacks}
@@ -160,7 +168,8 @@ class History:
                 following = manifest if number <= limit else None
             elif number <= limit:
                 checkpoints[number] = path, manifest
-                break
+                if manifest.has_optimizer:
+                    break
         legs = [leg for leg in legs_of(own) if leg.first.iteration < iteration]
         # Another start may have gone on without this file.
         is_covered = legs and (iteration in logged or iteration in skipped or not following)
@@ -177,7 +186,8 @@ def histories(run: str, metrics: Path | None) -> list[History]:
     manifest = open_start("", str(folder.path)).manifest if folder.iterations() or not metrics else None
     if not (run_id := manifest.run_id if manifest else folder.run_id()):
         raise InputError(f"{run} holds no run; give the folder that --save wrote, or the run's metrics file")
-    own = _by_run(file).get(run_id, []) if (file := metrics or (manifest and _metrics_of(manifest, folder))) else []
+    files = [metrics] if metrics else _metrics_files(manifest, folder) if manifest else []
+    own = next(filter(None, (_by_run(file).get(run_id) for file in files)), [])
     if metrics and not own:
         raise InputError(f"--metrics-file {metrics} has no record of the run in {run}; give that run's file")
     return [History(folder, own, run_id)]
@@ -186,8 +196,9 @@ def histories(run: str, metrics: Path | None) -> list[History]:
 def _by_run(file: Path) -> dict[str, list[Record]]:
     runs: dict[str, list[Record]] = {}
     for run_id, record in records.with_runs(records.read(file)):
-        if not record.get("eval_only"):
-            runs.setdefault(run_id, []).append(record)
+        if "event" in record or "loss" in record:
+            kept = record if "event" in record else {name: record[name] for name in _OF_A_STEP if name in record}
+            runs.setdefault(run_id, []).append(kept)
     return runs
 
 
@@ -197,11 +208,11 @@ def _save_of(own: list[Record]) -> Folder | None:
     return Folder(save if is_object_url(save) else os.path.join(legs[-1].working_folder, save))
 
 
-def _metrics_of(manifest: Manifest, folder: Folder) -> Path | None:
+def _metrics_files(manifest: Manifest, folder: Folder) -> list[Path]:
     """Where the run wrote it, or where it lies if it has moved along with the checkpoints."""
     if not (file := manifest.flags["metrics_file"]):
-        return None
+        return []
     paths = [Path(manifest.working_folder, file), Path(file)]
     if isinstance(folder.path, Path):
         paths.insert(0, Path(os.path.normpath(folder.path / os.path.relpath(file, manifest.flags["save"]))))
-    return next((path for path in paths if path.is_file() and manifest.run_id in _by_run(path)), None)
+    return [path for path in paths if path.is_file()]

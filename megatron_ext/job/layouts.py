@@ -49,11 +49,6 @@ def require_a_model(config: Config, parsed: Parsed) -> None:
         raise InputError(*parsed.problems, *([] if "plugin" in parsed.failed else error.problems)) from None
 
 
-def model_flags(argv: Sequence[str], required: Sequence[str], needs_vocab: bool = True) -> tuple[dict[str, Any], int]:
-    tell_notes(phases := checked_phases(argv, required, needs_vocab))
-    return phases[0].flags, phases[0].vocab
-
-
 def checked_phases(argv: Sequence[str], required: Sequence[str], needs_vocab: bool = True) -> list[Checked]:
     """The phase in which the run stands and each later one, for a command that needs no data."""
     bare = parse(argv)
@@ -69,6 +64,9 @@ def checked_phases(argv: Sequence[str], required: Sequence[str], needs_vocab: bo
     for index, name in list(enumerate(recipe.names))[recipe.index :]:
         if index > recipe.index:
             choices = in_phase(overridden(Choices(recipe.shared), later), recipe.phases, index)
+            if "max_position_embeddings" in parsed.inherited and not resolve(choices.values).model.learned_positions:
+                own = in_phase(bare.choices, recipe.phases, index).values  # else it grows with the samples
+                choices.values["max_position_embeddings"] = own.get("max_position_embeddings", 0)
             parsed = Parsed(choices.values, inherited=parsed.inherited, turned_off=set(choices.turned_off))
         with in_phase_named(name):
             found.append(

@@ -35,7 +35,7 @@ class Leg:
     vocab: int
     working_folder: str
     keeps_optimizer: bool = True
-    # The checkpoint that its start loaded, and that one's `own_id`. The id is None if nothing tells.
+    # The checkpoint that its start loaded, and that one's `content_id`. The id is None if nothing tells.
     loaded: str = ""
     loaded_id: str | None = None
     # Only a metrics file has these.
@@ -82,7 +82,7 @@ def start_fields(job: Job, progress: Progress, loaded: Place | None, device: str
         "working_folder": os.getcwd(),
         "keeps_optimizer": progress.updates > 0,
         "loaded": places.absolute(loaded) if loaded else "",
-        "loaded_id": job.start.manifest.own_id if job.start.manifest else "",
+        "loaded_id": job.start.manifest.content_id if job.start.manifest else "",
         "device": device,
         "release": RELEASE,
     }

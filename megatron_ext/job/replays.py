@@ -7,6 +7,7 @@ from megatron_ext import validation
 from megatron_ext.checkpoint import inheritance, plugin_records
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.start import Start
+from megatron_ext.checkpoint.stored_flags import relocated_flags
 from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.notes import Note
 from megatron_ext.common.places import Place, place
@@ -42,7 +43,7 @@ def _of_the_leg(leg: Leg) -> dict:
         if name not in FLAGS or (FLAGS[name].scope is not Scope.START and name not in left_out)
     }
     # The length is known by now, in iterations or samples.
-    return inheritance.relocated_flags(flags, leg.working_folder) | {"train_tokens": 0, "eval_iters": 0}
+    return relocated_flags(flags, leg.working_folder) | {"train_tokens": 0, "eval_iters": 0}
 
 
 def tokenizer_of(leg: Leg, checkpoint: tuple[Place, Manifest] | None) -> Tokenizer:
@@ -57,11 +58,11 @@ def config_of(leg: Leg) -> Config:
     return replace(resolve(_of_the_leg(leg), vocab=leg.vocab), began=leg.began)
 
 
-def sources_of(leg: Leg, config: Config, tokenizer: Tokenizer, moved: Choices) -> list[Source]:
+def sources_of(leg: Leg, config: Config, tokenizer: Tokenizer, moved: Choices | None = None) -> list[Source]:
     """The leg's training data, from where it was, or else from where the flags in `moved` say that it is now."""
     problems: list[str] = []
     ways = [config.data]
-    if moved.values:
+    if moved and moved.values:
         ways.append(resolve(overridden(Choices(vars(config.data)), moved).values).data)
     for data in ways:
         problems.clear()
@@ -70,7 +71,8 @@ def sources_of(leg: Leg, config: Config, tokenizer: Tokenizer, moved: Choices) -
             if {source.identity: source.weight for source in sources} == leg.blend:
                 return list(map(leg.excluded.applied_to, sources))
             problems.append("the data's files or weights are no longer those that the run has read")
-    raise InputError(*(f"{problem}; --data-path can say where the run's data is now" for problem in problems))
+    fix = "put the run's data back" + ", or say with --data-path where it is now" * (moved is not None)
+    raise InputError(*(f"{problem}; {fix}" for problem in problems))
 
 
 def replay_jobs(start: Start, legs: list[Leg], parsed: Parsed, tokenizer: Tokenizer, ranks: Ranks) -> list[Job]:

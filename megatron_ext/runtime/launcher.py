@@ -7,8 +7,9 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -38,16 +39,24 @@ def launch(count: int, work: Callable[[Ranks], int], fork: bool, exit_signal: st
             rank: context.Process(target=_rank, args=(work, Ranks(rank, count, rank, count, "nproc", *address), server))
             for rank in range(count)
         }
-        for process in ranks.values():
-            process.start()
+        _start(ranks.values(), fork, exit_signal)
     return _follow(ranks, exit_signal)
 
 
 def run_as_child(ranks: Ranks, work: Callable[[Ranks], int], fork: bool, exit_signal: str) -> int:
     """One rank that a launcher has started. All that its work holds, a GPU's memory above all, goes with the child."""
     context: Any = multiprocessing.get_context("fork" if fork else "spawn")
-    (process := context.Process(target=_child, args=(work, ranks))).start()
+    _start([process := context.Process(target=_child, args=(work, ranks))], fork, exit_signal)
     return _follow({ranks.rank: process}, exit_signal)
+
+
+def _start(processes: Iterable[Any], fork: bool, exit_signal: str) -> None:
+    """A stop signal waits until each process listens for it. It would kill one that is still importing."""
+    if not fork:
+        resource_tracker.ensure_running()  # which lets signals through as it starts
+    signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals(exit_signal))
+    for process in processes:
+        process.start()
 
 
 def _follow(ranks: dict[int, Any], exit_signal: str) -> int:
@@ -62,6 +71,7 @@ def _follow(ranks: dict[int, Any], exit_signal: str) -> int:
             own(number, frame)
 
     before |= {number: signal.signal(number, pass_on) for number in stop_signals(exit_signal)}
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, before)
     try:
         return _supervise(ranks)
     finally:

@@ -21,7 +21,7 @@ _DOCUMENTS_SHOWN, _LAYERS_SHOWN, _EXCERPT_CHARACTERS, _WIDTH = 5, 5, 100, 110
 # A loss or a gradient norm stands out from this many times the usual, and from this many median deviations above it.
 _HIGH, _DEVIATIONS = {"loss": 1.03, "grad_norm": 2.0}, 6
 # How far back a jump of the gradient norm is looked for, when the weights prove to be hurt.
-_LOOK_BACK = 100
+LOOK_BACK = 100
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,10 @@ class Explanation:
         """As they were replayed, or else logged."""
         known = {n: record.get(name) for n, record in self._past.logged.items()}
         known |= {step.iteration: getattr(step, name) for step in self._findings.steps}
-        values = (known.get(n) for n in range(max(began + 1, self._iteration - RECENT), self._iteration))
-        return [value for value in values if value is not None and math.isfinite(value)]
+        values = (known.get(n) for n in range(max(began + 1, self._iteration - 4 * RECENT), self._iteration))
+        longer = [value for value in values if value is not None and math.isfinite(value)]
+        # The last few follow a loss that falls, but may all belong to a long spike.
+        return min(longer[-RECENT:], longer, key=median)
 
     def _is_high(self, figures: dict[str, Any], name: str) -> bool:
         return name in figures and not (figures[name] is not None and figures[name] <= self._high[name])
@@ -98,18 +100,21 @@ class Explanation:
             if in_the_run:
                 return "The replay has no spike, so the batch is not to blame. Go back with --ckpt-step, and train on."
             return f"Iteration {self._iteration:,} does not stand out from those before it."
-        control, usual = self._findings.control_loss, self._usual["loss"]
-        is_high_elsewhere = not math.isfinite(control) or control - usual > (self._replayed["loss"] - usual) / 2
-        if self._is_high(self._replayed, "loss") and is_high_elsewhere:
-            return (
-                f"On another batch the same weights have a loss that is {_figure(control)}, so an earlier update has "
-                f"hurt them.{self._earlier_jump()}"
-            )
         skipping = f"To train without it, give --iterations-to-skip {self._iteration}, and go back with --ckpt-step."
         if not self._is_high(self._replayed, "loss"):
             return f"The batch has a usual loss, and only its gradient stands out. {skipping}"
-        first = self._documents[0] if self._documents else None
-        if first and first.file and first.share > 0.5:
+        control, usual = self._findings.control_loss, self._usual["loss"]
+        is_high_elsewhere = not math.isfinite(control) or control - usual > (self._replayed["loss"] - usual) / 2
+        first = next((document for document in self._documents if document.file and document.share > 0.5), None)
+        # Weights that are hurt raise each document's share in step with its length.
+        is_short = first and first.tokens < first.share / 2 * sum(document.tokens for document in self._documents)
+        if is_high_elsewhere and not is_short:
+            other = ", unless the next batch, which that is, is as bad as this one" * self._findings.control_is_next
+            return (
+                f"On another batch the same weights have a loss that is {_figure(control)}, so an earlier update has "
+                f"hurt them{other}.{self._earlier_jump()}"
+            )
+        if first:
             return (
                 f"One document has {first.share:.0%} of the excess loss. To train without it, put the line "
                 f"{first.file}:{first.line} in a file for --exclude-documents, and go back with --ckpt-step."
@@ -119,7 +124,7 @@ class Explanation:
     def _earlier_jump(self) -> str:
         norms = {n: record.get("grad_norm") or 0 for n, record in self._past.logged.items()}
         norms = {step.iteration: step.grad_norm for step in self._findings.steps} | norms
-        recent = {n: norm for n, norm in norms.items() if 0 < self._iteration - n <= _LOOK_BACK}
+        recent = {n: norm for n, norm in norms.items() if 0 < self._iteration - n <= LOOK_BACK}
         high = [n for n in sorted(recent) if recent[n] > _HIGH["grad_norm"] * median(recent.values())]
         if not high:
             return " No gradient before it stands out, so the learning rate may be too high."

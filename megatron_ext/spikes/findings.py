@@ -41,6 +41,8 @@ class Findings:
     usual_layers: list[dict[str, float]]
     # That of the same weights on another batch.
     control_loss: float
+    # Whether no earlier batch was replayed, so that the next one had to serve.
+    control_is_next: bool
     device: str
 
 

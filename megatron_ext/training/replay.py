@@ -1,5 +1,6 @@
 """Trains from a checkpoint to one iteration again, and measures that one closely. It saves and logs nothing."""
 
+import gc
 from collections.abc import Callable
 
 import numpy as np
@@ -28,8 +29,8 @@ class Replay:
         self._steps: list[Step] = []
         self._earlier: list[Scored] = []
         self._earlier_layers: list[dict[str, float]] = []
-        # The last batch that was learned.
-        self._learned: tuple[Rows | None, int] | None = None
+        # The recent batches: the loss that each had, its rows and its size.
+        self._learned: list[tuple[float, Rows | None, int]] = []
 
     def run(self, jobs: list[Job], legs: list[Leg], advanced: Callable[[], object]) -> Findings:
         """A collective. `advanced` is called after each iteration."""
@@ -38,7 +39,7 @@ class Replay:
         self._progress = restore(self._trainer, jobs[0].start, self._say).progress
         ends = [*(leg.first.iteration for leg in legs[1:]), target - 1]
         for job, leg, end in zip(jobs, legs, ends, strict=True):
-            self._enter(job, leg)
+            self._enter(job, leg, is_first=leg is legs[0])
             feed = training_feed(job, self._trainer, self._progress, target + 1)
             try:
                 while self._progress.iteration < end:
@@ -50,13 +51,15 @@ class Replay:
                 feed.close()
         return findings
 
-    def _enter(self, job: Job, leg: Leg) -> None:
+    def _enter(self, job: Job, leg: Leg, is_first: bool) -> None:
         """What the leg's start did, whose checkpoint may be gone."""
         config, progress = job.config, self._progress
-        if _for_the_trainer(config) != _for_the_trainer(self._trainer.config):
+        is_the_same = leg.keeps_optimizer and _for_the_trainer(config) == _for_the_trainer(self._trainer.config)
+        if not (is_first or is_the_same):
             held = [tensor.to(devices.HOST, copy=True) for _, _, tensor in self._trainer.state(leg.keeps_optimizer)]
             del self._trainer
-            self._trainer, self._learned = Trainer(config, self._world, self._heartbeat), None
+            gc.collect()  # it refers to itself, and a GPU has no room for two
+            self._trainer, self._learned = Trainer(config, self._world, self._heartbeat), []
             self._trainer.clear()
             for (_, _, tensor), values in zip(self._trainer.state(leg.keeps_optimizer), held, strict=True):
                 tensor.copy_(values)
@@ -64,7 +67,7 @@ class Replay:
         progress.position, progress.updates = leg.position, progress.updates * leg.keeps_optimizer
         progress.loss_scale = loss_scale.starting_scale(config.precision, progress.loss_scale)
         if leg.first == leg.began:
-            progress.recent_norms, self._earlier, self._earlier_layers, self._learned = [], [], [], None
+            progress.recent_norms, self._earlier, self._earlier_layers, self._learned = [], [], [], []
         self._rates = LearningRate(config.schedule, config.batch, config.began)
 
     def _next(self, feed: Feed, samples: int) -> tuple[Draw, Rows | None]:
@@ -106,22 +109,30 @@ class Replay:
                 progress.updates += 1
                 rates = self._rates.after(progress.iteration, progress.consumed_samples)
                 self._trainer.update(measures, progress.updates, *rates)
-                self._learned = rows, samples
+                self._learned += [(measures.loss, rows, samples)] * is_recent
             progress.loss_scale = loss_scale.next_scale(progress.loss_scale, config.precision, not measures.finite)
         progress.advance(draw)
 
     def _examine(self, config: Config, feed: Feed) -> Findings:
-        """The same weights also meet another batch: the last that they learned, or else the next."""
+        """The same weights also meet another batch: the easiest that they have lately learned, or else the next."""
         consumed = self._progress.consumed_samples
         draw, rows = self._next(feed, samples := config.size_at(consumed))
         scored, measures = Scored(draw, *self._score(rows, samples)), self._gradients(rows, samples)
         steps = [*self._steps, Step(self._past.iteration, measures.loss, measures.grad_norm)]
         layers = self._layer_norms(measures)
         size = config.size_at(consumed + samples)
-        control = self._gradients(*self._learned or (self._next(feed, size)[1], size))
+        easiest = min(self._learned, key=lambda batch: batch[0], default=None)
+        control = self._gradients(*easiest[1:] if easiest else (self._next(feed, size)[1], size))
         usual_layers = self._earlier_layers or [self._layer_norms(control)]
         return Findings(
-            steps, scored, self._earlier, layers, usual_layers, control.loss, devices.name(self._world.device)
+            steps,
+            scored,
+            self._earlier,
+            layers,
+            usual_layers,
+            control.loss,
+            not easiest,
+            devices.name(self._world.device),
         )
 
 
@@ -129,4 +140,4 @@ def _for_the_trainer(config: Config) -> tuple:
     """All that a `Trainer` is built from, but for the layout."""
     ways_of_reading = (config.data.reset_attention_mask, config.data.reset_position_ids, config.data.packs)
     sections = (config.model, config.loss, config.optimizer, config.precision, config.kernels, config.plugins)
-    return *sections, ways_of_reading, config.batch.micro_batch_size, config.checkpoint.no_load_optim
+    return *sections, ways_of_reading, config.batch.micro_batch_size

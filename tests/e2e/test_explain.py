@@ -17,7 +17,7 @@ from tests import recipes
 from tests.chats import write_lines
 from tests.e2e.test_faults import spoil
 from tests.e2e.test_restarts import in_folder
-from tests.harness import GPT, LLAMA, ROOT, argv_of, command, data_command, layout, train
+from tests.harness import GPT, LLAMA, ROOT, argv_of, command, data_command, layout, refusal, train
 from tests.once import once
 
 DOCUMENTS, VOCAB = 10_000, 200
@@ -153,6 +153,43 @@ def test_a_replay_passes_boundaries_whose_checkpoints_are_gone(corpus, tmp_path)
     found = explain(tmp_path / "m.jsonl", "--iteration", 15)
     assert found["reproduced"] and found["replayed"] == found["logged"]
     assert found["documents"][0]["file"].endswith("gemma.jsonl")
+
+
+def test_a_replay_takes_only_the_state_that_the_run_had(tmp_path):
+    """The run gets a fresh optimizer at 2. After a rewind it saves another checkpoint under an old name."""
+    flags = GPT | {"num_layers": 1, "train_iters": 8, "eval_iters": 0, "exit_interval": 2} | in_folder(tmp_path)
+    for more in ({}, {"no_load_optim": True}, {}, {"ckpt_step": 2, "iterations_to_skip": 3, "no_save_optim": True}):
+        train(flags | more)
+    shutil.rmtree(tmp_path / "c/iter_0000002")
+    assert explain(tmp_path / "c", "--iteration", 6, "--undone")["reproduced"]
+    train(flags | {"no_load_optim": True, "no_save_optim": True, "save_interval": 1})
+    assert explain(tmp_path / "c", "--iteration", 6)["reproduced"]
+
+
+def test_a_line_names_one_document_though_raw_files_have_like_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, token in (("0.jsonl", 1), ("b/0.jsonl", 2), ("0.jsonl", 3)):
+        (raw := Path(name)).parent.mkdir(exist_ok=True)
+        write_lines(raw, [{"text": f"{token} " * 20}] * 9)
+        tokenizer = ["--tokenizer-type", "NullTokenizer", "--vocab-size", VOCAB, "--workers", 1]
+        data_command("preprocess", "--input", name, *tokenizer, "--output-prefix", tmp_path / f"p{token}")
+    Path("bad.txt").write_text("0.jsonl:7")
+    flags = FLAGS | {"exclude_documents": "bad.txt", "data_path": ["p1_text_document", "p2_text_document"]}
+    assert [len(source.excluded) for source in prepare(argv_of(flags)).datasets["train"]] == [1, 0]
+    flags["data_path"][1] = "p3_text_document"
+    problem = refusal(flags)
+    Path("bad.txt").write_text(re.search(r"p3_text_document.bin:\d+", problem)[0])
+    assert [len(source.excluded) for source in prepare(argv_of(flags)).datasets["train"]] == [0, 1]
+
+
+def test_one_more_excluded_document_makes_the_same_command_rewind_again(planted, tmp_path):
+    shutil.copytree(planted.folder / "c/iter_0000030", tmp_path / "c/iter_0000030")
+    flags = in_folder(tmp_path) | {"ckpt_step": 30, "exclude_documents": (bad := tmp_path / "bad.txt")}
+    bad.write_text("0.jsonl:1\n")
+    train(flags | {"exit_interval": 31})
+    assert prepare(argv_of(flags)).start.point.iteration == 31
+    bad.write_text("0.jsonl:1\n0.jsonl:2\n")
+    assert prepare(argv_of(flags)).start.point.iteration == 30
 
 
 def test_an_attempt_that_a_rollback_undid(planted, tmp_path):

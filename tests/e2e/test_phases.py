@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import signal
+from functools import partial
 
 import pytest
 
@@ -11,7 +12,9 @@ from megatron_ext.checkpoint import manifest as manifests
 from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.commands import train as train_command
 from megatron_ext.config.parse import parse
-from megatron_ext.job import prepare
+from megatron_ext.config.resolve import resolve
+from megatron_ext.job import prepare, prepare_all
+from megatron_ext.job.layouts import checked_phases
 from megatron_ext.training.persistence import saver
 from megatron_ext.training.persistence.policy import Checkpoints
 from megatron_ext.training.trainer import Trainer
@@ -143,7 +146,10 @@ def test_a_later_phase_may_be_edited_and_one_that_has_run_may_not(recipe, unbrok
     moved = [one | {"clip_grad": 0.3} for one in phases[:2]] + phases[2:]
     assert prepare(argv_of(with_file(tmp_path, shared | {"clip_grad": None}, moved))).config.optimizer.clip_grad == 1
     assert "is in phase 'blend', which this recipe lacks" in refusal(edited(1, {"name": "other"}))
-    assert "has been through the phases pretrain, blend" in refusal(with_file(tmp_path, shared, phases[1:]))
+    assert "has been through the phases pretrain, blend" in refusal(edited(0, {"name": "other"}))
+    # `plan` and Ray see the later phases without their data.
+    found = checked_phases(argv_of(with_file(tmp_path, shared, phases[1:])), [])
+    assert [resolve(phase.flags).model.seq_length for phase in found] == [24, 96]
     for ending in ("bin", "idx"):
         shutil.copy(f"{corpus.prefix}.{ending}", tmp_path / f"moved.{ending}")
     assert "ok: " in command("check", *argv_of(edited(0, {"data_path": tmp_path / "moved"})))
@@ -203,11 +209,37 @@ def test_a_length_in_tokens_holds_when_the_samples_grow(tmp_path):
 
 def test_a_rollback_stays_within_its_phase_and_leaves_the_last_one_its_flags(tmp_path):
     shared = SMALL | {"spike_factor": 5, "skip_patience": 2, "save_interval": 100, "lr_decay_style": "constant"}
-    flags = with_file(tmp_path, shared, [{"name": "a", "train_iters": 3}, {"name": "b", "train_iters": 12, "lr": 1e-3}])
+    second = {"name": "b", "train_iters": 12, "lr": 1e-3, "no_load_optim": True}
+    flags = with_file(tmp_path, shared, [{"name": "a", "train_iters": 3}, second])
     seen = []
     train(flags, before=spoil(lambda n, _: n > 12 and seen.append(n) is None and len(seen) <= 2, 1e4))
     assert [event["to_iteration"] for event in Recorded(tmp_path / "m.jsonl").events("rollback")] == [3]
-    assert manifests.read(tmp_path / "c/iter_0000003").flags["lr"] == SMALL["lr"]
+    first = manifests.read(tmp_path / "c/iter_0000003")
+    assert (first.flags["lr"], first.progress["updates"]) == (SMALL["lr"], 3)
+
+
+def test_what_a_phase_makes_of_rope_holds_for_later_phases_and_branches(recipe, unbroken, tmp_path):
+    shared, phases = recipe
+    branch = {"branch_from": unbroken[0] / "c", "save": tmp_path / "c"}
+    last = recipes.write(tmp_path / "b.yaml", shared | {"rotary_base": 10000}, [phases[3] | {"train_iters": 9}])
+    assert prepare(argv_of(branch | {"config": last})).config.model.rotary_base == 50000
+    yarn = {"name": "yarn", "seq_length": 48, "position_embedding_type": "yarn", "rotary_scaling_factor": 4}
+    stretched = recipes.write(tmp_path / "b.yaml", {"train_iters": 1}, [yarn, {"name": "more"}])
+    jobs = prepare_all(partial(prepare, argv_of(branch | {"config": stretched, "ckpt_step": 5})))
+    assert [(job.config.model.yarn, job.config.model.yarn_original_max_position_embeddings) for job in jobs] == [
+        (True, 12)
+    ] * 2
+
+
+def test_a_command_that_has_rewound_does_so_again_only_for_an_edit_that_needs_it(tmp_path):
+    def flags(second_rate, third_rate):
+        rates = {"a": 1e-3, "b": second_rate, "c": third_rate}
+        return with_file(tmp_path, SMALL, [{"name": name, "train_iters": 1, "lr": lr} for name, lr in rates.items()])
+
+    train(flags(1e-3, 1e-3) | {"exit_interval": 2})
+    train(flags(2e-3, 1e-3) | {"exit_interval": 2, "ckpt_step": 1})
+    assert prepare(argv_of(flags(2e-3, 5e-3) | {"ckpt_step": 1})).start.point.iteration == 2
+    assert prepare(argv_of(flags(3e-3, 1e-3) | {"ckpt_step": 1})).start.point.iteration == 1
 
 
 @pytest.mark.slow

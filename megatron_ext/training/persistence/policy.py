@@ -135,7 +135,7 @@ class Checkpoints:
                 self._save(progress, retention.reason_for(self._flags, is_milestone=False))
             self._saver.wait(required=True)
             self.saved_iteration = progress.iteration
-            if not self._job.start.recipe:
+            if not self._job.start.recipe:  # `end_phase` has still to write
                 self._folder.unlock()
 
     def end_phase(self, is_finished: bool) -> None:

@@ -84,6 +84,11 @@ class Saver:
         start = replace(self._job.start, way=Way.RESUME)
         if reason is not retention.Kept.PHASE and takes_optimizer(manifest, self._job.config, start):
             manifest = replace(self._manifest, files=manifest.files, has_optimizer=True, tokenizer=manifest.tokenizer)
+        else:  # these go with the state that it holds
+            stored = Progress.from_json(manifest.progress or {})
+            progress = replace(
+                progress, updates=stored.updates, loss_scale=stored.loss_scale, recent_norms=stored.recent_norms
+            )
         manifest = replace(manifest, progress=asdict(progress), kept=reason.value)
         error = failure_of(lambda: self._folder.amend(path, manifest.dumps())) if self._world.is_rank_zero else None
         if error:
