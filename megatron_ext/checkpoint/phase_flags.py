@@ -18,9 +18,8 @@ from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import FLAGS
 from megatron_ext.config.setting import Choices, Parsed, Phase
 
-# They count from where the run began, so a recipe that begins further on does not inherit them.
-_COUNTED: tuple[str, ...] = (*LENGTH_FLAGS, "rampup_batch_size", "lr_warmup_fraction", "lr_warmup_init")
-_COUNTED += tuple(name for name in RATE_FLAGS if name.endswith(("_iters", "_samples")))
+# A recipe that begins at a checkpoint has a length and a schedule of its own. It inherits only the peak rates.
+_NOT_INHERITED = {*LENGTH_FLAGS, "rampup_batch_size", *RATE_FLAGS} - {"lr", "decoupled_lr"}
 # `resolve` may have made them of a phase's own flags.
 _DERIVED: tuple[str, ...] = (*LENGTH_FLAGS, "reset_attention_mask", "reset_position_ids", "moe_aux_loss_coeff")
 _DERIVED += ("keep_checkpoints", "eval_iters", "eval_samples")
@@ -45,7 +44,7 @@ def with_recipe(parsed: Parsed, start: Start, stored: Recipe | None) -> Start:
             from_files += stored.from_files
         parsed.phases = _all_phases(parsed.phases, stored, start.manifest)
     else:
-        flags = {name: value for name, value in flags.items() if name not in _COUNTED}
+        flags = {name: value for name, value in flags.items() if name not in _NOT_INHERITED}
         # The phase that turns YaRN on works out its original length, and the later ones inherit that.
         idle = () if flags.get("rope_type") == "yarn" else ("yarn_original_max_position_embeddings",)
         shared = {name: value for name, value in flags.items() if name not in idle}
@@ -82,7 +81,8 @@ def evaluated_phase(parsed: Parsed, start: Start) -> int:
 def _all_phases(given: list[Phase], stored: Recipe, manifest: Manifest) -> list[Phase]:
     """A file may leave out the phases that are over, and a command the whole file."""
     by_name, known = {one.name: one for one in given}, stored.phases[: stored.index] if given else stored.phases
-    return [by_name.pop(one.name, None) or _inherited_phase(one, manifest) for one in known] + [*by_name.values()]
+    earlier = [by_name.pop(one.name) if one.name in by_name else _inherited_phase(one, manifest) for one in known]
+    return [*earlier, *by_name.values()]
 
 
 def _inherited_phase(stored: Phase, manifest: Manifest) -> Phase:

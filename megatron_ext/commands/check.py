@@ -205,10 +205,9 @@ def main(argv: Sequence[str]) -> None:
     )
     jobs = prepare_all(prepared)
     jobs[0].notes.extend(_checkpoint_notes(jobs[0]))
-    reports, told, stored = [], set[Note](), 0
+    reports, stored = [], 0
     for job in jobs:
-        job.notes[:] = [note for note in (*job.notes, *_rate_notes(job)) if note not in told]
-        told.update(job.notes)
+        job.notes.extend(_rate_notes(job))
         stored += _stored_bytes(job)
         with in_phase_named(job.start.recipe.name if job.start.recipe else ""):
             reports.append("\n".join([*_report(job, machine, stored), *_tasks(job)]))

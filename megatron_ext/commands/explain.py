@@ -1,6 +1,7 @@
 """Why was this iteration's loss so high? Replays the run up to it, and ranks its documents. Writes nothing."""
 
 import json
+import math
 import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
@@ -70,7 +71,8 @@ class _Order:
         return 0
 
 
-def _past(history: History, iteration: int, undone: bool, notes: list[Note]) -> Past:
+def _past(history: History, options: Namespace, notes: list[Note]) -> Past:
+    iteration, undone = options.iteration, options.undone
     counting, abandoned = history.attempts(iteration)
     if undone and abandoned is None:
         raise InputError(f"--undone: no rollback or restart has undone iteration {iteration:,}; leave it out")
@@ -78,14 +80,14 @@ def _past(history: History, iteration: int, undone: bool, notes: list[Note]) -> 
         notes.append(Note("a rollback or a restart has since undone this iteration"))
     elif abandoned is not None and not undone:
         notes.append(Note("a rollback or a restart undid an earlier attempt at this iteration; --undone explains that"))
-    return history.past(iteration, abandoned if undone or counting is None else counting)
+    return history.past(iteration, abandoned if undone or counting is None else counting, options.ckpt_step or math.inf)
 
 
 def _order(run: str, options: Namespace, parsed: Parsed, ranks: Ranks) -> _Order:
     found = [one for one in histories(run, options.metrics_file) if one.records or one.folder]
     if len(found) != 1:
         raise InputError(f"{run} has the records of {text.plural(len(found), 'run')}; give one run's --save folder")
-    past = _past(found[0], options.iteration, options.undone, parsed.notes)
+    past = _past(found[0], options, parsed.notes)
     past.require_that_it_has_run()
     start, legs = past.to_replay()
     jobs = replays.replay_jobs(start, legs, parsed, replays.tokenizer_of(legs[-1], found[0].newest()), ranks)
@@ -97,6 +99,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--iteration", type=positive, required=True, metavar="N")
     parser.add_argument("--json", action="store_true", help="print all documents and layers, as JSON")
     parser.add_argument("--undone", action="store_true", help="the last attempt that a rollback or a restart undid")
+    parser.add_argument(
+        "--ckpt-step", type=positive, metavar="N", help="replay from this checkpoint, or an earlier one"
+    )
     parser.add_argument("--metrics-file", type=local_path, metavar="F", help="the run's [as its checkpoints name it]")
     options, rest = parser.parse_with_flags(
         argv,

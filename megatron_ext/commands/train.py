@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> int:
     jobs = _Jobs(argv, ranks)
     if not (job := jobs.at(None)):
         return InputError.status
-    if not (job.start.recipe and job.start.recipe.has_more):
+    if not (job.start.recipe and len(job.start.recipe.phases) > 1):
         return start(job, ranks, stopping, jobs.store)
     if ranks.size > 1:
         jobs.connect(job.config)

@@ -38,6 +38,8 @@ def read_config(words: Sequence[str], parsed: Parsed) -> ConfigFile:
     content = read_small("--config", path, 1, "put a long blend in a file for --data-args-path")
     try:
         root = yaml.compose(content, Loader=yaml.SafeLoader)
+        for phase in _entries(root):
+            yaml.SafeLoader("").flatten_mapping(phase)  # `<<: *earlier`
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}:{line}: not valid YAML: {error.problem}") from None
@@ -54,6 +56,13 @@ def read_config(words: Sequence[str], parsed: Parsed) -> ConfigFile:
     return ConfigFile(_settings(path, [pair for pair in pairs if pair[0].value != "phases"], parsed), phases)
 
 
+def _entries(root: yaml.Node | None) -> list[yaml.MappingNode]:
+    """Of `phases`, as far as it is well formed."""
+    pairs = root.value if isinstance(root, yaml.MappingNode) else []
+    lists = [value.value for key, value in pairs if key.value == "phases" and isinstance(value, yaml.SequenceNode)]
+    return [entry for entries in lists for entry in entries if isinstance(entry, yaml.MappingNode)]
+
+
 def _origin(path: str, node: yaml.Node) -> str:
     return f"{path}:{node.start_mark.line + 1}: "
 
@@ -68,9 +77,11 @@ def _phases(path: str, node: yaml.Node, parsed: Parsed) -> dict[str, list[Settin
     for entry in node.value:
         origin = _origin(path, entry)
         names = [value for key, value in entry.value if key.value == "name"] if entry.id == "mapping" else []
-        if len(names) != 1 or not isinstance(names[0], yaml.ScalarNode):
-            raise InputError(origin + form)
-        if not re.fullmatch(r"[^\x00-\x1f]{1,64}", name := names[0].value.strip()):
+        if not names or not isinstance(names[-1], yaml.ScalarNode):
+            raise InputError(f"{origin}this phase has no name; begin it with a line such as `- name: pretrain`")
+        if len(own := [one for one in names if one.start_mark.index >= entry.start_mark.index]) > 1:
+            raise InputError(f"{_origin(path, own[1])}a phase has one name; put a dash before it to begin another")
+        if not re.fullmatch(r"[^\x00-\x1f]{1,64}", name := names[-1].value.strip()):
             raise InputError(f"{origin}a phase needs a name of 1 to 64 characters, on one line")
         if name in phases:
             raise InputError(f"{origin}an earlier phase is named {name!r} too; give each a name of its own")

@@ -87,7 +87,7 @@ def read_documents(path: str) -> dict[str, int]:
     except UnicodeError:
         raise InputError(f"{_FLAG} {path} is not UTF-8 text; save it as that") from None
     for number, line in enumerate(map(str.strip, lines), 1):
-        if match := re.fullmatch(r"([^#\0][^\0]*?)\s*:\s*0*([1-9][0-9]{0,17})", line):
+        if match := re.fullmatch(r"([^#\0][^\0]*?)\s*:\s*0*([1-9][0-9]{0,17})(\s+#.*)?", line):
             documents.setdefault(f"{match[1]}:{match[2]}", number)
         elif line and not line.startswith("#"):
             raise InputError(

@@ -144,8 +144,11 @@ class History:
                 found[gone] = place
         return found.get(False), found.get(True)
 
-    def past(self, iteration: int, place: int | None) -> Past:
-        """Of the attempt at that `place` among the records. With None, of the run as it stands."""
+    def past(self, iteration: int, place: int | None, latest: float = math.inf) -> Past:
+        """Of the attempt at that `place` among the records. With None, of the run as it stands.
+
+        No checkpoint after the iteration `latest` is to be loaded.
+        """
         later = self.records[place + 1 :] if place is not None else []
         turn = next((n for n, record in enumerate(later) if record.get("event") in ("start", "rollback")), len(later))
         own, later = self.records[: len(self.records) - len(later) + turn], later[turn:]
@@ -166,11 +169,12 @@ class History:
         for number, path, manifest in self._checkpoints():
             if number >= iteration:
                 following = manifest if number <= limit else None
-            elif number <= limit:
+            elif number <= min(limit, latest):
                 checkpoints[number] = path, manifest
                 if manifest.has_optimizer:
                     break
         legs = [leg for leg in legs_of(own) if leg.first.iteration < iteration]
+        legs = [leg if leg.first.iteration <= latest else replace(leg, loaded="", loaded_id=None) for leg in legs]
         # Another start may have gone on without this file.
         is_covered = legs and (iteration in logged or iteration in skipped or not following)
         return Past(iteration, legs if is_covered else [], logged, skipped, checkpoints, following, positions)

@@ -78,7 +78,6 @@ def start_fields(job: Job, progress: Progress, loaded: Place | None, device: str
         "began": list(job.config.began),
         "excluded": asdict(job.excluded),
         "plugins": plugin_records.records_of(job.config),
-        "vocab": job.config.vocab,
         "working_folder": os.getcwd(),
         "keeps_optimizer": progress.updates > 0,
         "loaded": places.absolute(loaded) if loaded else "",
@@ -110,6 +109,6 @@ def legs_of(records: Iterable[Record]) -> list[Leg]:
         else:
             own |= {"began": Point(*fields["began"]), "excluded": Excluded(**fields["excluded"])}
             own |= {"flags": as_flags(with_later_flags(record["flags"])), "blend": fields["position"]["weights"]}
-            leg = Leg(**fields | own, phase=record.get("phase", ""), layout=record["layout"])
+            leg = Leg(**fields | own, phase=record.get("phase", ""), layout=record["layout"], vocab=record["vocab"])
         legs = [*(one for one in legs if one.first.iteration < goes_on_from(record)), leg]
     return legs

@@ -11,7 +11,9 @@ from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.common.errors import InputError
+from megatron_ext.common.notes import Note, warning
 from megatron_ext.common.places import Place
+from megatron_ext.common.text import ranges
 from megatron_ext.config.schema import TokenizerFlags
 from megatron_ext.data.datasets import open_datasets
 from megatron_ext.data.packing import Cursor, estimated_epoch
@@ -31,14 +33,30 @@ class _Foreseen(Manifest):
 
 
 def prepare_all(prepare: Callable[..., Job], start: Start | None = None) -> list[Job]:
-    """The job that is to run now, and one for each later phase. `prepare` has all its arguments but `start`."""
+    """The job that is to run now, and one for each later phase. `prepare` has all its arguments but `start`.
+
+    A job that is under way has its `start`. It keeps its GPUs for as long as it has a sound phase to train.
+    """
     jobs = [prepare(start=start)]
     if problems := list(_other_data(jobs[0])):
         raise InputError(*problems)
-    while (recipe := jobs[-1].start.recipe) and recipe.has_more:
-        jobs.append(prepare(start=_after(jobs[-1])))
+    try:
+        while (recipe := jobs[-1].start.recipe) and recipe.has_more:
+            jobs.append(prepare(start=_after(jobs[-1])))
+    except InputError as error:
+        if not start:
+            raise
+        jobs[0].notes.extend(warning(f"mend this before that phase begins: {problem}") for problem in error.problems)
+        return jobs
     if problems := list(exclusions.problems(jobs[-1].config, jobs[-1].excluded)):
         raise InputError(*problems)
+    last = jobs[-1].config.end(jobs[-1].start.point).iteration
+    if jobs[0].start.way is not Way.EVALUATE and (
+        late := {n for n in jobs[0].config.faults.iterations_to_skip if n > last}
+    ):
+        jobs[0].notes.append(
+            Note(f"no effect in a run that ends at iteration {last:,}: --iterations-to-skip {ranges(sorted(late))}")
+        )
     return jobs
 
 

@@ -111,7 +111,10 @@ def _job(
     problems += _environment_problems(config, runs_here)
     problems += _task_problems(config, tokenizer)
     if problems or tokenizer is None:
-        if start.way is Way.NEW and "num_layers" not in typed:  # the flags were to come from a checkpoint
+        if start.way is Way.NEW and "num_layers" not in (
+            *typed,
+            *parsed.failed,
+        ):  # the flags were to come from a checkpoint
             problems[:0] = [note.text for note in start.notes]
         raise InputError(*inheritance.with_origins(problems, parsed.inherited, start.path))
     if ended := list(changes.problems(start, config, parsed.inherited)):
@@ -128,6 +131,7 @@ def _job(
         *chats.notes(config, start, datasets),
         *exclusions.notes(start, excluded, datasets),
         *_skips_without_effect(config, start, typed),
+        *_endless_warm_up(config, start),
         *of_mixtures,
         *found.notes,
         *parsed.notes,
@@ -162,7 +166,7 @@ def _with_the_phase_settled(start: Start, config: Config, datasets: Datasets) ->
 
 
 def _skips_without_effect(config: Config, start: Start, given: Mapping[str, Any]) -> Iterator[Note]:
-    done, last = start.point.iteration, config.end(start.point).iteration
+    done = start.point.iteration
     known = start.manifest.flags["iterations_to_skip"] if start.manifest and start.trains_on else ()
     new = sorted(set(given.get("iterations_to_skip", ())).difference(known))
     if past := [iteration for iteration in new if iteration <= done]:
@@ -170,10 +174,15 @@ def _skips_without_effect(config: Config, start: Start, given: Mapping[str, Any]
             f"--iterations-to-skip {text.ranges(past)} has no effect, as the run is at iteration {done:,}; go back "
             "with --ckpt-step"
         )
-    if (later := [n for n in new if n > last]) and not (start.recipe and start.recipe.has_more):
-        yield Note(f"no effect in a run that ends at iteration {last:,}: --iterations-to-skip {text.ranges(later)}")
     if undone := [n for n in known if n > done and n not in config.faults.iterations_to_skip]:
         yield warning(f"no longer skipped: iterations {text.ranges(sorted(undone))}")
+
+
+def _endless_warm_up(config: Config, start: Start) -> Iterator[Note]:
+    """In a recipe, that is most often a shared warm-up which was meant for the first phase."""
+    batch = config.batch
+    if start.recipe and config.schedule.warmup(batch) > (batch.train_iters or batch.train_samples):
+        yield warning(f"phase {start.recipe.name!r} ends within its warm-up, so its rate never reaches --lr")
 
 
 def rehearse_on_cpus(parsed: Parsed) -> dict[str, str]:

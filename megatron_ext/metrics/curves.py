@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from megatron_ext.config.schema import TokenizerFlags, names_in
 from megatron_ext.metrics import records
 
 # More columns than a plot has pixels.
@@ -43,6 +44,9 @@ class Start:
         if not isinstance(ranks, int):
             sizes = re.findall(r"\b[TCPD]P (\d{1,9})\b", str(record.get("layout")))
             ranks = math.prod(map(int, sizes)) if sizes else None
+        if isinstance(flags, dict) and "tokenizer" in record:  # a resume names it by its copy in the checkpoint
+            flags = {name: value for name, value in flags.items() if name not in names_in(TokenizerFlags)}
+            flags |= {"tokenizer_model": record["tokenizer"], "vocab_size": record.get("vocab")}
         return Start(
             after=record["iteration"] - 1,
             last=last if isinstance(last, int) else math.inf,

@@ -44,6 +44,8 @@ def shrink_recipe(phases: Mapping[str, Config], ranks: Mapping[str, int]) -> tup
         config = phases[name]
         kept = {flag: value for flag, value in flags.items() if flag not in shared or flag in STRETCH_FLAGS}
         kept |= {"seq_length": model["seq_length"] * (1 + (config.model.seq_length > shortest))}
+        if config.model.yarn:
+            kept["yarn_original_max_position_embeddings"] = config.model.yarn_original_max_position_embeddings
         # A near-tie in routing is for the phase's own rehearsal to tell from a fault.
         kept |= {"moe_router_force_load_balancing": True} if config.model.num_experts else {}
         return {"name": name} | kept | _SCHEDULE | ({"no_load_optim": True} if config.checkpoint.no_load_optim else {})

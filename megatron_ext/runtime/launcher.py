@@ -20,7 +20,7 @@ _STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 # After a rank is killed, the others get this long to report where it was.
 _GRACE_SECONDS = 8
 _PR_SET_PDEATHSIG = 1
-# The status with which all ranks end a phase that another is to follow. No user ever sees it.
+# The status with which all ranks hand a recipe over to the job of another phase. No user ever sees it.
 NEXT_PHASE = 75
 
 

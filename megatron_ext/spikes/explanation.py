@@ -76,7 +76,8 @@ class Explanation:
     def _of_the_replay(self) -> str:
         agreement, first = self._agreement, self._agreement.first
         if agreement.reproduced is None:
-            return "The run has logged no figures for this iteration, so the replay cannot be compared with it."
+            where = "" if self._past.logged else " If the run has a metrics file, give it as --metrics-file."
+            return f"No logged figures of this iteration were found, so the replay is compared with none.{where}"
         if agreement.reproduced:
             within = "within {:.0e} in the loss and {:.0e} in the gradient norm".format(*agreement.differences)
             within = within if any(agreement.differences) else "to the last digit"
@@ -96,6 +97,12 @@ class Explanation:
 
     def _of_the_spike(self) -> str:
         in_the_run, again = (any(self._is_high(one, name) for name in FIELDS) for one in (self._logged, self._replayed))
+        first = next((document for document in self._documents if document.file and document.share > 0.5), None)
+        # Weights that are hurt, or chance, would raise each document's share in step with its length.
+        is_short = first and first.tokens < first.share / 2 * sum(document.tokens for document in self._documents)
+        is_raised = not self._replayed["loss"] <= _HIGH["loss"] * self._usual["loss"]
+        if first and is_short and is_raised and (again or self._agreement.reproduced is not False):
+            return _of_a_document(first)
         if not again:
             if in_the_run:
                 return "The replay has no spike, so the batch is not to blame. Go back with --ckpt-step, and train on."
@@ -105,21 +112,13 @@ class Explanation:
             return f"The batch has a usual loss, and only its gradient stands out. {skipping}"
         control, usual = self._findings.control_loss, self._usual["loss"]
         is_high_elsewhere = not math.isfinite(control) or control - usual > (self._replayed["loss"] - usual) / 2
-        first = next((document for document in self._documents if document.file and document.share > 0.5), None)
-        # Weights that are hurt raise each document's share in step with its length.
-        is_short = first and first.tokens < first.share / 2 * sum(document.tokens for document in self._documents)
-        if is_high_elsewhere and not is_short:
+        if is_high_elsewhere:
             other = ", unless the next batch, which that is, is as bad as this one" * self._findings.control_is_next
             return (
                 f"On another batch the same weights have a loss that is {_figure(control)}, so an earlier update has "
                 f"hurt them{other}.{self._earlier_jump()}"
             )
-        if first:
-            return (
-                f"One document has {first.share:.0%} of the excess loss. To train without it, put the line "
-                f"{first.file}:{first.line} in a file for --exclude-documents, and go back with --ckpt-step."
-            )
-        return f"The batch is to blame, but no single document. {skipping}"
+        return _of_a_document(first) if first else f"The batch is to blame, but no single document. {skipping}"
 
     def _earlier_jump(self) -> str:
         norms = {n: record.get("grad_norm") or 0 for n, record in self._past.logged.items()}
@@ -177,6 +176,13 @@ class Explanation:
         yield "\n" + _wrapped(self._of_the_replay() + " What could differ:" * bool(self._other_causes))
         yield from (_wrapped(cause, "  - ") for cause in self._other_causes)
         yield _wrapped(self._of_the_spike())
+
+
+def _of_a_document(document: documents.Document) -> str:
+    return (
+        f"One document has {document.share:.0%} of the excess loss. To train without it, put the line "
+        f"{document.file}:{document.line} in a file for --exclude-documents, and go back with --ckpt-step."
+    )
 
 
 def _figure(value: float | None) -> str:

@@ -21,9 +21,11 @@ from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.parallel.world import World, join
 from megatron_ext.planner.advice import advice
 from megatron_ext.runtime import device as devices
+from megatron_ext.runtime.launcher import NEXT_PHASE
 from megatron_ext.runtime.meeting import connect
 from megatron_ext.runtime.ranks import Ranks
 from megatron_ext.training.loop import Run
+from megatron_ext.training.persistence.restore import OfAnEarlierPhase
 
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|bad_alloc|ALLOC_FAILED")
 _BROKEN_TRANSFER = re.compile(r"gloo|NCCL|Connection (closed|reset)")
@@ -67,7 +69,10 @@ def _is_shared(flag: Flag) -> bool:
 
 
 def _train(job: Job, world: World, reporter: Reporter, stopping: Stopping, heartbeat: Callable[[], None]) -> int:
-    return Run(job, world, reporter, stopping, heartbeat).run()
+    try:
+        return Run(job, world, reporter, stopping, heartbeat).run()
+    except OfAnEarlierPhase:
+        return NEXT_PHASE
 
 
 def run_rank(job: Job, ranks: Ranks, stopping: Stopping, store: dist.Store | None, work: Work = _train) -> int:

@@ -48,6 +48,7 @@ class Recorder:
             event |= {"terms": names} if (names := self._trainer.terms) else {}
             event |= {"parent": parent} if parent else {}
             event |= {"flags": config.flags() | dict(config.plugins.values), "world_size": config.world_size}
+            event |= {"tokenizer": job.tokenizer.describe(), "vocab": config.vocab}
             event |= {"replay": legs.start_fields(job, progress, loaded, devices.name(self._world.device))}
             self._reporter.write({"iteration": progress.iteration + 1} | event)
 

@@ -78,7 +78,7 @@ def test_each_phase_counts_its_schedule_from_its_own_start_and_so_does_a_branch(
     assert run.values("lr") == pytest.approx([0, 0.002, 0.004, 0, 0.001, 0.002, 0.001, 0.001, 0.0005])
     updates = [manifests.read(Folder(tmp_path / "c").checkpoint(n)).progress["updates"] for n in (3, 7, 9)]
     assert updates == [3, 4, 2]
-    cooldown = recipes.write(tmp_path / "b.yaml", {}, [{"name": "cool", "train_iters": 2, "lr_decay_style": "linear"}])
+    cooldown = recipes.write(tmp_path / "b.yaml", {}, [{"name": "cool", "train_iters": 2}])
     branch = train({"config": cooldown, "branch_from": tmp_path / "c", "ckpt_step": 2, "save": tmp_path / "b"})
     assert (branch.values("iteration"), branch.values("lr")) == ([3, 4], pytest.approx([0.004, 0.002]))
     assert branch.values("loss")[0] == run.values("loss")[2]
@@ -179,7 +179,9 @@ def test_a_fault_in_the_last_phase_is_found_before_the_first_starts(recipe, tmp_
     [
         ("phases: []", "r.yaml:1: `phases` needs a list"),
         ("phases:\n  pretrain: {lr: 1}", "r.yaml:2: `phases` needs a list"),
-        ("phases:\n- lr: 1", "r.yaml:2: `phases` needs a list"),
+        ("phases:\n- lr: 1", "r.yaml:2: this phase has no name"),
+        ("phases:\n- name: a\n  name: b", "r.yaml:3: a phase has one name; put a dash"),
+        ("phases:\n- &a {name: a, lr: x}\n- {<<: *a, name: b}\n- {<<: *a, name: c, lr: 1}", "r.yaml:2: --lr needs"),
         ("phases:\n- name: a\n- name: a", "r.yaml:3: an earlier phase is named 'a' too"),
         ("phases:\n- name: a\n  lrr: 1", "r.yaml:3: unknown flag --lrr; did you mean --lr?"),
         ("phases:\n- name: a\n  train-tokens: 3Q", "r.yaml:3: --train-tokens needs a whole number"),
@@ -190,7 +192,7 @@ def test_a_fault_in_the_last_phase_is_found_before_the_first_starts(recipe, tmp_
 )
 def test_a_malformed_recipe_is_refused_by_its_line(tmp_path, text, expected):
     (tmp_path / "r.yaml").write_text(text)
-    (problem,) = parse(["--config", str(tmp_path / "r.yaml")]).problems
+    (problem,) = set(parse(["--config", str(tmp_path / "r.yaml")]).problems)
     assert expected in problem
 
 
@@ -216,6 +218,18 @@ def test_a_rollback_stays_within_its_phase_and_leaves_the_last_one_its_flags(tmp
     assert [event["to_iteration"] for event in Recorded(tmp_path / "m.jsonl").events("rollback")] == [3]
     first = manifests.read(tmp_path / "c/iter_0000003")
     assert (first.flags["lr"], first.progress["updates"]) == (SMALL["lr"], 3)
+
+
+def test_a_damaged_end_of_a_phase_is_trained_again(tmp_path):
+    flags = with_file(tmp_path, SMALL | {"save_interval": 2}, [{"name": name, "train_iters": 3} for name in "ab"])
+    losses = train(flags).values("loss")
+    for later in (4, 6):
+        shutil.rmtree(Folder(tmp_path / "c").checkpoint(later))
+    file = next((tmp_path / "c/iter_0000003").glob("*.distcp"))
+    file.write_bytes(file.read_bytes()[::-1])
+    run = train(flags)
+    assert [event["iteration"] for event in run.events("start")] == [1, 4, 3, 4]
+    assert run.values("loss") == losses and (tmp_path / "c/iter_0000003.damaged").exists()
 
 
 def test_what_a_phase_makes_of_rope_holds_for_later_phases_and_branches(recipe, unbroken, tmp_path):
@@ -246,7 +260,11 @@ def test_a_command_that_has_rewound_does_so_again_only_for_an_edit_that_needs_it
 def test_verify_rehearses_each_phase_and_each_boundary(recipe, tmp_path):
     shared, phases = recipe
     first = phases[1] | {"tensor_model_parallel_size": 2}
-    phases = [first, first | {"name": "more"}, phases[3] | {"pipeline_model_parallel_size": 2, "rotary_base": 500}]
+    phases = [
+        first,
+        first | {"name": "more"},
+        phases[3] | {"pipeline_model_parallel_size": 2, "rope_type": "yarn", "rotary_scaling_factor": 4},
+    ]
     argv = ["verify", "--config", recipes.write(tmp_path / "r.yaml", shared, phases), "--nproc", 2]
     shown = command(*argv)
     assert shown.count("ok: this layout equals one process") == 2

@@ -62,10 +62,9 @@ def test_a_grid_gets_a_line_for_each_other_flag_that_matters(grid, table):
 
 def test_it_reads_the_trainers_own_records(table, tmp_path):
     flags = GPT | {"num_layers": 1, "train_iters": 2, "eval_iters": 1}
-    runs = [
-        train(flags | {"lr": lr, "micro_batch_size": micro, "metrics_file": tmp_path / f"{micro}.jsonl"})
-        for lr, micro in ((1e-3, 1), (1e-2, 2))
-    ]
+    resumed = {"save": tmp_path / "c", "load": tmp_path / "c", "metrics_file": tmp_path / "2.jsonl"}
+    train(flags | resumed | {"lr": 1e-2, "exit_interval": 1})
+    runs = [train(flags | {"lr": 1e-3, "micro_batch_size": 1, "metrics_file": tmp_path / "1.jsonl"}), train(resumed)]
     rows, notes = table(*(run.metrics for run in runs), "--against", "lr")
     losses = [f"{run.values('valid_loss')[-1]:.4f}" for run in runs]
     assert ([row[:2] for row in rows[1:]], notes) == ([["0.001", losses[0]], ["0.01", losses[1]]], "")

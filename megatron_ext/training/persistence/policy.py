@@ -17,7 +17,7 @@ from megatron_ext.faults import requeue
 from megatron_ext.hf.assets import without_vocabulary
 from megatron_ext.job import Job
 from megatron_ext.metrics.reporter import Reporter
-from megatron_ext.training.persistence.restore import Restored, restore
+from megatron_ext.training.persistence.restore import OfAnEarlierPhase, Restored, restore
 from megatron_ext.training.persistence.saver import Saver
 from megatron_ext.training.trainer import Trainer
 
@@ -38,7 +38,7 @@ class Checkpoints:
         start, folder = self._job.start, self._folder
         self.run_id = self._world.broadcast(self._claim() if self._world.is_rank_zero else None)
         is_unmarked = self._world.broadcast(self._world.is_rank_zero and not self._keep_branch_point())
-        restored = restore(self._trainer, start, self._reporter.say)
+        restored = self._restore(start)
         self.origin, self.saved_iteration = restored.path, restored.progress.iteration
         if folder:
             # Only now, since a branch stays with its first checkpoint, which might have proved damaged.
@@ -51,7 +51,7 @@ class Checkpoints:
                     hf_assets = without_vocabulary(hf_assets)
             self._saver = Saver(self._job, self._trainer, self._reporter, folder, self.run_id, hf_assets)
             if start.in_place:
-                self._rewind(folder, restored)
+                self._rewind(folder, restored.progress.iteration, restored.damaged)
             elif start.trains_on:
                 restored.progress.scheduled_save = restored.progress.iteration
             if is_unmarked:
@@ -60,6 +60,18 @@ class Checkpoints:
         if self._world.is_rank_zero:
             requeue.report("running", self.saved_iteration)
         return restored.progress
+
+    def _restore(self, start: Start) -> Restored:
+        """If this phase has no whole checkpoint, the folder goes back to the phase before, for another job to load."""
+        try:
+            return restore(self._trainer, start, self._reporter.say)
+        except OfAnEarlierPhase as earlier:
+            assert self._folder
+            for path, cause in earlier.faults.items():
+                self._reporter.say(f"warning: {path} is damaged ({cause}), so the run goes back to an earlier phase")
+            self._rewind(self._folder, earlier.iteration, set(earlier.faults))
+            self._folder.unlock()
+            raise
 
     def _claim(self) -> str:
         """Lock the folder. Returns the run's id, which is kept there from the start, before any checkpoint."""
@@ -89,11 +101,11 @@ class Checkpoints:
             return False
         return True
 
-    def _rewind(self, folder: Folder, restored: Restored) -> None:
-        """Make the checkpoint that was loaded the latest."""
+    def _rewind(self, folder: Folder, iteration: int, damaged: set[Place]) -> None:
+        """Make that iteration's checkpoint the latest."""
         world = self._world
         world.gather(None)
-        moves = folder.rewind(restored.progress.iteration, restored.damaged) if world.is_rank_zero else None
+        moves = folder.rewind(iteration, damaged) if world.is_rank_zero else None
         for later, aside in world.broadcast(moves).items():
             folder.copy_share(later, aside, world.rank, world.size, self._trainer.heartbeat)
             world.gather(None)
@@ -101,7 +113,7 @@ class Checkpoints:
                 folder.set_aside(later, aside)
                 self._reporter.say(f"set aside as {aside}")
         if self._saver:
-            self._saver.iteration = restored.progress.iteration
+            self._saver.iteration = iteration
 
     def is_overdue(self) -> bool:
         """By this rank's clock. The ranks save when any of them says so."""
@@ -174,7 +186,7 @@ class Checkpoints:
         Also returns the position that it replaces.
         """
         assert self._folder and self._saver
-        restored = restore(self._trainer, replace(start, recipe=self._job.start.recipe), self._reporter.say)
+        restored = self._restore(replace(start, recipe=self._job.start.recipe))
         progress, self.saved_iteration = restored.progress, restored.progress.iteration
         replaced = progress.position
         progress.position, progress.wall_seconds = troubled.position, troubled.wall_seconds
@@ -184,7 +196,7 @@ class Checkpoints:
         if not start.in_place:
             self._save(progress, retention.reason_for(self._flags, is_milestone=False))
             self._saver.wait(required=True)
-        self._rewind(self._folder, restored)
+        self._rewind(self._folder, progress.iteration, restored.damaged)
         if start.in_place and restored.path and restored.manifest:
             self._saver.amend(restored.path, restored.manifest, progress)
         return progress, replaced

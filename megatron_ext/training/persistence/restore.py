@@ -32,13 +32,22 @@ class Restored:
     manifest: Manifest | None
 
 
+class OfAnEarlierPhase(Exception):
+    """The next checkpoint to try is of no use to a job with this phase's flags. All ranks raise it."""
+
+    def __init__(self, iteration: int, faults: dict[Place, str]) -> None:
+        self.iteration, self.faults = iteration, faults
+
+
 def restore(trainer: Trainer, start: Start, say: Callable[[str], None]) -> Restored:
     if not start.manifest:
         return _restore_from(start.path, None, trainer, start, say)
     world, faults = trainer.world, dict[Place, str]()
-    # An earlier phase's checkpoint is of no use to a job with this phase's flags.
-    first, *others = start.candidates
-    for path in (first, *(path for path in others if (iteration_of(path) or 0) >= trainer.config.began.iteration)):
+    for path in start.candidates:
+        if faults and (iteration := iteration_of(path) or 0) < trainer.config.began.iteration:
+            if start.in_place:
+                raise OfAnEarlierPhase(iteration, faults)
+            break
         try:
             manifest = _on_all_ranks(world, partial(_verified, path, trainer))
             restored = _restore_from(path, manifest, trainer, start, say)
