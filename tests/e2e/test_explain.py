@@ -5,6 +5,7 @@ import json
 import random
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +13,10 @@ import numpy as np
 import pytest
 
 from megatron_ext.data.sampler import Position, Sampler
+from megatron_ext.data.source import Mark
 from megatron_ext.job import prepare
+from megatron_ext.spikes.documents import ranked
+from megatron_ext.spikes.findings import Findings, Scored
 from tests import recipes
 from tests.chats import write_lines
 from tests.e2e.test_faults import spoil
@@ -106,9 +110,11 @@ def test_an_excluded_document_is_neither_input_nor_label_and_all_else_stays(plan
         ]
         samplers = [Sampler(job.datasets["train"], Position.first(job.config)) for job in jobs]
         plain, without = (one.samples(one.draw(9000), slice(None)) for one in samplers)
-        is_noise = (plain.tokens >= 100) & (plain.tokens < VOCAB) & (plain.marks & 8 == 0)
+        is_noise = (plain.tokens >= 100) & (plain.tokens < VOCAB) & (plain.marks & Mark.PADDING == 0)
         assert is_noise.sum() >= len(planted.noise) and ((plain.tokens != without.tokens) == is_noise).all()
-        assert (without.marks[is_noise] & 1).all()
+        assert (without.marks[is_noise] & Mark.NO_LABEL).all() and (
+            without.marks[is_noise] & Mark.WITHIN_DOCUMENT
+        ).all()
         # Its end token is no label either.
         assert 0 < (plain.marks != without.marks).sum() - is_noise.sum() <= 4
 
@@ -194,11 +200,29 @@ def test_one_more_excluded_document_makes_the_same_command_rewind_again(planted,
 
 def test_an_attempt_that_a_rollback_undid(planted, tmp_path):
     flags = planted.flags | {"spike_factor": 3, "skip_patience": 1} | in_folder(tmp_path)
-    shutil.copytree(planted.folder / "c/iter_0000030", tmp_path / "c/iter_0000030")
+    shutil.copytree(planted.folder / "c/iter_0000020", tmp_path / "c/iter_0000020")
     assert [event["iteration"] for event in train(flags).events("rollback")] == [planted.spike]
     undone, counting = (explain(tmp_path / "c", "--iteration", planted.spike, *more) for more in (["--undone"], []))
     assert undone["reproduced"] and counting["reproduced"]
     assert undone["documents"][0]["line"] == planted.line != counting["documents"][0]["line"]
+
+
+def test_a_replay_skips_the_update_that_the_run_skipped(planted, tmp_path):
+    shutil.copytree(planted.folder / "c/iter_0000030", tmp_path / "c/iter_0000030")
+    assert len(train(in_folder(tmp_path) | {"spike_factor": 3}).events("skip")) == 1
+    found = explain(tmp_path / "c", "--iteration", planted.spike + 1)
+    assert found["replayed"] == found["logged"]
+
+
+def test_a_source_whose_loss_is_always_high_has_no_excess():
+    job = prepare(argv_of(GPT))
+    sources = [replace(job.datasets["train"][0], identity=name) for name in ("code", "prose")]
+    sampler, ones = Sampler(sources, Position(1, 12)), np.ones((12, 12))
+    earlier, batch = (Scored(draw, ones + 4 * draw.sources[:, None], ones) for draw in map(sampler.draw, (12, 12)))
+    batch.losses[batch.draw.sources.argmin()] = 2.5
+    sums = replace(earlier, losses=earlier.losses.sum(1, keepdims=True), labels=ones.sum(1, keepdims=True))
+    first, *_ = ranked(Findings([], batch, [sums], {}, [], 3.0, False, "CPU"), sources, job.tokenizer, 3.0)
+    assert (first.loss, first.share) == (2.5, 1)
 
 
 def test_samples_shows_any_iteration_with_or_without_a_metrics_file(corpus, tmp_path):

@@ -21,7 +21,7 @@ from megatron_ext.training.trainer import Trainer
 from tests import recipes
 from tests.e2e.test_faults import spoil
 from tests.e2e.test_restarts import in_folder
-from tests.harness import GPT, LLAMA, Recorded, Training, argv_of, assert_same_run, command, layout, refusal, train
+from tests.harness import GPT, LLAMA, Training, argv_of, assert_same_run, command, layout, refusal, train
 from tests.once import once
 
 ENDS = [5, 9, 12, 16]
@@ -209,15 +209,26 @@ def test_a_length_in_tokens_holds_when_the_samples_grow(tmp_path):
     assert train(in_folder(tmp_path) | {"seq_length": 24}).values("consumed_tokens") == [144, 288, 576, 864]
 
 
-def test_a_rollback_stays_within_its_phase_and_leaves_the_last_one_its_flags(tmp_path):
+def test_the_guard_begins_anew_in_a_phase_and_no_rollback_leaves_it(tmp_path):
     shared = SMALL | {"spike_factor": 5, "skip_patience": 2, "save_interval": 100, "lr_decay_style": "constant"}
-    second = {"name": "b", "train_iters": 12, "lr": 1e-3, "no_load_optim": True}
-    flags = with_file(tmp_path, shared, [{"name": "a", "train_iters": 3}, second])
-    seen = []
-    train(flags, before=spoil(lambda n, _: n > 12 and seen.append(n) is None and len(seen) <= 2, 1e4))
-    assert [event["to_iteration"] for event in Recorded(tmp_path / "m.jsonl").events("rollback")] == [3]
-    first = manifests.read(tmp_path / "c/iter_0000003")
-    assert (first.flags["lr"], first.progress["updates"]) == (SMALL["lr"], 3)
+    second = {"name": "b", "train_iters": 11, "lr": 1e-3, "no_load_optim": True, "rampup_batch_size": [6, 6, 6]}
+    flags, seen = with_file(tmp_path, shared, [{"name": "a", "train_iters": 9, "save_interval": 4}, second]), []
+
+    def with_larger_gradients_and_one_spike():
+        spoil(lambda iteration, _: iteration > 9, 1e3)()
+        spoil(lambda iteration, _: iteration > 18 and seen.append(iteration) is None and len(seen) <= 2, 1e3)()
+
+    run = train(flags, before=with_larger_gradients_and_one_spike)
+    assert [(event["iteration"], event["to_iteration"]) for event in run.events("rollback")] == [(20, 9)]
+    assert run.values("batch_size")[8:11] == [12, 6, 12]
+    first = manifests.read(tmp_path / "c/iter_0000009")
+    assert (first.flags["lr"], first.progress["updates"]) == (SMALL["lr"], 9)
+
+
+def test_a_restart_makes_up_for_the_evaluation_at_a_boundary(tmp_path):
+    flags = with_file(tmp_path, SMALL | {"eval_iters": 1}, [{"name": name, "train_iters": 2} for name in "ab"])
+    assert Training(flags, interrupt(Trainer, "score", 1, signal.SIGKILL)).end() == -signal.SIGKILL
+    assert [(r["iteration"], r["phase"]) for r in train(flags).records if "valid_loss" in r] == [(2, "a"), (4, "b")]
 
 
 def test_a_damaged_end_of_a_phase_is_trained_again(tmp_path):
