@@ -2,7 +2,7 @@
 
 import json
 
-FUNCTIONS = (abs, all, any, ascii, callable, chr, hash, id, len, oct, ord, repr)
+FUNCTIONS = (abs, callable, hash, len, oct, repr)
 OPENINGS = ("", "Hello. ", "Hi! ", "One question: ", "Please help. ", "In Python: ")
 QUESTIONS = ("What does {} do?", "What is {} for?", "Explain {}.", "Tell me about {}.", "How does {} work?")
 

@@ -8,6 +8,7 @@ swiglu: true
 disable-bias-linear: true
 attention-dropout: 0
 hidden-dropout: 0
+init-method-std: 0.06
 tokenizer-model: tok.model
 tokenizer-special-tokens: [<|im_start|>, <|im_end|>]
 
@@ -26,15 +27,15 @@ phases:
   - name: pretrain
     train-tokens: 102.4K
     data-path: 0.9 code_text_document 0.1 prose_text_document
-    lr: 4e-3
+    lr: 2e-3
     lr-warmup-iters: 20
     lr-decay-style: constant
 
   - name: anneal
     train-iters: 100
     data-path: 0.3 code_text_document 0.7 prose_text_document
-    lr: 4e-3
-    min-lr: 4e-4
+    lr: 2e-3
+    min-lr: 2e-4
 
   - name: long
     train-iters: 30
@@ -47,10 +48,10 @@ phases:
     lr-warmup-iters: 5
 
   - name: chat
-    train-iters: 170
+    train-iters: 270
     # Some plain text keeps the model from forgetting it.
-    data-path: 0.6 python_messages_document 0.2 code_text_document 0.2 prose_text_document
+    data-path: 0.8 python_messages_document 0.1 code_text_document 0.1 prose_text_document
     sft: true
     seq-length: 128
-    lr: 4e-3
+    lr: 2e-3
     lr-warmup-iters: 10
