@@ -45,7 +45,9 @@ def describe(model: Model, vocab: int, plugins: Plugins = NO_PLUGINS) -> Archite
         hidden=model.hidden_size,
         positions=model.max_position_embeddings if model.learned_positions else 0,
         tied=model.tied,
-        embedding_scale=model.embedding_scale,
+        embedding_scale=model.embedding_scale * model.embedding_mult,
+        output_scale=model.output_mult,
+        width_mult=model.width_mult,
         vocab=vocab,
         seq_length=model.seq_length,
         standard_deviations={Init.NORMAL: model.init_method_std, Init.RESIDUAL: residual_std},
@@ -154,6 +156,7 @@ def _latent_attention(model: Model, norm: Norm, windowed: bool, rotates: bool) -
     is_scaled = rope and (rope.yarn or not model.yarn)
     gain = yarn_gain(model.rotary_scaling_factor, model.mscale_all_dim) if is_scaled else 1
     epsilon = norm.epsilon if model.latent_norm_epsilon is None else model.latent_norm_epsilon
+    width = model.qk_head_dim + model.qk_pos_emb_head_dim
     return LatentAttention(
         model.hidden_size,
         model.num_attention_heads,
@@ -166,12 +169,14 @@ def _latent_attention(model: Model, norm: Norm, windowed: bool, rotates: bool) -
         norm=replace(norm, epsilon=epsilon) if model.qk_layernorm else None,
         rope=rope,
         window=model.window_size[0] if windowed else None,
-        softmax_scale=model.softmax_scale or gain**2 / math.sqrt(model.qk_head_dim + model.qk_pos_emb_head_dim),
+        softmax_scale=model.softmax_scale or gain**2 * model.attention_mult(width) / math.sqrt(width),
     )
 
 
 def _attention(model: Model, norm: Norm, windowed: bool, rotates: bool) -> Attention:
     scale = model.softmax_scale
+    if not scale and (mult := model.attention_mult(model.kv_channels)) != 1:
+        scale = mult / math.sqrt(model.kv_channels)
     if scale and math.isclose(scale**2 * model.kv_channels, 1, rel_tol=1e-6):
         scale = None
     return Attention(

@@ -2,6 +2,7 @@
 
 import math
 
+from megatron_ext.architecture.mup import Growth
 from megatron_ext.architecture.weight import Weight
 from megatron_ext.config.schema import Config, Optimizer
 
@@ -22,13 +23,16 @@ def row_runs(weight: Weight, optimizer: Optimizer) -> tuple[int, ...]:
     return (weight.shape[-2],) if is_attention and optimizer.muon_no_split_qkv else weight.row_runs
 
 
-def scale_of(outputs: int, inputs: int, optimizer: Optimizer) -> float:
+def scale_of(rows: int, columns: int, optimizer: Optimizer, growth: Growth) -> float:
+    """Under muP it is the base model's, changed by what keeps the root mean square of the matrix's outputs."""
+    outputs, inputs = rows / growth.outputs, columns / growth.inputs
     squares = {
         "spectral": max(outputs, inputs),
         "unit_rms_norm": outputs / inputs,
         "shape_scaling": max(1, outputs / inputs),
     }
-    return math.sqrt(squares[optimizer.muon_scale_mode]) * optimizer.muon_extra_scale_factor
+    square = squares[optimizer.muon_scale_mode] * growth.outputs / growth.inputs
+    return math.sqrt(square) * optimizer.muon_extra_scale_factor
 
 
 def flops_of(weight: Weight, optimizer: Optimizer) -> int:

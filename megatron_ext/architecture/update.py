@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from megatron_ext.architecture.mup import growth_of
 from megatron_ext.architecture.usage import BYTES
 from megatron_ext.architecture.weight import Role, Weight
-from megatron_ext.config.schema import Optimizer
+from megatron_ext.config.schema import Config
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,9 @@ class Rule:
         return sum(BYTES[precision] for _, precision in self.state)
 
 
-def rule_of(weight: Weight, optimizer: Optimizer) -> Rule:
+def rule_of(weight: Weight, config: Config) -> Rule:
+    """Where muP lowers a rate it raises the decay, so that a step takes the same share off a weight at any width."""
+    optimizer, inputs = config.optimizer, growth_of(weight, config.model.width_mult).inputs
     if optimizer.muon and weight.role is Role.MATRIX and len(weight.own_shape) > 1:
         state = (("momentum_buffer", "fp32"),)
         return Rule("muon", state, optimizer.weight_decay, is_vocabulary=False, lr_factor=weight.lr_factor)
@@ -35,7 +38,7 @@ def rule_of(weight: Weight, optimizer: Optimizer) -> Rule:
     return Rule(
         "adamw",
         (("exp_avg", optimizer.exp_avg_dtype), ("exp_avg_sq", optimizer.exp_avg_sq_dtype)),
-        weight_decay=0.0 if weight.role in undecayed else optimizer.weight_decay,
+        weight_decay=0.0 if weight.role in undecayed else optimizer.weight_decay * inputs,
         is_vocabulary=weight.role in (Role.EMBEDDING, Role.OUTPUT),
-        lr_factor=weight.lr_factor,
+        lr_factor=weight.lr_factor / inputs,
     )

@@ -71,6 +71,9 @@ class Weight:
     fused_rows: tuple[int, ...] = ()
     # Multiplies its learning rate, and with that its decay.
     lr_factor: float = 1.0
+    # For muP: a matrix's inputs, or its outputs, are as many in a wider model.
+    fixed_inputs: bool = False
+    fixed_outputs: bool = False
     # Set by `as_matrix`: the parameter's axes that were merged into the last of `shape`.
     merged_axes: tuple[int, ...] = ()
 
@@ -138,10 +141,14 @@ def linear(
     sections: int | tuple[int, ...] = 1,
     fused_rows: tuple[int, ...] = (),
     lr_factor: float = 1.0,
+    fixed_inputs: bool = False,
+    fixed_outputs: bool = False,
 ) -> list[Weight]:
     """A linear layer's weights. One whose inputs are split is taken to write to the residual stream."""
     init = Init.RESIDUAL if split is Split.INPUTS else Init.NORMAL
-    declare = partial(Weight, sections=sections, lr_factor=lr_factor)
+    declare = partial(
+        Weight, sections=sections, lr_factor=lr_factor, fixed_inputs=fixed_inputs, fixed_outputs=fixed_outputs
+    )
     weights = [declare(f"{name}.weight", (outputs, inputs), Role.MATRIX, split, init, fused_rows=fused_rows)]
     if bias:
         bias_split = Split.OUTPUTS if split is Split.OUTPUTS else Split.NONE

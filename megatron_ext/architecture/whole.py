@@ -8,6 +8,7 @@ from functools import cached_property
 from megatron_ext.architecture.block import Block
 from megatron_ext.architecture.feed_forward.experts import Experts
 from megatron_ext.architecture.mixers.recurrent import Recurrent
+from megatron_ext.architecture.mup import growth_of
 from megatron_ext.architecture.norm import Norm
 from megatron_ext.architecture.part import Part
 from megatron_ext.architecture.weight import Init, Role, Split, Weight
@@ -53,7 +54,11 @@ class Architecture:
     # Rows in the table of learned positions.
     positions: int
     tied: bool
+    # Factors on the embedding's output and on the logits.
     embedding_scale: float
+    output_scale: float
+    # Under muP, the hidden size over the base model's.
+    width_mult: float
     # These may differ between two runs on the same weights, or are compared by other means.
     vocab: int = field(compare=False)
     seq_length: int = field(compare=False)
@@ -83,6 +88,9 @@ class Architecture:
             weights.append(Weight(POSITIONS, (self.positions, self.hidden), Role.POSITIONS))
         weights += [weight.under("decoder.final_layernorm") for weight in self.final_norm.weights()]
         return weights if self.tied else [*weights, self.output]
+
+    def standard_deviation(self, weight: Weight, init: Init) -> float:
+        return self.standard_deviations[init] / math.sqrt(growth_of(weight, self.width_mult).inputs)
 
     def sharing_stages(self, stages: int) -> dict[str, tuple[int, ...]]:
         """For each weight that several of a pipeline's `stages` hold, by its key: those stages."""

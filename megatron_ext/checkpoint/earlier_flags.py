@@ -131,6 +131,13 @@ WHEN_ABSENT: dict[str, Any] = {
     "train_tokens": 0,
     "exclude_documents": "",
     "iterations_to_skip": (),
+    "use_mup": False,
+    "mup_base_hidden_size": 0,
+    "mup_width_mult": 1.0,
+    "mup_embedding_mult": 1.0,
+    "mup_output_mult": 1.0,
+    "mup_base_head_dim": None,
+    "mup_attn_scale_power": 1.0,
 }
 
 

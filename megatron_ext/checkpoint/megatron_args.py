@@ -31,7 +31,7 @@ _NOT_BUILT = """
     rotary_interleaved qk_l2_norm apply_residual_connection_post_layernorm enable_mhc_connections
     moe_latent_size moe_apply_probs_on_input moe_expert_capacity_factor moe_expert_rank_capacity_factor
     moe_router_topk_limited_devices moe_router_force_biased moe_mlp_glu_interleave_size
-    moe_shared_expert_glu_interleave_size use_mup spec retro_add_retriever
+    moe_shared_expert_glu_interleave_size spec retro_add_retriever
     attn_logit_softcapping activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear wide_residual
     moe_shortcut_connection moe_num_hash_layers
     heterogeneous_layers_config_path heterogeneous_layers_config_encoded_json
@@ -176,6 +176,11 @@ def doubts(args: Mapping[str, Any], given: Collection[str]) -> Iterator[str]:
     yield from (f"has arguments that do not apply: {problem}" for problem in parse(to_argv(model_flags(args))).problems)
     for flag in (spell(name) for name in _maybe_unapplied(args) if name not in given):
         yield f"names a {flag}, which Megatron-LM's fused SwiGLU may pass over; give the one that it applied, or 0"
+    if args.get("use_mup") and args.get("multi_latent_attention") and "softmax_scale" not in given:
+        yield (
+            "has latent attention under --use-mup, whose logits Megatron-LM scales by --kv-channels and not by the "
+            "width of its heads; give --softmax-scale with the factor that it applied"
+        )
     factor = args.get("rope_scaling_factor", _OLD_ROPE_FACTOR)
     is_unsure = args.get("use_rope_scaling") and factor != _OLD_ROPE_FACTOR and _SINCE_0_20 not in args
     if is_unsure and "rope_scaling_factor" not in given:

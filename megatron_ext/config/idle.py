@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_ext.config.flag import spell
+from megatron_ext.config.model_flags import MUP_FLAGS
 from megatron_ext.config.patterns import ATTENTION, DELTA_NET, MAMBA, marked_layers
 from megatron_ext.config.resolve import PIPELINE_FLAGS
 from megatron_ext.config.schema import (
@@ -22,6 +23,7 @@ from megatron_ext.config.schema import (
 
 # bf16 keeps 8 bits: a moment that changes by less than 1/256 in a step is rounded back to where it was.
 _BF16_SAFE_BETA = 0.99
+_OF_MUP_ATTENTION = ("mup_base_head_dim", "mup_attn_scale_power")
 _OF_ATTENTION = (
     "softmax_type",
     "softmax_scale",
@@ -31,6 +33,7 @@ _OF_ATTENTION = (
     "qk_layernorm_across_heads",
     "multi_latent_attention",
     "add_qkv_bias",
+    *_OF_MUP_ATTENTION,
 )
 
 
@@ -85,6 +88,8 @@ def idle_flags(config: Config) -> list[Idle]:
         Idle(config.parallel.pp == 1, (*PIPELINE_FLAGS, "no_overlap_p2p_communication"), "with one pipeline stage"),
         Idle(config.parallel.tp == 1, ("sequence_parallel", "tp_comm_overlap"), "without tensor parallelism"),
         Idle(not config.optimizer.muon, MUON_FLAGS, "without --optimizer muon", "optimizer"),
+        Idle(not model.use_mup, MUP_FLAGS, "without --use-mup", "use_mup"),
+        Idle(model.use_mup and model.softmax_scale, _OF_MUP_ATTENTION, "with --softmax-scale"),
         Idle(not precision.fp8_format, ("fp8_recipe",), "without --fp8-format"),
         Idle(memory.zero_stage == 0, ("overlap_param_gather", "use_distributed_optimizer"), "at ZeRO stage 0"),
         Idle(memory.zero_stage > 1, ("ddp_bucket_size",), "at ZeRO stages 2 and 3"),

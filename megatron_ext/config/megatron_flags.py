@@ -229,9 +229,7 @@ REFUSED = {
         apply-residual-connection-post-layernorm keep-mtp-in-bf16 xielu
         enable-mhc-connections activation-func-tanh-clamp-scale* wide-residual freeze-base-model-for-mtp
         """,
-    "other initialisation": """
-        embedding-init-method-std init-method-xavier-uniform data-parallel-random-init use-mup mup-*
-        """,
+    "other initialisation": "embedding-init-method-std init-method-xavier-uniform data-parallel-random-init",
     "other optimizers and losses": """
         sgd-momentum muon-* ademamix-* goldfish-* apply-wd-to-qk-layernorm no-weight-decay-cond-type start-weight-decay
         end-weight-decay weight-decay-incr-style main-*-dtype head-lr-mult lion-* freeze-all-layers

@@ -1,6 +1,7 @@
 """The flags that describe the model, in the groups in which the reference shows them."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
 from functools import partial
 
 from megatron_ext.config.flag import of_model
@@ -214,6 +215,27 @@ class ExpertFlags:
 
 
 @dataclass(frozen=True)
+class MupFlags:
+    use_mup: bool = weights(False, "Use muP, under which a narrow model's learning rate suits a wide one.")
+    mup_base_hidden_size: int = weights(
+        0, "Hidden size of the model that the settings were tuned on. The default is --hidden-size.", below=2**20
+    )
+    mup_width_mult: float = of_model(
+        1.0, "Accepted for Megatron-LM's scripts. It is always the hidden size over the base's.", least=1e-30
+    )
+    mup_embedding_mult: float = weights(1.0, "Multiply the embedding's output by this.", least=1e-30)
+    mup_output_mult: float = weights(
+        1.0, "Multiply the logits by this. 1 stands for the base's hidden size over --hidden-size.", least=1e-30
+    )
+    mup_base_head_dim: float | None = weights(
+        None, "Multiply the attention logits by the root of this, so that heads this wide keep their scale.", least=1
+    )
+    mup_attn_scale_power: float = weights(
+        1.0, "Divide the attention logits by the head width to this power. Without muP it is 0.5.", below=4
+    )
+
+
+@dataclass(frozen=True)
 class RandomnessFlags:
     seed: int = of_model(1234, "The seed of the initial weights, the data order and dropout.", least=0)
     init_method_std: float = of_model(
@@ -230,6 +252,7 @@ class RandomnessFlags:
 @dataclass(frozen=True)
 class Model(
     RandomnessFlags,
+    MupFlags,
     ExpertFlags,
     MLPFlags,
     NormFlags,
@@ -262,3 +285,24 @@ class Model(
     @property
     def has_sinks(self) -> bool:
         return self.softmax_type != "vanilla"
+
+    @property
+    def width_mult(self) -> float:
+        return self.hidden_size / self.mup_base_hidden_size if self.use_mup and self.mup_base_hidden_size else 1.0
+
+    @property
+    def embedding_mult(self) -> float:
+        return self.mup_embedding_mult if self.use_mup else 1.0
+
+    @property
+    def output_mult(self) -> float:
+        return self.mup_output_mult if self.use_mup and self.mup_output_mult != 1 else 1 / (self.width_mult or 1)
+
+    def attention_mult(self, head_width: int) -> float:
+        """What muP multiplies the usual 1 / sqrt(head width) by."""
+        if not (self.use_mup and head_width):
+            return 1.0
+        return math.sqrt((self.mup_base_head_dim or 1) / head_width ** (2 * self.mup_attn_scale_power - 1))
+
+
+MUP_FLAGS = tuple(field.name for field in fields(MupFlags) if field.name != "use_mup")

@@ -85,9 +85,6 @@ SETTINGS = {
         wide-residual-retention-max-forget
         """,
     "--position-embedding-type relative": "relative-attention-max-distance relative-attention-num-buckets",
-    "--use-mup": """
-        mup-attn-scale-power mup-base-head-dim mup-base-hidden-size mup-embedding-mult mup-output-mult mup-width-mult
-        """,
     "--optimizer sgd": "sgd-momentum",
     "--optimizer lion": "lion-beta1 lion-beta2",
     "--step-lr-rescale-schedule 0:1": "step-lr-rescale-warmup-samples",

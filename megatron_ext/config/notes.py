@@ -30,6 +30,15 @@ def notes(config: Config, given: Mapping[str, Any], inherited: Mapping[str, Any]
             yield Note(
                 f"the experts are balanced with --moe-aux-loss-coeff {weights[0]:g}, where Megatron-LM's default is 0"
             )
+    if model.use_mup and not model.mup_base_hidden_size:
+        yield Note(
+            "without --mup-base-hidden-size this is muP's base model, whose rates and initial weights are as usual"
+        )
+    if model.width_mult != 1 and model.mup_output_mult != 1:
+        yield Note(
+            f"--mup-output-mult takes the place of 1/{model.width_mult:g}, as in Megatron-LM; to keep the logits' "
+            f"size, it must be the base model's multiplier over {model.width_mult:g}"
+        )
     if checkpoint.ckpt_format != "torch_dist":
         yield Note(
             f"--ckpt-format {checkpoint.ckpt_format}: checkpoints here are torch_dist, which loads on any layout"

@@ -21,6 +21,7 @@ _TOPICS = {
     "Experts": model_flags.ExpertFlags,
     "Loss and load balancing": schema.Loss,
     "Seed, initialization and dropout": model_flags.RandomnessFlags,
+    "muP": model_flags.MupFlags,
     "Data": schema.Data,
     "Tokenizer": schema.TokenizerFlags,
     "Batch size and length of the run": schema.Batch,

@@ -40,9 +40,8 @@ def draw(piece: Piece, stored: Stored, architecture: Architecture, seed: int, th
         stream = np.random.RandomState(np.random.PCG64(derive_seed(*stream_name, row, column)))
         if isinstance(init, Init):
             # It takes one row after another from the stream, so the rows below the piece need not be drawn.
-            drawn = (
-                stream.standard_normal((min(tile[0], bottom - row), tile[1])) * architecture.standard_deviations[init]
-            )
+            drawn = stream.standard_normal((min(tile[0], bottom - row), tile[1]))
+            drawn *= architecture.standard_deviation(stored.weight, init)
         else:
             drawn = np.asarray(init(stream, tile[:axes]))
         drawn = drawn.reshape(*(1,) * len(leading), -1, tile[1])

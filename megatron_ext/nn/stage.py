@@ -57,6 +57,8 @@ class Stage(Shardable):
         if not (self.head and self.final_norm):
             return hidden
         hidden = self._predict(self.final_norm(hidden), embedded, context)
+        if (scale := self.architecture.output_scale) != 1:  # here it costs less than on the logits
+            hidden = hidden * scale
         return self.head(objective, hidden, self._tied_weight(), batch)
 
     def _embed(self, batch: Microbatch) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.architecture.update import Rule, rule_of
-from megatron_ext.config.schema import Optimizer
+from megatron_ext.config.schema import Config
 from megatron_ext.parallel.zero.interface import Observer, Shard
 from megatron_ext.runtime.device import DTYPES
 
@@ -29,8 +29,10 @@ class _Group:
 
 
 class AdamW:
-    def __init__(self, shards: list[Shard], config: Optimizer) -> None:
-        self._config, self._shards = config, shards
+    def __init__(self, shards: list[Shard], config: Config) -> None:
+        self._config, self._shards = config.optimizer, shards
+        # Under muP, the gradients' elements shrink as the width grows.
+        self._epsilon = config.optimizer.adam_eps / config.model.width_mult
         self.moments: dict[str, list[Tensor]] = defaultdict(list)
         self._groups: dict[Rule, _Group] = defaultdict(_Group)
         for index, shard in enumerate(shards):
@@ -87,7 +89,7 @@ class AdamW:
                 beta1=self._config.adam_beta1,
                 beta2=self._config.adam_beta2,
                 weight_decay=weight_decay,
-                eps=self._config.adam_eps,
+                eps=self._epsilon,
                 amsgrad=False,
                 maximize=False,
                 grad_scale=divisor,

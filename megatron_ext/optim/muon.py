@@ -21,7 +21,7 @@ from megatron_ext.runtime.device import DTYPES
 def _jobs(sharing: Sharing, config: Config) -> Iterator[MatrixJob]:
     for placement in sharing.placements:
         weight = placement.stored.weight
-        if rule_of(weight, config.optimizer).name == "muon":
+        if rule_of(weight, config).name == "muon":
             size = math.prod(weight.shape[1:] if weight.of_experts else placement.local_shape)
             for batch in muon.batches_of(weight, config.parallel.ep):
                 flops = len(batch) * muon.flops_of(weight, config.optimizer)
@@ -32,7 +32,7 @@ class Muon:
     """Its step is a collective, in which a rank with no shard takes part too."""
 
     def __init__(self, shards: list[Shard], sharings: list[Sharing], config: Config, world: World) -> None:
-        self._config, self._shards = config.optimizer, shards
+        self._config, self._shards, self._width_mult = config.optimizer, shards, config.model.width_mult
         self._momenta = [torch.zeros_like(shard.master) for shard in shards]
         self._masters = [shard.master for shard in shards]
         self.moments = {"momentum_buffer": self._momenta}
@@ -59,7 +59,7 @@ class Muon:
         for one in self.rounds:
             whole = one.collect(partial(self._directions, gradients, factor), self._like)
             if one.owned and whole is not None:
-                orthogonalize(whole, one.owned.weight, self._config)
+                orthogonalize(whole, one.owned.weight, self._config, self._width_mult)
             for portions, updates in one.distribute(whole, self._like):
                 self._apply(portions, updates, lr, observe)
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from megatron_ext.architecture import Weight
 from megatron_ext.architecture.muon import row_runs, scale_of
+from megatron_ext.architecture.mup import growth_of
 from megatron_ext.config.schema import Optimizer
 
 # Each iteration maps a singular value s to a s + b s³ + c s⁵, with the next (a, b, c) of these. They are Megatron-LM's.
@@ -33,12 +34,12 @@ _COEFFICIENTS = {
 _LEAST_NORM = 1e-7
 
 
-def orthogonalize(matrices: Tensor, weight: Weight, optimizer: Optimizer) -> None:
+def orthogonalize(matrices: Tensor, weight: Weight, optimizer: Optimizer, width_mult: float = 1.0) -> None:
     """In place, on [count, outputs, inputs], with each fused matrix apart. The results have their scale."""
-    runs = row_runs(weight, optimizer)
+    runs, growth = row_runs(weight, optimizer), growth_of(weight, width_mult)
     for part in matrices.unflatten(1, (-1, sum(runs))).split(runs, dim=2):
         x = part.flatten(1, 2)
-        x = _iterate(x, _steps(optimizer), scale_of(x.shape[1], x.shape[2], optimizer))
+        x = _iterate(x, _steps(optimizer), scale_of(x.shape[1], x.shape[2], optimizer, growth))
         part.copy_(x.unflatten(1, part.shape[1:3]))
 
 

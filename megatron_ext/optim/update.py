@@ -31,8 +31,8 @@ class Step(Protocol):
 class Update:
     def __init__(self, weights: DataParallel, config: Config, world: World) -> None:
         self._shards = weights.shards
-        rules = [rule_of(shard.placement.stored.weight, config.optimizer).name for shard in self._shards]
-        makers: dict[str, Callable[[list[Shard]], Step]] = {"adamw": lambda shards: AdamW(shards, config.optimizer)}
+        rules = [rule_of(shard.placement.stored.weight, config).name for shard in self._shards]
+        makers: dict[str, Callable[[list[Shard]], Step]] = {"adamw": lambda shards: AdamW(shards, config)}
         if config.optimizer.muon:
             makers["muon"] = lambda shards: Muon(shards, weights.sharings(), config, world)
         self._steps: list[tuple[Step, list[int]]] = []

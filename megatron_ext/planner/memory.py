@@ -125,7 +125,7 @@ def _stage(config: Config, rank: int, blocks: list[tuple[Block, ...]], kinds: li
         blocks=blocks,
         kinds=kinds,
         weights=weights,
-        moment_bytes=sum(size * count * rule_of(w, config.optimizer).state_bytes for w, size, count in weights),
+        moment_bytes=sum(size * count * rule_of(w, config).state_bytes for w, size, count in weights),
         experts=_parameters(entry for entry in weights if entry[0].of_experts),
     )
 
@@ -140,7 +140,7 @@ def fullest(config: Config, on_gpu: bool = True) -> MemoryUse:
 
 def checkpoint_bytes(config: Config) -> int:
     def state_bytes(weight: Weight) -> int:
-        return 0 if config.checkpoint.no_save_optim else rule_of(weight, config.optimizer).state_bytes
+        return 0 if config.checkpoint.no_save_optim else rule_of(weight, config).state_bytes
 
     return sum(w.size * count * (4 + state_bytes(w)) for w, count in architecture_of(config).counted_weights())
 
@@ -295,7 +295,7 @@ def _activations(config: Config, stage: StageShare, usage: Usage) -> int:
 def muon_jobs(config: Config, stage: StageShare) -> Iterator[tuple[Weight, int, int]]:
     """Each kind of job that gets an owner: its weight, the matrices of that shape in a job, and the number of jobs."""
     for weight, _, count in stage.weights if config.optimizer.muon else ():
-        if rule_of(weight, config.optimizer).name == "muon":
+        if rule_of(weight, config).name == "muon":
             batches = muon.batches_of(weight, config.parallel.ep)
             yield weight, len(batches[0]), count * len(batches)
 

@@ -8,6 +8,7 @@ from megatron_ext.architecture.context import gathers_keys
 from megatron_ext.common.errors import InputError
 from megatron_ext.config import schema
 from megatron_ext.config.layout import describe_layout
+from megatron_ext.config.model_flags import MUP_FLAGS
 from megatron_ext.config.patterns import marked_layers, write_pattern
 from megatron_ext.config.resolve import ACCOUNTING_FLAGS, END_STAGE_FLAGS, resolve
 from megatron_ext.config.schema import FLAGS, Config
@@ -64,9 +65,19 @@ def _model(config: Config, tp: int, cp: int, layers: int) -> Flags:
         if model.num_query_groups == model.num_attention_heads:
             flags["num_query_groups"] = flags["num_attention_heads"]
         flags["group_query_attention"] = flags["num_query_groups"] < flags["num_attention_heads"]
+    flags |= _mup(model, flags["hidden_size"], flags["kv_channels"])
     # Attention's scores then have a standard deviation near 1. Smaller weights would hide its faults.
-    flags |= {"init_method_std": flags["hidden_size"] ** -0.5, "output_init_method_std": None}
-    return flags | _patterns(config, layers)
+    std = (flags["mup_base_hidden_size"] or flags["hidden_size"]) ** -0.5
+    return flags | {"init_method_std": std, "output_init_method_std": None} | _patterns(config, layers)
+
+
+def _mup(model: schema.Model, hidden: int, head_width: int) -> Flags:
+    """Each multiplier stays other than 1, but near it: a small rate or flat attention would hide faults."""
+    if not model.use_mup:
+        return {name: FLAGS[name].default for name in MUP_FLAGS}
+    base = 0 if model.width_mult == 1 else hidden // 2 if model.width_mult > 1 else 2 * hidden
+    flags = {"mup_base_hidden_size": base, "mup_width_mult": 1.0}
+    return flags | {"mup_base_head_dim": head_width / 2, "mup_attn_scale_power": 1.0}
 
 
 def _patterns(config: Config, layers: int) -> Flags:
@@ -167,6 +178,7 @@ def _changes(config: Config, small: Config) -> list[str]:
         return (
             f"{shape.num_layers} layers, hidden {shape.hidden_size}, {shape.num_attention_heads} heads in "
             f"{shape.num_query_groups} groups, sequence {shape.seq_length}"
+            + (f", {shape.width_mult:g} times muP's base" if shape.use_mup else "")
             + (f", top {shape.moe_router_topk} of {shape.num_experts} experts" if shape.num_experts else "")
         )
 

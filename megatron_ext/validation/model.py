@@ -1,5 +1,6 @@
 """Flags that make no model."""
 
+import math
 from collections.abc import Collection, Iterator
 
 from megatron_ext.architecture import describe
@@ -52,6 +53,15 @@ def model_problems(model: Model, given: Collection[str], plugins: Plugins = NO_P
         yield f"--swiglu and --activation {model.activation} both set the activation; give one"
     if model.window_size and model.window_size[1:] != (0,):
         yield "--window-size takes LEFT,0, such as 4095,0: a token sees itself and LEFT before it, and none after it"
+    if (
+        model.use_mup
+        and model.mup_width_mult != 1
+        and not math.isclose(model.mup_width_mult, model.width_mult, rel_tol=1e-3)
+    ):
+        yield (
+            f"--mup-width-mult {model.mup_width_mult:g} is not --hidden-size over --mup-base-hidden-size, which is "
+            f"{model.width_mult:g}; remove it, and give the base model's width as --mup-base-hidden-size"
+        )
     yield from _rope_problems(model)
     yield from router_problems(model)
     yield from latent_problems(model)
