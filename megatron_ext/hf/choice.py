@@ -1,7 +1,7 @@
 """Whether a run's model can be exported, as what, and for which servers. No torch import."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_ext.checkpoint.manifest import HF_ASSETS_FOLDER, Damaged
@@ -13,6 +13,7 @@ from megatron_ext.config.schema import Config, Model
 from megatron_ext.hf import assets
 from megatron_ext.hf.config import choose, text_config
 from megatron_ext.hf.family import Family, Multimodal
+from megatron_ext.hf.mup import without_mup
 from megatron_ext.hf.servers import SERVERS, Limit, limits
 from megatron_ext.hf.tokenizer import sentencepiece_model, unfit_families
 from megatron_ext.tokenizer import Tokenizer
@@ -76,6 +77,11 @@ def export_form(model: Model, tokenizer: Tokenizer, imported: Path | None, neede
     left_out = ["the vision tower"] * (has_tower and not multimodal)
     if dropped := model.mtp_num_layers - form.mtp_num_layers:
         left_out.append(f"{plural(dropped, 'layer')} for multi-token prediction")
+    if model.use_mup:  # the servers meet what is left of it
+        untied = form.untie_embeddings_and_output_weights
+        model = replace(
+            without_mup(model), softmax_scale=form.softmax_scale, untie_embeddings_and_output_weights=untied
+        )
     found = limits(family, model, tokenizer, sentencepiece_model(tokenizer, imported))
     return Form(family, form, found, multimodal, tuple(left_out))
 

@@ -10,6 +10,7 @@ from megatron_ext.config.flag import spell
 from megatron_ext.config.parse import parse, to_argv
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Model
+from megatron_ext.hf import mup
 from megatron_ext.hf.families import FAMILIES
 from megatron_ext.hf.family import Family
 from megatron_ext.hf.rescaling import rescaled
@@ -104,17 +105,21 @@ def _as_typed(name: str, value: Any) -> str:
 
 
 def _forms(model: Model) -> list[Model]:
-    """The same function, with more and more biases."""
-    biased = replace(rescaled(model), disable_bias_linear=False, add_qkv_bias=True)
-    return [rescaled(model), biased, *[replace(biased, moe_router_bias=True)] * bool(model.num_experts)]
+    """The same function, with more and more biases. A family's own field takes muP's attention scale, if it can."""
+    plain = rescaled(mup.without_mup(model))
+    biased = replace(plain, disable_bias_linear=False, add_qkv_bias=True)
+    forms = [plain, biased, *[replace(biased, moe_router_bias=True)] * bool(model.num_experts)]
+    if model.use_mup and plain.softmax_scale:
+        return [one for form in forms for one in (form, replace(form, softmax_scale=None))]
+    return forms
 
 
 def choose(model: Model, unfit: Collection[str] = (), preferred: str = "") -> tuple[Family, Model]:
     """The family to export as, and the model in that family's form.
 
-    Biases that only that form has are zeros, and `rescaling.factors` gives the rest of its weights. It has only those
-    layers for multi-token prediction that the family has a place for. A family that is `unfit` for the tokenizer is
-    taken only if it is `preferred`.
+    Biases that only that form has are zeros, and the `factors` of `mup` and `rescaling` give the rest of its
+    weights. It has only those layers for multi-token prediction that the family has a place for. A family that is
+    `unfit` for the tokenizer is taken only if it is `preferred`.
     """
     families = [family for kind, family in FAMILIES.items() if kind not in unfit or kind == preferred]
     families = [
@@ -126,6 +131,8 @@ def choose(model: Model, unfit: Collection[str] = (), preferred: str = "") -> tu
         for family in families:
             if not (lacking := what_it_lacks(family, form)):
                 most = family.predictors.most if family.predictors else 0
+                if mup.must_untie(model, family):
+                    form = replace(form, untie_embeddings_and_output_weights=True)
                 return family, replace(form, mtp_num_layers=min(most, form.mtp_num_layers))
             misses.append((family, lacking))
     # A family with the same kinds of layer is nearer than one that differs in fewer flags.

@@ -20,7 +20,7 @@ from megatron_ext.common.errors import InputError, RunError
 from megatron_ext.common.places import Place
 from megatron_ext.config import schema
 from megatron_ext.data.token_file import Chats
-from megatron_ext.hf import assets, rescaling
+from megatron_ext.hf import assets, mup, rescaling
 from megatron_ext.hf.choice import Form, export_form
 from megatron_ext.hf.config import around, to_hugging_face
 from megatron_ext.hf.generation import generation_settings
@@ -38,14 +38,18 @@ class _Tensors:
     """A checkpoint's weights, as the export has them."""
 
     def __init__(self, reader: Reader, model: schema.Model, vocab: int, form: Form, dtype: torch.dtype) -> None:
-        self._reader, self._factors, self.dtype = reader, rescaling.factors(model, form.model), dtype
-        self._gain_offset = int(model.apply_layernorm_1p) - int(form.family.stores_gain_minus_one)
+        self._reader, self.dtype = reader, dtype
+        self._factors = mup.factors(model, form.model), rescaling.factors(mup.without_mup(model), form.model)
+        # What we, and what they, leave out of a gain.
+        self._offsets = int(model.apply_layernorm_1p), int(form.family.stores_gain_minus_one)
         self.links = list(links(form.model, vocab, form.family))
-        if model.tied and form.family.stores_tied_head:
+        if form.model.tied and form.family.stores_tied_head:
             head = next(name.theirs for name in form.family.ends if OUTPUT.startswith(name.ours))
             self.links += [replace(link, name=f"{head}weight") for link in self.links if link.key == EMBEDDING]
         whole = {link.key: link for link in self.links if link.key in (EMBEDDING, OUTPUT)}
         self.links += [replace(whole[key], name=name) for name, key in copies(form.model, form.family).items()]
+        if model.tied:  # and their form may not be
+            self.links = [replace(link, key=EMBEDDING) if link.key == OUTPUT else link for link in self.links]
         if form.multimodal:
             old, new = form.multimodal.prefix
             self.links = [replace(link, name=re.sub(f"^{re.escape(old)}", new, link.name)) for link in self.links]
@@ -56,13 +60,26 @@ class _Tensors:
             self._reader.fill(link.pieces(tensor))
         if link.weight.role is Role.STATE:  # a router's bias, whose steps are too small for 16 bits
             return tensor
-        if link.weight.role is Role.GAIN:
-            tensor += self._gain_offset
-        if factors := self._factors.get(link.weight.name):
-            tensor *= torch.tensor(factors, device=HOST).view(-1, *[1] * (tensor.dim() - 1))
+        ours, theirs = self._offsets if link.weight.role is Role.GAIN else (0, 0)
+        scalings = [factors for by_name in self._factors if set(factors := by_name.get(link.weight.name, [1])) != {1}]
+        if scalings:
+            tensor += ours
+            for factors in scalings:
+                _scale_rows(tensor, link, factors)
+            tensor -= theirs
+        elif ours != theirs:
+            tensor += ours - theirs
         if self.dtype == torch.float16 and (largest := tensor.abs().max().item()) > torch.finfo(self.dtype).max:
             raise InputError(f"{link.name} reaches {largest:.3g}, which fp16 cannot hold; give --dtype bf16")
         return tensor.to(self.dtype)
+
+
+def _scale_rows(tensor: torch.Tensor, link: Link, factors: list[float]) -> None:
+    """Our rows take the factors in turn."""
+    axis, by_row = -len(link.weight.own_shape), torch.tensor(factors, device=HOST)
+    for piece in link.pieces(tensor):
+        rows = torch.arange(piece.data.shape[axis], device=HOST) + piece.offset[axis]
+        piece.data.movedim(axis, -1).mul_(by_row[rows % len(factors)])
 
 
 def _write_weights(tensors: _Tensors, folder: Path, tower: Path | None) -> None:
