@@ -1,20 +1,10 @@
-"""Muon's work, without torch: which matrices a weight holds, what each costs, and how the ranks share them out."""
+"""Muon's work, without torch: which matrices a weight holds, the scale of their updates, and what they cost."""
 
 import math
 
 from megatron_ext.architecture.mup import Growth
 from megatron_ext.architecture.weight import Weight
-from megatron_ext.config.schema import Config, Optimizer
-
-# Experts are orthogonalized together up to this many elements: enough to fill a GPU, and little to hold.
-_BATCH_ELEMENTS = 2**25
-
-
-def precision_of(config: Config) -> str:
-    """Of the iteration, and of all that it sends."""
-    asked = config.optimizer.muon_fp32_matmul_prec
-    in_fp32 = asked in ("high", "highest") if asked else config.precision.name == "fp32"
-    return "fp32" if in_fp32 else "bf16"
+from megatron_ext.config.schema import Optimizer
 
 
 def row_runs(weight: Weight, optimizer: Optimizer) -> tuple[int, ...]:
@@ -40,11 +30,3 @@ def flops_of(weight: Weight, optimizer: Optimizer) -> int:
     (rows, columns), runs = weight.shape[-2:], row_runs(weight, optimizer)
     sides = (sorted((run * rows // sum(runs), columns)) for run in runs)
     return optimizer.muon_num_ns_steps * sum(4 * short**2 * long + 2 * short**3 for short, long in sides)
-
-
-def batches_of(weight: Weight, ep: int) -> list[range]:
-    """The runs of one rank's experts that each get an owner. A dense weight counts as one expert."""
-    if not weight.of_experts:
-        return [range(1)]
-    count, together = weight.shape[0] // ep, max(1, _BATCH_ELEMENTS // math.prod(weight.shape[1:]))
-    return [range(first, min(count, first + together)) for first in range(0, count, together)]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from megatron_ext.architecture.mup import growth_of
+from megatron_ext.architecture.plugin_rule import plugin_rule
 from megatron_ext.architecture.usage import BYTES
 from megatron_ext.architecture.weight import Role, Weight
 from megatron_ext.config.schema import Config
@@ -21,6 +22,10 @@ class Rule:
     lr_factor: float
 
     @property
+    def is_over_matrices(self) -> bool:
+        return self.name != "adamw"
+
+    @property
     def state_bytes(self) -> int:
         """For one parameter."""
         return sum(BYTES[precision] for _, precision in self.state)
@@ -29,9 +34,12 @@ class Rule:
 def rule_of(weight: Weight, config: Config) -> Rule:
     """Where muP lowers a rate it raises the decay, so that a step takes the same share off a weight at any width."""
     optimizer, inputs = config.optimizer, growth_of(weight, config.model.width_mult).inputs
-    if optimizer.muon and weight.role is Role.MATRIX and len(weight.own_shape) > 1:
-        state = (("momentum_buffer", "fp32"),)
-        return Rule("muon", state, optimizer.weight_decay, is_vocabulary=False, lr_factor=weight.lr_factor)
+    if optimizer.rule != "adamw" and weight.role is Role.MATRIX and len(weight.own_shape) > 1:
+        # Muon follows the width in its update's scale. A plugin's state is with each matrix's owner.
+        slower = inputs ** (rule.declared.mup_power or 0) if (rule := plugin_rule(config)) else 1
+        state = () if rule else (("momentum_buffer", "fp32"),)
+        decay, factor = optimizer.weight_decay * slower, weight.lr_factor / slower
+        return Rule(optimizer.rule, state, decay, is_vocabulary=False, lr_factor=factor)
     undecayed = [Role.BIAS, Role.GAIN, Role.RECURRENCE]
     if optimizer.no_embedding_weight_decay:
         undecayed += [Role.EMBEDDING, Role.POSITIONS]

@@ -109,6 +109,12 @@ class Weight:
     def row_runs(self) -> tuple[int, ...]:
         return self.fused_rows or self.section_widths
 
+    @property
+    def matrix_shapes(self) -> list[tuple[int, int]]:
+        """Of each matrix that it, or one expert's, fuses."""
+        rows, columns = self.shape[-2:]
+        return [(run * rows // sum(self.row_runs), columns) for run in self.row_runs]
+
     def as_matrix(self) -> "Weight":
         """With all axes after the outputs merged into one. Only a part's own module sees them apart."""
         if len(inputs := self.own_shape[1:]) < 2:

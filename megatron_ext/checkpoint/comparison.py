@@ -48,10 +48,15 @@ def contradictions(start: Start, config: Config, tokenizer: Tokenizer | None) ->
         return
     if not manifest.has_optimizer:
         yield f"{start.path} was saved with --no-save-optim; give --no-load-optim to go on without Adam's state"
-    elif (saved := manifest.section(schema.Optimizer)).muon != config.optimizer.muon:
+    elif not (saved := manifest.section(schema.Optimizer)).has_the_state_of(config.optimizer):
         yield (
             f"--optimizer is {config.optimizer.optimizer} here, and {saved.optimizer} in {start.path}; use that, or "
             "give --no-load-optim to change over with a fresh state"
+        )
+    elif plugin_records.has_other_state(manifest.plugins, config):
+        yield (
+            f"--optimizer {saved.optimizer} now keeps a state of other names or shapes than in {start.path}; put the "
+            "plugin and its flags back, or give --no-load-optim to go on with a fresh state"
         )
 
 

@@ -11,10 +11,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from megatron_ext.architecture import architecture_of
+from megatron_ext.architecture.plugin_rule import plugin_rule
 from megatron_ext.architecture.terms import loss_terms
+from megatron_ext.architecture.update import rule_of
+from megatron_ext.common.errors import InputError
 from megatron_ext.common.places import Place
 from megatron_ext.common.seeds import derive_seed
-from megatron_ext.config.plugins import module_of
+from megatron_ext.config.plugins import Plugins, module_of
 from megatron_ext.config.schema import Config
 
 # By each plugin's name. A record has:
@@ -22,10 +26,12 @@ from megatron_ext.config.schema import Config
 #   flags     the values of its flags
 #   needed    whether the model is made with it
 # and from version 3:
-#   trains    whether it is needed, or has a term in the loss
+#   trains    whether it is needed, or has a term in the loss or the run's update rule
 #   defining  those of its flags that define weights
 #   text      a digest of its files
 #   code      the same without comments and layout, which another Python may spell in another way
+# and from version 5, if the run's update rule is its own:
+#   state     a digest of the names and shapes of that rule's state
 Records = dict[str, dict[str, Any]]
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
@@ -65,16 +71,39 @@ def records_of(config: Config) -> Records:
     for source, plugin in config.plugins.loaded().items():
         files = _own_files(module_of(source))
         needed = bool(plugin.block_changes) or config.model.activation in plugin.activations
+        updates = config.optimizer.optimizer in plugin.update_rules
         records[plugin.name] = {
             "source": source,
             "flags": {name: values[name] for name in plugin.flags},
             "needed": needed,
-            "trains": needed or not weighted.isdisjoint(plugin.terms),
+            "trains": needed or updates or not weighted.isdisjoint(plugin.terms),
             "defining": [name for name, flag in plugin.flags.items() if flag.defines_weights],
             "text": _digest(*(content.hex() for content in files)),
             "code": _digest(*(ast.unparse(ast.parse(content)) for content in files)),
-        }
+        } | ({"state": _state_digest(config)} if updates else {})
     return records
+
+
+def _state_digest(config: Config) -> str:
+    rule, weights = plugin_rule(config), (weight for weight, _ in architecture_of(config).counted_weights())
+    assert rule
+    shapes = (shapes for w in weights if rule_of(w, config).is_over_matrices for shapes in rule.state_shapes(w))
+    return _digest(*(repr(sorted(one.items())) for one in shapes))
+
+
+def has_other_state(stored: Records, config: Config) -> bool:
+    """Whether the update rule, which has the stored run's name, would not fit that run's state."""
+    return any(record["state"] != _state_digest(config) for record in stored.values() if "state" in record)
+
+
+def require_update_rule(stored: Records, name: str, plugins: Plugins, path: Place) -> None:
+    """For a start that inherits --optimizer. A checkpoint never has code imported by itself."""
+    for record in stored.values():
+        if "state" in record and not any(name in plugin.update_rules for plugin in plugins.loaded().values()):
+            raise InputError(
+                f"the run in {path} has --optimizer {name}, which no plugin here adds; give the one that it had, "
+                f"with --plugin {shlex.quote(record['source'])}"
+            )
 
 
 def is_edited(before: dict[str, Any], now: dict[str, Any]) -> bool:
@@ -83,7 +112,7 @@ def is_edited(before: dict[str, Any], now: dict[str, Any]) -> bool:
 
 
 def problems(stored: Records, config: Config, path: Place, trains_on: bool) -> Iterator[str]:
-    """The terms of the loss matter only to a run that trains on."""
+    """The terms of the loss, and an update rule, matter only to a run that trains on."""
     records, changes = records_of(config), []
     for name, before in stored.items():
         matters = before.get("trains", True) if trains_on else before["needed"]

@@ -9,7 +9,7 @@ from megatron_ext.config.flag import of_run
 class Optimizer:
     optimizer: str = of_run(
         "adam",
-        "adam is AdamW. muon and dist_muon use Muon for the blocks' matrices, and AdamW for the rest.",
+        "adam is AdamW. muon, dist_muon and a plugin's rule update the blocks' matrices, and AdamW the rest.",
         choices=("adam", "muon", "dist_muon"),
     )
     adam_beta1: float = of_run(0.9, "Decay rate of Adam's first moment.", below=1)
@@ -55,5 +55,13 @@ class Optimizer:
     qk_clip_alpha: float = of_run(0.5, "The queries' share of --qk-clip's factor, as a power. The keys take the rest.")
 
     @property
+    def rule(self) -> str:
+        """That of the blocks' matrices."""
+        return {"adam": "adamw", "muon": "muon", "dist_muon": "muon"}.get(self.optimizer, "plugin")
+
+    @property
     def muon(self) -> bool:
-        return self.optimizer != "adam"
+        return self.rule == "muon"
+
+    def has_the_state_of(self, other: "Optimizer") -> bool:
+        return self.optimizer == other.optimizer or (self.muon and other.muon)

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -18,6 +18,17 @@ from megatron_ext.common.errors import InputError
 from megatron_ext.config.flag import Flag, Scope
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    update: Callable[..., Any]
+    # The names of tensors of the matrix's shape, or a function of (rows, columns, flags) that gives each one's shape.
+    state: tuple[str, ...] | Callable[..., dict[str, tuple[int, ...]]]
+    reads_weights: bool
+    # Under muP, the rate is divided by the growth of the matrix's inputs to this power.
+    mup_power: float | None
+    flops: Callable[[int, int], float] | None
 
 
 class Plugin:
@@ -31,6 +42,7 @@ class Plugin:
         self.block_changes: list[Callable[..., Any]] = []
         # Each function, and its weight in the loss: a number, or the name of a flag.
         self.terms: dict[str, tuple[Callable[..., Any], float | str]] = {}
+        self.update_rules: dict[str, UpdateRule] = {}
 
     def flag(self, name: str, default: bool | int | float | str, help: str, defines_weights: bool = False) -> None:
         """Its type is that of its default. One that `defines_weights` must agree with a checkpoint."""
@@ -57,6 +69,24 @@ class Plugin:
     def metric(self, name: str) -> Callable[[Function], Function]:
         """The same, for a value that is only recorded."""
         return self.loss_term(name, 0.0)
+
+    def update_rule(
+        self,
+        name: str,
+        state: Sequence[str] | Callable[..., dict[str, tuple[int, ...]]] = (),
+        reads_weights: bool = False,
+        mup_power: float | None = None,
+        flops: Callable[[int, int], float] | None = None,
+    ) -> Callable[[Function], Function]:
+        """Decorates `update(gradient, state, matrix)`, which returns a matrix's update, for `--optimizer NAME`."""
+        if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_-]*", name)):
+            raise ValueError(f"an update rule needs a name of lower-case letters, digits and dashes, not {name!r}")
+        if not (mup_power is None or (isinstance(mup_power, int | float) and abs(mup_power) <= 4)):
+            raise ValueError(f"the mup_power of {name} must be a small number, such as 0, 0.5 or 1")
+        kept = state if callable(state) else (state,) if isinstance(state, str) else tuple(state)
+        return _then(
+            lambda update: self.update_rules.update({name: UpdateRule(update, kept, reads_weights, mup_power, flops)})
+        )
 
 
 def _then(register: Callable[[Any], None]) -> Callable[[Function], Function]:
@@ -101,6 +131,14 @@ def load(source: str) -> Plugin:
     if len(found) != 1:
         raise InputError(f'--plugin {source} has {len(found)} plugins; make one, with `plugin = Plugin("name")`')
     return found[0]
+
+
+def with_update_rules(optimizer: Flag, source: str) -> Flag:
+    """--optimizer, with that plugin's rules among its choices."""
+    names = tuple(load(source).update_rules)
+    if taken := [name for name in names if name in optimizer.choices]:
+        raise InputError(f"--plugin {source} adds the update rule {taken[0]!r}, which exists already; rename it")
+    return replace(optimizer, choices=optimizer.choices + names)
 
 
 @functools.cache

@@ -33,17 +33,21 @@ class AdamW:
         self._config, self._shards = config.optimizer, shards
         # Under muP, the gradients' elements shrink as the width grows.
         self._epsilon = config.optimizer.adam_eps / config.model.width_mult
-        self.moments: dict[str, list[Tensor]] = defaultdict(list)
+        self._moments: dict[str, list[Tensor]] = defaultdict(list)
         self._groups: dict[Rule, _Group] = defaultdict(_Group)
         for index, shard in enumerate(shards):
             rule = rule_of(shard.placement.stored.weight, config)
             for name, precision in rule.state:
-                self.moments[name].append(torch.zeros_like(shard.master, dtype=DTYPES[precision]))
+                self._moments[name].append(torch.zeros_like(shard.master, dtype=DTYPES[precision]))
             group = self._groups[rule]
             group.indices.append(index)
             group.masters.append(shard.master)
-            group.first.append(self.moments["exp_avg"][-1])
-            group.second.append(self.moments["exp_avg_sq"][-1])
+            group.first.append(self._moments["exp_avg"][-1])
+            group.second.append(self._moments["exp_avg_sq"][-1])
+
+    def state(self) -> Iterator[tuple[str, Shard, Tensor]]:
+        for name, tensors in self._moments.items():
+            yield from ((name, shard, tensor) for shard, tensor in zip(self._shards, tensors, strict=True))
 
     def step(
         self,

@@ -26,7 +26,7 @@ class MatrixJob:
 
     placement: Placement
     span: range
-    flops: int
+    cost: int
 
     @property
     def weight(self) -> Weight:
@@ -129,7 +129,7 @@ class Round:
 def deal(jobs: list[MatrixJob], sharing: Sharing, tp: dist.ProcessGroup | None) -> list[Round]:
     """`tp` is None for experts, which TP does not split."""
     places = product(*(range(_size(group)) for group in (tp, sharing.replicas, sharing.shards)))
-    owners, jobs = [Owner(*place) for place in places], sorted(jobs, key=lambda job: -job.flops)
+    owners, jobs = [Owner(*place) for place in places], sorted(jobs, key=lambda job: -job.cost)
     firsts = range(0, len(jobs), len(owners))
     return [Round(dict(zip(owners, jobs[first:], strict=False)), sharing, tp) for first in firsts]
 

@@ -5,17 +5,18 @@ from typing import Protocol
 
 from torch import Tensor
 
+from megatron_ext.architecture.plugin_rule import plugin_rule
 from megatron_ext.architecture.update import rule_of
 from megatron_ext.config.schema import Config
 from megatron_ext.optim.adamw import AdamW
 from megatron_ext.optim.muon import Muon
+from megatron_ext.optim.plugin_rule import PluginStep
 from megatron_ext.parallel.world import World
 from megatron_ext.parallel.zero.interface import DataParallel, Observer, Shard
 
 
 class Step(Protocol):
-    # For each name in its rule's state, a flat tensor for each of its shards.
-    moments: dict[str, list[Tensor]]
+    def state(self) -> Iterator[tuple[str, Shard, Tensor]]: ...
 
     def step(
         self,
@@ -35,6 +36,8 @@ class Update:
         makers: dict[str, Callable[[list[Shard]], Step]] = {"adamw": lambda shards: AdamW(shards, config)}
         if config.optimizer.muon:
             makers["muon"] = lambda shards: Muon(shards, weights.sharings(), config, world)
+        elif declared := plugin_rule(config):
+            makers["plugin"] = lambda shards: PluginStep(shards, weights.sharings(), config, world, declared)
         self._steps: list[tuple[Step, list[int]]] = []
         for name, make in makers.items():
             indices = [index for index, rule in enumerate(rules) if rule == name]
@@ -42,9 +45,12 @@ class Update:
 
     def state(self) -> Iterator[tuple[str, Shard, Tensor]]:
         """Each flat tensor of state, with its name and its shard."""
-        for step, indices in self._steps:
-            for name, tensors in step.moments.items():
-                yield from ((name, self._shards[index], tensor) for index, tensor in zip(indices, tensors, strict=True))
+        for step, _ in self._steps:
+            yield from step.state()
+
+    def owners_shards(self) -> set[Shard]:
+        """Those of a plugin's state, which are no weight's shards, and which no other rank has."""
+        return {shard for _, shard, _ in self.state()} - set(self._shards)
 
     def tensors(self) -> Iterator[Tensor]:
         yield from (shard.master for shard in self._shards)

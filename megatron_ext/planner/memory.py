@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from megatron_ext.architecture import Block, Role, Usage, Weight, architecture_of, muon
+from megatron_ext.architecture import Block, Role, Usage, Weight, architecture_of, matrix_jobs
 from megatron_ext.architecture.context import gathers_keys
 from megatron_ext.architecture.predictor import Predictor
 from megatron_ext.architecture.update import rule_of
@@ -71,8 +71,8 @@ class StageShare:
     blocks: list[tuple[Block, ...]] = field(compare=False)
     kinds: list[tuple[Block, int]] = field(compare=False)
     weights: list[tuple[Weight, int, int]] = field(compare=False)
-    # The optimizer's state for all of them, beside the master weights.
-    moment_bytes: int
+    # The optimizer's state beside the master weights: for the dense weights, and for the experts.
+    moment_bytes: tuple[int, int]
     # Of `parameters`, those of experts.
     experts: int
 
@@ -84,6 +84,10 @@ class StageShare:
         """One rank's share of some state of all its parameters. Experts are shared among ranks of their own."""
         of_experts = whole_bytes * self.experts // max(1, self.parameters)
         return (whole_bytes - of_experts) // ranks + of_experts // expert_ranks
+
+    def moments(self, ranks: int, expert_ranks: int) -> int:
+        """The same for `moment_bytes`, of which an expert's parameter may have fewer than the average one."""
+        return self.moment_bytes[0] // ranks + self.moment_bytes[1] // expert_ranks
 
     def shard_bytes(self, config: Config, whole_bytes: int) -> int:
         return self.share(whole_bytes, config.shard_size, config.expert_shard_size)
@@ -125,8 +129,17 @@ def _stage(config: Config, rank: int, blocks: list[tuple[Block, ...]], kinds: li
         blocks=blocks,
         kinds=kinds,
         weights=weights,
-        moment_bytes=sum(size * count * rule_of(w, config).state_bytes for w, size, count in weights),
+        moment_bytes=(
+            _moment_bytes(config, weights, of_experts=False),
+            _moment_bytes(config, weights, of_experts=True),
+        ),
         experts=_parameters(entry for entry in weights if entry[0].of_experts),
+    )
+
+
+def _moment_bytes(config: Config, weights: Iterable[tuple[Weight, int, int]], of_experts: bool) -> int:
+    return sum(
+        size * count * rule_of(w, config).state_bytes for w, size, count in weights if w.of_experts == of_experts
     )
 
 
@@ -140,9 +153,11 @@ def fullest(config: Config, on_gpu: bool = True) -> MemoryUse:
 
 def checkpoint_bytes(config: Config) -> int:
     def state_bytes(weight: Weight) -> int:
-        return 0 if config.checkpoint.no_save_optim else rule_of(weight, config).state_bytes
+        rule, experts = rule_of(weight, config), weight.size // math.prod(weight.own_shape)
+        with_owners = 4 * experts * matrix_jobs.state_size_of(weight, config) if rule.is_over_matrices else 0
+        return 0 if config.checkpoint.no_save_optim else weight.size * rule.state_bytes + with_owners
 
-    return sum(w.size * count * (4 + state_bytes(w)) for w, count in architecture_of(config).counted_weights())
+    return sum(count * (4 * w.size + state_bytes(w)) for w, count in architecture_of(config).counted_weights())
 
 
 def usage_of(config: Config, on_gpu: bool) -> Usage:
@@ -161,9 +176,10 @@ def estimate(config: Config, stage: StageShare, on_gpu: bool = True) -> MemoryUs
 
 def _under_even_routing(config: Config, stage: StageShare, usage: Usage) -> MemoryUse:
     count, on_gpu = stage.parameters, usage.on_gpu
-    masters, moments = stage.shard_bytes(config, 4 * count), stage.shard_bytes(config, stage.moment_bytes)
+    masters = stage.shard_bytes(config, 4 * count)
+    moments = stage.moments(config.shard_size, config.expert_shard_size) + _owners_state(config, stage)
     activations = _activations(config, stage, usage)
-    used = (activations, max(_workspace(config, stage, usage), _muon_workspace(config, stage) - activations))
+    used = (activations, max(_workspace(config, stage, usage), _owners_workspace(config, stage) - activations))
     snapshot = _snapshot_bytes(config, stage)
     if config.memory.zero_stage < 2:
         gradients = count * (2 if config.precision.grad_reduce_in_bf16 else 4)
@@ -179,8 +195,9 @@ def _under_even_routing(config: Config, stage: StageShare, usage: Usage) -> Memo
 def _snapshot_bytes(config: Config, stage: StageShare) -> int:
     if not (config.checkpoint.save and config.checkpoint.async_save):
         return 0
-    moments = 0 if config.checkpoint.no_save_optim else stage.moment_bytes
-    return stage.share(4 * stage.parameters + moments, config.grid.weight_copies, config.grid.expert_copies)
+    copies = config.grid.weight_copies, config.grid.expert_copies
+    moments = 0 if config.checkpoint.no_save_optim else stage.moments(*copies) + _owners_state(config, stage)
+    return stage.share(4 * stage.parameters, *copies) + moments
 
 
 def pinned_bytes(config: Config, stage: StageShare) -> int:
@@ -292,18 +309,43 @@ def _activations(config: Config, stage: StageShare, usage: Usage) -> int:
     return round(token * config.microbatch_tokens)
 
 
-def muon_jobs(config: Config, stage: StageShare) -> Iterator[tuple[Weight, int, int]]:
+def jobs_of(config: Config, stage: StageShare) -> Iterator[tuple[Weight, int, int]]:
     """Each kind of job that gets an owner: its weight, the matrices of that shape in a job, and the number of jobs."""
-    for weight, _, count in stage.weights if config.optimizer.muon else ():
-        if rule_of(weight, config).name == "muon":
-            batches = muon.batches_of(weight, config.parallel.ep)
+    for weight, _, count in stage.weights if config.optimizer.rule != "adamw" else ():
+        if rule_of(weight, config).is_over_matrices:
+            batches = matrix_jobs.batches_of(weight, config.parallel.ep)
             yield weight, len(batches[0]), count * len(batches)
 
 
-def _muon_workspace(config: Config, stage: StageShare) -> int:
-    """An owner holds its matrix as it arrives, joined, and before and after an iteration, with two Gram matrices."""
-    largest = max((math.prod(w.shape[-2:]) * together for w, together, _ in muon_jobs(config, stage)), default=0)
-    return 5 * largest * BYTES[muon.precision_of(config)]
+def dealt_jobs(config: Config, stage: StageShare, of_experts: bool) -> Iterator[tuple[Weight, int, int, int]]:
+    """The same, costliest first, and then how many of those jobs fall to the first owner, who has the most work."""
+    owners, dealt = config.grid.expert_copies if of_experts else config.grid.tp * config.grid.weight_copies, 0
+    jobs = [job for job in jobs_of(config, stage) if job[0].of_experts == of_experts]
+    for weight, together, count in sorted(jobs, key=lambda job: -job[1] * matrix_jobs.cost_of(job[0], config)):
+        yield weight, together, count, math.ceil((dealt + count) / owners) - math.ceil(dealt / owners)
+        dealt += count
+
+
+def _owners_state(config: Config, stage: StageShare) -> int:
+    """That of a plugin's update rule."""
+    if config.optimizer.rule != "plugin":
+        return 0
+    jobs = (job for of_experts in (False, True) for job in dealt_jobs(config, stage, of_experts))
+    return sum(4 * matrix_jobs.state_size_of(weight, config) * together * own for weight, together, _, own in jobs)
+
+
+def _owners_workspace(config: Config, stage: StageShare) -> int:
+    """An owner holds its matrix as it arrives, joined, and before and after an iteration, with two Gram matrices.
+
+    A plugin's rule is taken to need as much, beside the weights if it reads them, and its state if that is offloaded.
+    """
+
+    def elements(weight: Weight) -> int:
+        uploaded = matrix_jobs.state_size_of(weight, config) if config.memory.cpu_offload else 0
+        return (1 + 2 * matrix_jobs.trips_of(config)) * math.prod(weight.shape[-2:]) + uploaded
+
+    largest = max((elements(weight) * together for weight, together, _ in jobs_of(config, stage)), default=0)
+    return largest * BYTES[matrix_jobs.precision_of(config)]
 
 
 def _workspace(config: Config, stage: StageShare, usage: Usage) -> int:
