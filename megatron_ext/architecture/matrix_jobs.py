@@ -1,4 +1,4 @@
-"""What a rule over whole matrices, Muon or a plugin's, costs the rank that owns a weight, or one expert's."""
+"""What a rule over whole matrices, Muon or a plugin's, costs the rank that owns a matrix."""
 
 import math
 
@@ -19,30 +19,25 @@ def batches_of(weight: Weight, ep: int) -> list[range]:
     return [range(first, min(count, first + together)) for first in range(0, count, together)]
 
 
-def precision_of(config: Config) -> str:
-    """Of the work, and of all that it sends."""
-    if not config.optimizer.muon:
-        return "fp32"
-    asked = config.optimizer.muon_fp32_matmul_prec
-    in_fp32 = asked in ("high", "highest") if asked else config.precision.name == "fp32"
-    return "fp32" if in_fp32 else "bf16"
+class Work:
+    """For a weight, or for one expert's."""
 
+    def __init__(self, config: Config) -> None:
+        self._optimizer, self._rule = config.optimizer, plugin_rule(config)
+        asked = config.optimizer.muon_fp32_matmul_prec
+        in_fp32 = asked in ("high", "highest") if asked else config.precision.name == "fp32"
+        # Of the work, and of all that it sends.
+        self.precision = "fp32" if in_fp32 or self._rule else "bf16"
+        # How often a matrix travels to its owner or back.
+        self.trips = 3 if self._rule and self._rule.declared.reads_weights else 2
 
-def trips_of(config: Config) -> int:
-    """How often a matrix travels to its owner or back."""
-    return 3 if (rule := plugin_rule(config)) and rule.declared.reads_weights else 2
+    def flops(self, weight: Weight) -> int:
+        return self._rule.costs(weight).flops if self._rule else muon.flops_of(weight, self._optimizer)
 
+    def state_size(self, weight: Weight) -> int:
+        """The elements in fp32 that stay with the owner. Muon's momentum is in the shards instead."""
+        return self._rule.costs(weight).state_size if self._rule else 0
 
-def flops_of(weight: Weight, config: Config) -> int:
-    return rule.flops_of(weight) if (rule := plugin_rule(config)) else muon.flops_of(weight, config.optimizer)
-
-
-def state_size_of(weight: Weight, config: Config) -> int:
-    """The elements in fp32 that stay with the owner. Muon's momentum is in the shards instead."""
-    return sum(rule.state_sizes(weight).values()) if (rule := plugin_rule(config)) else 0
-
-
-def cost_of(weight: Weight, config: Config) -> int:
-    """The order in which jobs are dealt. A plugin need not state its FLOPs, so its elements count too."""
-    elements = 0 if config.optimizer.muon else math.prod(weight.own_shape) + state_size_of(weight, config)
-    return flops_of(weight, config) + elements
+    def cost(self, weight: Weight) -> int:
+        """The order in which jobs are dealt. A plugin need not state its FLOPs, so its elements count too."""
+        return sum(self._rule.costs(weight), math.prod(weight.own_shape)) if self._rule else self.flops(weight)

@@ -2,9 +2,9 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_ext.architecture.weight import Weight
 from megatron_ext.common.errors import InputError
@@ -15,11 +15,17 @@ from megatron_ext.config.schema import Config, Model
 Shape = tuple[int, ...]
 
 
+class Costs(NamedTuple):
+    flops: int
+    state_size: int
+
+
 @dataclass(frozen=True)
 class PluginRule:
     source: str
     declared: UpdateRule
     flags: SimpleNamespace
+    _costs: dict[tuple[Shape, Shape], Costs] = field(default_factory=dict)
 
     def state_shapes(self, weight: Weight) -> list[dict[str, Shape]]:
         """For each matrix that the weight, or one expert's, fuses. Raises `InputError` if the plugin fails."""
@@ -40,9 +46,13 @@ class PluginRule:
             sizes |= {name: sizes.get(name, 0) + math.prod(shape) for name, shape in shapes.items()}
         return sizes
 
-    def flops_of(self, weight: Weight) -> int:
-        with users_code(self.source):
-            return sum(int(self.declared.flops(*matrix)) for matrix in weight.matrix_shapes if self.declared.flops)
+    def costs(self, weight: Weight) -> Costs:
+        """The planner asks for the same figures thousands of times."""
+        if (key := (weight.shape, weight.row_runs)) not in self._costs:
+            with users_code(self.source):
+                flops = sum(int(self.declared.flops(*one)) for one in weight.matrix_shapes if self.declared.flops)
+            self._costs[key] = Costs(flops, sum(self.state_sizes(weight).values()))
+        return self._costs[key]
 
 
 def _is_state(name: object, shape: object) -> bool:

@@ -6,7 +6,7 @@ from megatron_ext.architecture.mup import growth_of
 from megatron_ext.architecture.plugin_rule import plugin_rule
 from megatron_ext.architecture.usage import BYTES
 from megatron_ext.architecture.weight import Role, Weight
-from megatron_ext.config.schema import Config
+from megatron_ext.config.schema import Config, Optimizer
 
 
 @dataclass(frozen=True)
@@ -22,19 +22,20 @@ class Rule:
     lr_factor: float
 
     @property
-    def is_over_matrices(self) -> bool:
-        return self.name != "adamw"
-
-    @property
     def state_bytes(self) -> int:
         """For one parameter."""
         return sum(BYTES[precision] for _, precision in self.state)
 
 
+def is_updated_whole(weight: Weight, optimizer: Optimizer) -> bool:
+    """By Muon, or by a plugin's rule."""
+    return weight.role is Role.MATRIX and len(weight.own_shape) > 1 and optimizer.rule != "adamw"
+
+
 def rule_of(weight: Weight, config: Config) -> Rule:
     """Where muP lowers a rate it raises the decay, so that a step takes the same share off a weight at any width."""
     optimizer, inputs = config.optimizer, growth_of(weight, config.model.width_mult).inputs
-    if optimizer.rule != "adamw" and weight.role is Role.MATRIX and len(weight.own_shape) > 1:
+    if is_updated_whole(weight, optimizer):
         # Muon follows the width in its update's scale. A plugin's state is with each matrix's owner.
         slower = inputs ** (rule.declared.mup_power or 0) if (rule := plugin_rule(config)) else 1
         state = () if rule else (("momentum_buffer", "fp32"),)

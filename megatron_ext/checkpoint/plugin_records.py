@@ -14,7 +14,7 @@ from typing import Any
 from megatron_ext.architecture import architecture_of
 from megatron_ext.architecture.plugin_rule import plugin_rule
 from megatron_ext.architecture.terms import loss_terms
-from megatron_ext.architecture.update import rule_of
+from megatron_ext.architecture.update import is_updated_whole
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.places import Place
 from megatron_ext.common.seeds import derive_seed
@@ -87,7 +87,7 @@ def records_of(config: Config) -> Records:
 def _state_digest(config: Config) -> str:
     rule, weights = plugin_rule(config), (weight for weight, _ in architecture_of(config).counted_weights())
     assert rule
-    shapes = (shapes for w in weights if rule_of(w, config).is_over_matrices for shapes in rule.state_shapes(w))
+    shapes = (one for w in weights if is_updated_whole(w, config.optimizer) for one in rule.state_shapes(w))
     return _digest(*(repr(sorted(one.items())) for one in shapes))
 
 

@@ -291,6 +291,11 @@ class Model(
         return self.hidden_size / self.mup_base_hidden_size if self.use_mup and self.mup_base_hidden_size else 1.0
 
     @property
+    def mup_in_words(self) -> str:
+        """The end of a line about the model."""
+        return f", {self.width_mult:g} times muP's base" if self.use_mup else ""
+
+    @property
     def embedding_mult(self) -> float:
         return self.mup_embedding_mult if self.use_mup else 1.0
 

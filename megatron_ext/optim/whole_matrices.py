@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megatron_ext.architecture import matrix_jobs
-from megatron_ext.architecture.update import Rule, rule_of
+from megatron_ext.architecture.matrix_jobs import Work, batches_of
+from megatron_ext.architecture.update import Rule, is_updated_whole, rule_of
 from megatron_ext.config.schema import Config
 from megatron_ext.optim.owners import MatrixJob, Portion, Round, deal
 from megatron_ext.parallel.world import World
@@ -17,12 +17,13 @@ from megatron_ext.runtime.device import DTYPES
 
 
 def _jobs(sharing: Sharing, config: Config) -> Iterator[MatrixJob]:
+    work = Work(config)
     for placement in sharing.placements:
         weight = placement.stored.weight
-        if rule_of(weight, config).is_over_matrices:
+        if is_updated_whole(weight, config.optimizer):
             size = math.prod(weight.shape[1:] if weight.of_experts else placement.local_shape)
-            for batch in matrix_jobs.batches_of(weight, config.parallel.ep):
-                cost = len(batch) * matrix_jobs.cost_of(weight, config)
+            for batch in batches_of(weight, config.parallel.ep):
+                cost = len(batch) * work.cost(weight)
                 yield MatrixJob(placement, range(batch.start * size, batch.stop * size), cost)
 
 
@@ -33,7 +34,7 @@ class WholeMatrices:
         self._shards, self._masters = shards, [shard.master for shard in shards]
         self._rules = [rule_of(shard.placement.stored.weight, config) for shard in shards]
         self._indices = {id(shard.placement): index for index, shard in enumerate(shards)}
-        self._like = torch.empty(0, dtype=DTYPES[matrix_jobs.precision_of(config)], device=world.device)
+        self._like = torch.empty(0, dtype=DTYPES[Work(config).precision], device=world.device)
         self.rounds: list[Round] = []
         for sharing in sharings:
             tp = None if sharing.of_experts or config.parallel.tp == 1 else world.groups.tp

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from megatron_ext.architecture import Block, Role, Usage, Weight, architecture_of, matrix_jobs
+from megatron_ext.architecture import Block, Role, Usage, Weight, architecture_of
 from megatron_ext.architecture.context import gathers_keys
+from megatron_ext.architecture.matrix_jobs import Work, batches_of
 from megatron_ext.architecture.predictor import Predictor
-from megatron_ext.architecture.update import rule_of
+from megatron_ext.architecture.update import is_updated_whole, rule_of
 from megatron_ext.architecture.usage import BYTES, loss_chunk_tokens
 from megatron_ext.architecture.whole import count_kinds
 from megatron_ext.config.layout import stage_layers
@@ -154,7 +155,7 @@ def fullest(config: Config, on_gpu: bool = True) -> MemoryUse:
 def checkpoint_bytes(config: Config) -> int:
     def state_bytes(weight: Weight) -> int:
         rule, experts = rule_of(weight, config), weight.size // math.prod(weight.own_shape)
-        with_owners = 4 * experts * matrix_jobs.state_size_of(weight, config) if rule.is_over_matrices else 0
+        with_owners = 4 * experts * Work(config).state_size(weight) if rule.name == "plugin" else 0
         return 0 if config.checkpoint.no_save_optim else weight.size * rule.state_bytes + with_owners
 
     return sum(count * (4 * w.size + state_bytes(w)) for w, count in architecture_of(config).counted_weights())
@@ -312,16 +313,16 @@ def _activations(config: Config, stage: StageShare, usage: Usage) -> int:
 def jobs_of(config: Config, stage: StageShare) -> Iterator[tuple[Weight, int, int]]:
     """Each kind of job that gets an owner: its weight, the matrices of that shape in a job, and the number of jobs."""
     for weight, _, count in stage.weights if config.optimizer.rule != "adamw" else ():
-        if rule_of(weight, config).is_over_matrices:
-            batches = matrix_jobs.batches_of(weight, config.parallel.ep)
+        if is_updated_whole(weight, config.optimizer):
+            batches = batches_of(weight, config.parallel.ep)
             yield weight, len(batches[0]), count * len(batches)
 
 
 def dealt_jobs(config: Config, stage: StageShare, of_experts: bool) -> Iterator[tuple[Weight, int, int, int]]:
     """The same, costliest first, and then how many of those jobs fall to the first owner, who has the most work."""
     owners, dealt = config.grid.expert_copies if of_experts else config.grid.tp * config.grid.weight_copies, 0
-    jobs = [job for job in jobs_of(config, stage) if job[0].of_experts == of_experts]
-    for weight, together, count in sorted(jobs, key=lambda job: -job[1] * matrix_jobs.cost_of(job[0], config)):
+    work, jobs = Work(config), [job for job in jobs_of(config, stage) if job[0].of_experts == of_experts]
+    for weight, together, count in sorted(jobs, key=lambda job: -job[1] * work.cost(job[0])):
         yield weight, together, count, math.ceil((dealt + count) / owners) - math.ceil(dealt / owners)
         dealt += count
 
@@ -330,8 +331,8 @@ def _owners_state(config: Config, stage: StageShare) -> int:
     """That of a plugin's update rule."""
     if config.optimizer.rule != "plugin":
         return 0
-    jobs = (job for of_experts in (False, True) for job in dealt_jobs(config, stage, of_experts))
-    return sum(4 * matrix_jobs.state_size_of(weight, config) * together * own for weight, together, _, own in jobs)
+    work, jobs = Work(config), (job for of_experts in (False, True) for job in dealt_jobs(config, stage, of_experts))
+    return sum(4 * work.state_size(weight) * together * own for weight, together, _, own in jobs)
 
 
 def _owners_workspace(config: Config, stage: StageShare) -> int:
@@ -339,13 +340,14 @@ def _owners_workspace(config: Config, stage: StageShare) -> int:
 
     A plugin's rule is taken to need as much, beside the weights if it reads them, and its state if that is offloaded.
     """
+    work = Work(config)
 
     def elements(weight: Weight) -> int:
-        uploaded = matrix_jobs.state_size_of(weight, config) if config.memory.cpu_offload else 0
-        return (1 + 2 * matrix_jobs.trips_of(config)) * math.prod(weight.shape[-2:]) + uploaded
+        uploaded = work.state_size(weight) if config.memory.cpu_offload else 0
+        return (1 + 2 * work.trips) * math.prod(weight.shape[-2:]) + uploaded
 
     largest = max((elements(weight) * together for weight, together, _ in jobs_of(config, stage)), default=0)
-    return largest * BYTES[matrix_jobs.precision_of(config)]
+    return largest * BYTES[work.precision]
 
 
 def _workspace(config: Config, stage: StageShare, usage: Usage) -> int:

@@ -177,8 +177,7 @@ def _changes(config: Config, small: Config) -> list[str]:
         shape = one.model
         return (
             f"{shape.num_layers} layers, hidden {shape.hidden_size}, {shape.num_attention_heads} heads in "
-            f"{shape.num_query_groups} groups, sequence {shape.seq_length}"
-            + (f", {shape.width_mult:g} times muP's base" if shape.use_mup else "")
+            f"{shape.num_query_groups} groups, sequence {shape.seq_length}{shape.mup_in_words}"
             + (f", top {shape.moe_router_topk} of {shape.num_experts} experts" if shape.num_experts else "")
         )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from megatron_ext.architecture import architecture_of
 from megatron_ext.architecture.plugin_rule import plugin_rule
-from megatron_ext.architecture.update import rule_of
+from megatron_ext.architecture.update import is_updated_whole
 from megatron_ext.common.errors import InputError
 from megatron_ext.config.schema import Config
 from megatron_ext.validation.model import MODEL_REQUIRED
@@ -21,8 +21,7 @@ def rule_problems(config: Config) -> Iterator[str]:
             )
         if all(getattr(config.model, name) for name in (*MODEL_REQUIRED, "kv_channels", "ffn_hidden_size")):
             for weight, _ in architecture_of(config).counted_weights():
-                if rule_of(weight, config).is_over_matrices:
-                    rule.state_shapes(weight)
-                    rule.flops_of(weight)
+                if is_updated_whole(weight, config.optimizer):
+                    rule.costs(weight)
     except InputError as error:
         yield from error.problems
