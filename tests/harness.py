@@ -96,6 +96,9 @@ FULL, SELECTIVE = {"recompute_granularity": "full"}, {"recompute_granularity": "
 BF16_MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "bf16"}
 BF16_MOMENTS |= {"adam_beta2": 0.95}
 MUON = {"optimizer": "muon", "muon_extra_scale_factor": 0.2, "muon_use_nesterov": True}
+FACTORED = {"optimizer": "factored", "plugin": ROOT / "tests/plugins/rule.py"}
+MUP = {"use_mup": True, "mup_base_hidden_size": 16, "mup_embedding_mult": 1.5}
+MUP |= {"mup_base_head_dim": 8, "mup_attn_scale_power": 0.9}
 MEGATRON = {"transformer_impl": "megatron"}
 _HOW_IT_RUNS = schema.names_in(schema.Parallel, schema.Memory, schema.Kernels, schema.Precision, schema.Checkpoint)
 
@@ -112,6 +115,14 @@ def layout(tp=1, pp=1, vpp=1, dp=1, sp=False, zero=0, ep=1, cp=1, **more):
         **({"expert_model_parallel_size": ep} if ep > 1 else {}),
         **more,
     }
+
+
+def with_rule_plugin(flags):
+    """For a cover, in which `FACTORED` may meet a model that has plugins of its own."""
+    if flags.get("optimizer") != FACTORED["optimizer"]:
+        return flags
+    others = flags.get("plugin", ())
+    return flags | {"plugin": (*(others if isinstance(others, tuple) else [others]), FACTORED["plugin"])}
 
 
 def model_of(flags):

@@ -25,12 +25,14 @@ from tests.harness import (
     MAMBA,
     MEGATRON,
     MUON,
+    MUP,
     OVERLAPS,
     ROOT,
     SELECTIVE,
     SINKS,
     UNTIED,
     layout,
+    with_rule_plugin,
 )
 
 # The planner leaves out what a token keeps as single numbers, so the widths must not be tiny.
@@ -82,8 +84,9 @@ FACTORS = [
     {"": {}, "overlaps": OVERLAPS | {"ddp_bucket_size": 100_000}, "offload": {"cpu_offload": True}},
     {"": {}, "selective": SELECTIVE, "full": FULL},
     {"": {}, "documents": DOCUMENTS, "sft": {"sft": True}},
-    {"": {}, "muon": MUON},
+    {"": {}, "muon": MUON, "rule": {"optimizer": "factored"}},
     {"": {}, "megatron": MEGATRON},
+    {"": {}, "mup": MUP | {"mup_base_hidden_size": 96}},
 ]
 
 
@@ -128,7 +131,7 @@ def check(flags):
 
 @pytest.mark.parametrize("flags", pairwise(FACTORS, is_allowed))
 def test_each_pair_of_choices(flags):
-    tp, pp, copies = sizes_of(flags)
+    (tp, pp, copies), flags = sizes_of(flags), with_rule_plugin(flags)
     check({name: value for name, value in flags.items() if name != "dp"} | {"nproc": tp * pp * copies})
 
 

@@ -102,7 +102,7 @@ def test_each_kind_of_coefficients_brings_the_singular_values_as_near_to_1_as_it
 def test_each_matrix_has_one_owner_and_the_work_is_even(zero):
     def work(job, trainer):
         done, real = [], muon.orthogonalize
-        muon.orthogonalize = lambda x, weight, flags: done.append(weight.name) or real(x, weight, flags)
+        muon.orthogonalize = lambda x, weight, *rest: done.append(weight.name) or real(x, weight, *rest)
         step(trainer, batches(job, trainer, 1)[0])
         return Counter(done)
 

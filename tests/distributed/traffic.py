@@ -1,7 +1,7 @@
 """The bytes that a step sends: counted, and worked out from the model and the layout.
 
 Both count as rings do. Of a tensor that n ranks gather, scatter or exchange, each sends (n - 1) / n, and twice that to
-all-reduce it. Muon's transfers are left out.
+all-reduce it. The transfers of rules over whole matrices are left out.
 """
 
 from contextlib import ExitStack, contextmanager

@@ -89,7 +89,10 @@ def test_latent_attention_has_the_scale_and_the_rope_of_its_version():
     ("more", "expected"),
     [
         ({"rotary_interleaved": True}, "was trained with --rotary-interleaved, which is not built here"),
-        ({"use_mup": True, "attn_logit_softcapping": 30.0}, "was trained with --use-mup --attn-logit-softcapping,"),
+        (
+            {"qk_l2_norm": True, "attn_logit_softcapping": 30.0},
+            "was trained with --qk-l2-norm --attn-logit-softcapping,",
+        ),
         ({"wide_residual_num_streams": 4}, "was trained with --wide-residual,"),
         ({"mtp_num_layers": 1}, "was trained with --mtp-num-layers, whose tensors lie otherwise than ours"),
         (

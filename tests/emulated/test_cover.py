@@ -22,13 +22,14 @@ from tests.emulated.models import (
     SHORT_DOCUMENTS,
 )
 from tests.emulated.runs import assert_equals_cpu
-from tests.harness import CLAMPED, CLIPPED, DOCUMENTS, MEGATRON, OVERLAPS, ROOT, SINKS, layout
+from tests.harness import CLAMPED, CLIPPED, DOCUMENTS, MEGATRON, MUP, OVERLAPS, ROOT, SINKS, layout, with_rule_plugin
 
+WIDER = MUP | {"mup_base_hidden_size": 96}
 MODELS = {
-    "gpt": GPT,
+    "gpt-mup": GPT | WIDER,
     "llama": LLAMA | {"qk_layernorm": True},
     "olmo": OLMO | ODD,
-    "experts": EXPERTS | LATENT,
+    "experts-mup": EXPERTS | LATENT | WIDER,
     "hybrid": HYBRID,
     "plugin": LLAMA
     | {"plugin": (PLUGIN["plugin"], ROOT / "examples/convolution.py"), "swiglu": None, "activation": "mish-glu"},
@@ -49,7 +50,7 @@ FACTORS = [
     {"fp32": {}, "bf16": BF16, "fp16": FP16},
     {"eager": {}, "megatron": MEGATRON, "te": TE, "compiled": COMPILED | {"eval_iters": 0}},
     {"": {}, "selective": {"recompute_granularity": "selective"}, "full": {"recompute_granularity": "full"}},
-    {"": {}, "muon": MUON},
+    {"": {}, "muon": MUON, "rule": {"optimizer": "factored"}},
 ]
 
 
@@ -73,7 +74,7 @@ def with_experts_spread(flags):
 
 @pytest.mark.parametrize("flags", pairwise(FACTORS, is_allowed))
 def test_each_pair_of_choices(flags):
-    assert_equals_cpu(with_experts_spread(flags) if "num_experts" in flags else flags)
+    assert_equals_cpu(with_rule_plugin(with_experts_spread(flags) if "num_experts" in flags else flags))
 
 
 # What is too slow to meet every other choice, and what needs particular ones.
@@ -117,7 +118,7 @@ OTHERS = {
     "documents-and-windows": GEMMA | DOCUMENTS | MASKED | COMPILED | SINKS | {"seq_length": 160},
     # Among more tokens, some value would round to the other side of the clamp, and change a gradient.
     "gathered-keys": LLAMA | MASKED | SINKS | CLAMPED | CLIPPED | layout(cp=2, cp_comm_type="allgather"),
-    "te-mamba-sinks-clipped": MAMBA | MASKED | SINKS | CLIPPED | TE | layout(cp=2),
+    "te-mamba-sinks-clipped-mup": MAMBA | WIDER | MASKED | SINKS | CLIPPED | TE | layout(cp=2),
     # Its samples have two chunks of the scan.
     "te-delta-net-documents": HYBRID | FIXED_ROUTES | MASKED | SHORT_DOCUMENTS | TE | FP16 | {"seq_length": 80},
 }
