@@ -180,10 +180,11 @@ def read(folder: Place) -> Manifest:
 def _unknown_settings(content: dict[str, Any]) -> list[str]:
     """Passed over, any of them could make this another model or another run."""
     unknown = sorted(content.keys() - {known.name for known in fields(Manifest)})
+    has_plugins_rule = any("state" in record for record in content.get("plugins", {}).values())
     for name, value in content["flags"].items():
         if name not in schema.FLAGS:
             unknown.append(spell(name))
-        elif (flag := schema.FLAGS[name]).choices:
+        elif (flag := schema.FLAGS[name]).choices and not (name == "optimizer" and has_plugins_rule):
             words = value if flag.many else [value]
             unknown += [f"{spell(name)} {word}" for word in words if word not in (*flag.choices, flag.default)]
     return unknown

@@ -327,5 +327,5 @@ def takes_optimizer(manifest: Manifest, config: schema.Config, start: Start) -> 
     is_dropped = config.checkpoint.no_load_optim and not (start.in_place and manifest.flags["no_load_optim"])
     if (recipe := start.recipe) and recipe.phases[recipe.index].own.values.get("no_load_optim"):
         is_dropped = Point.of(manifest.progress) == recipe.began
-    fits = manifest.has_optimizer and manifest.section(schema.Optimizer).muon == config.optimizer.muon
+    fits = manifest.has_optimizer and manifest.section(schema.Optimizer).has_the_state_of(config.optimizer)
     return fits and not is_dropped

@@ -4,6 +4,7 @@ import os
 import shlex
 from typing import Any
 
+from megatron_ext.checkpoint import plugin_records
 from megatron_ext.checkpoint.manifest import Manifest
 from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.common.errors import InputError
@@ -39,6 +40,9 @@ def inherit(parsed: Parsed, start: Start, stored: Flags) -> None:
     stored = stored | _for_a_longer_context(start, model, parsed.values)
     merged = overridden(Choices(stored), parsed.choices).values
     flags = {name: value for name, value in merged.items() if name not in parsed.values}
+    if start.manifest and start.path and "optimizer" in flags:
+        plugins = resolve(parsed.values).plugins
+        plugin_records.require_update_rule(start.manifest.plugins, flags["optimizer"], plugins, start.path)
     if files := task_files(flags):
         raise InputError(
             f"the run in {start.path} scores {files[0]}, and a task's file is never loaded just because a checkpoint "
@@ -82,6 +86,7 @@ def _of_the_run(manifest: Manifest, given: Flags, evaluates: bool) -> Flags:
     left_out += ["train_iters", "train_samples"] if stored["train_tokens"] else []
     if evaluates:
         left_out += _NOT_FOR_EVALUATION
+        left_out += ["optimizer"] * (manifest.section(schema.Optimizer).rule == "plugin")
         if "eval_tasks" in given or not given.keys().isdisjoint(DATA_FLAGS):
             left_out += DATA_FLAGS
         if not stored["eval_iters"]:

@@ -154,7 +154,7 @@ def _report(job: Job, machine: Machine | None, total: int) -> Iterator[str]:
     )
     rows = [("phase", job.start.recipe.describe())] if job.start.recipe else []
     rows += [
-        ("model", f"{architecture_of(config).size_in_words()}, {config.precision.name}"),
+        ("model", f"{architecture_of(config).size_in_words()}, {config.precision.name}{config.model.mup_in_words}"),
         ("layout", f"{describe_layout(config)}, on {text.plural(config.world_size, 'rank')}"),
         (
             "run",

@@ -133,7 +133,7 @@ def _judge_bad_values(bad: list[_BadValue], values: dict[str, Any], parsed: Pars
         name = value.setting.name
         if value.is_placeholder and (reason := next((rule.reason for rule in idle if name in rule.names), None)):
             parsed.notes.append(Note(f"no effect {reason}: {spell(name)} {value.setting.words[0]}"))
-        else:
+        elif name != "optimizer" or "plugin" not in parsed.failed:  # else it may be that plugin's
             parsed.problems.append(value.problem)
             parsed.failed.add(name)
 
@@ -181,7 +181,8 @@ def _plugin_flags(settings: list[Setting], parsed: Parsed) -> dict[str, Flag]:
                     continue
                 if taken := [spell(name) for name in plugin.flags if name in flags or _has_a_meaning(name)]:
                     raise InputError(f"--plugin {source} declares {taken[0]}, which exists already; rename it")
-                loaded[plugin.name], flags = source, flags | plugin.flags
+                optimizer = plugins.with_update_rules((FLAGS | flags)["optimizer"], source)
+                loaded[plugin.name], flags = source, flags | plugin.flags | {"optimizer": optimizer}
         except InputError as error:
             parsed.problems.append(setting.origin + str(error))
             parsed.failed.update(("plugin", "activation"))

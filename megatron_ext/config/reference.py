@@ -106,6 +106,8 @@ def markdown() -> str:
         "variable is an error, except in free text. An unquoted `null` or `None` means that the flag is not given, so",
         "a resume inherits it. `false` also turns off a flag with a value, as in `hidden-dropout: false`. It means",
         "the same as `null` for one that cannot be off.",
+        "",
+        "Under the key `phases`, a file can list [the phases of a recipe](recipes.md), each with flags of its own.",
     ]
     for title, section in _TOPICS.items():
         lines += ["", f"## {title}", "", "| Flag | Default | Meaning | Belongs to |", "|---|---|---|---|"]

@@ -7,7 +7,8 @@ that are fitted to published runs, and the rest are estimates.
 import math
 from dataclasses import dataclass
 
-from megatron_ext.architecture import Block, Experts, Usage, architecture_of, muon
+from megatron_ext.architecture import Block, Experts, Usage, architecture_of
+from megatron_ext.architecture.matrix_jobs import Work
 from megatron_ext.architecture.mixers.recurrent import CHUNK
 from megatron_ext.architecture.usage import BYTES, overlap_pieces
 from megatron_ext.architecture.whole import count_kinds
@@ -227,26 +228,22 @@ def _data_parallel(config: Config, machine: Machine, stage: StageShare, microbat
 def _update(config: Config, machine: Machine, stage: StageShare) -> float:
     bandwidth = HOST_MEMORY_BANDWIDTH if config.memory.cpu_offload else machine.gpu.memory_bandwidth * 1e9
     seconds = stage.shard_bytes(config, UPDATE_BYTES * stage.parameters) / bandwidth
-    return seconds + (muon_seconds(config, machine, stage) if config.optimizer.muon else 0)
+    return seconds + (owners_seconds(config, machine, stage) if config.optimizer.rule != "adamw" else 0)
 
 
-def muon_seconds(config: Config, machine: Machine, stage: StageShare) -> float:
-    """Each round takes as long as its costliest job: the iteration, and the way to the owner and back."""
-    grid, precision, seconds = config.grid, muon.precision_of(config), 0.0
+def owners_seconds(config: Config, machine: Machine, stage: StageShare) -> float:
+    """Each round takes as long as its costliest job: the rule's own work, and the ways to the owner and back."""
+    grid, work, seconds = config.grid, Work(config), 0.0
     for of_experts, tp, copies, shards, stride in (
         (False, grid.tp, grid.weight_copies, config.shard_size, grid.tp),
         (True, 1, grid.expert_copies, config.expert_shard_size, grid.ep),
     ):
-        jobs = [job for job in memory.muon_jobs(config, stage) if job[0].of_experts == of_experts]
-        dealt = 0
-        for weight, together, count in sorted(jobs, key=lambda job: -job[1] * muon.flops_of(job[0], config.optimizer)):
-            rounds = math.ceil((dealt + count) / (tp * copies)) - math.ceil(dealt / (tp * copies))
-            size = together * math.prod(weight.shape[-2:]) * BYTES[precision]
-            speed = _matmul_speed(config, machine, min(weight.shape[-2:]), precision)
+        for weight, together, count, rounds in memory.dealt_jobs(config, stage, of_experts):
+            size = together * math.prod(weight.shape[-2:]) * BYTES[work.precision]
+            speed = _matmul_speed(config, machine, min(weight.shape[-2:]), work.precision)
             ways = _all_to_all(machine, size, shards, stride) + _all_to_all(machine, size, tp)
-            seconds += rounds * (together * muon.flops_of(weight, config.optimizer) / speed + 2 * ways)
+            seconds += rounds * (together * work.flops(weight) / speed + work.trips * ways)
             seconds += _ring(machine, count * size / tp / shards, copies // shards, stride * shards)
-            dealt += count
     return seconds
 
 

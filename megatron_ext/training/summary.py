@@ -30,7 +30,7 @@ def summary(job: Job, trainer: Trainer, progress: Progress, origin: Place | None
     lines = {
         "model": (
             f"{architecture_of(config).size_in_words()}: {text.plural(model.num_layers, 'layer')}, hidden "
-            f"{model.hidden_size}, {model.num_attention_heads} heads, vocabulary {config.vocab:,}"
+            f"{model.hidden_size}, {model.num_attention_heads} heads, vocabulary {config.vocab:,}{model.mup_in_words}"
         ),
         "device": f"{config.world_size} × {devices.name(device)}, {devices.backend(device)}, {config.precision.name}",
         "kernels": _kernels(config, devices.is_gpu(device)),
@@ -82,7 +82,8 @@ def _kernels(config: Config, on_gpu: bool) -> str:
         layers += f", CP by {'all-gather' if gathers_keys(config) else 'all-to-all'}"
     if architecture_of(config).recurrent_parts:
         layers += ", fla-core's scan" if on_gpu else ", chunked scan"
-    updates = ["Muon"] * config.optimizer.muon + ["fused AdamW"] + ["QK-Clip"] * config.optimizer.qk_clip
+    of_matrices = {"adamw": [], "muon": ["Muon"], "plugin": [config.optimizer.optimizer]}[config.optimizer.rule]
+    updates = of_matrices + ["fused AdamW"] + ["QK-Clip"] * config.optimizer.qk_clip
     return ", ".join([layers, "chunked loss", *updates])
 
 

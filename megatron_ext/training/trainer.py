@@ -85,6 +85,7 @@ class Trainer:
         stored = (one for state in self.model.states for one in state.stored())
         self._part_state = [(prefix, Shard(whole(one), range(len(row)), row)) for prefix, one, row in stored]
         self.ownership.owned |= {shard for _, shard in self._part_state if world.is_rank_zero}
+        self.ownership.owned |= self.optimizer.owners_shards()
         self.reads_data = (
             world.place.pp in (0, config.parallel.pp - 1)
             or config.data.reset_attention_mask

@@ -7,6 +7,7 @@ from megatron_ext.config.schema import Config
 from megatron_ext.validation.experts import balance_problems
 from megatron_ext.validation.hybrids import clip_problems
 from megatron_ext.validation.kernels import backend_problems
+from megatron_ext.validation.update import rule_problems
 
 
 def missing(given: Collection[str], names: Collection[str]) -> Iterator[str]:
@@ -90,4 +91,5 @@ def conflicts(config: Config, given: Collection[str]) -> Iterator[str]:
     yield from (message for message, broken in rules.items() if broken)
     yield from balance_problems(config)
     yield from clip_problems(config)
+    yield from rule_problems(config)
     yield from backend_problems(config)

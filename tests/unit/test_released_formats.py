@@ -185,3 +185,13 @@ def test_version_4_of_the_checkpoint_and_3_of_the_token_metadata_with_a_mask_and
     for field, expected in json.loads(Path("expected.json").read_text()).items():
         assert run.values(field) == pytest.approx(expected, rel=1e-5), field
     assert "c.jsonl:" in data_command("inspect", "c_messages_document")
+
+
+def test_version_5_of_the_checkpoint_and_the_events_that_a_replay_reads(tmp_path, monkeypatch):
+    """Its recipe has muP, is in the second of three phases, and has yet to meet a skip and an excluded document."""
+    shutil.copytree(V1.with_name("v4"), tmp_path / "v4")
+    monkeypatch.chdir(shutil.copytree(V1.with_name("v5"), tmp_path / "v5"))
+    assert "The replay gave the logged figures" in command("explain", "run", "--iteration", 3)
+    run = train({"load": "run", "save": "run"})
+    for field, expected in json.loads(Path("expected.json").read_text()).items():
+        assert run.values(field) == pytest.approx(expected, rel=1e-5), field
