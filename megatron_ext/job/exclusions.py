@@ -43,8 +43,8 @@ def problems(config: Config, excluded: Excluded) -> Iterator[str]:
         )
 
 
-def notes(start: Start, excluded: Excluded, datasets: Datasets) -> Iterator[Note]:
-    if excluded.documents:
+def notes(config: Config, start: Start, excluded: Excluded, datasets: Datasets) -> Iterator[Note]:
+    if config.data.exclude_documents and not config.checkpoint.eval_only:
         spans = [
             count
             for source in datasets.get("train", ())

@@ -129,7 +129,7 @@ def _job(
         *sources.changes(start, datasets),
         *scrutiny.unseparated(datasets.get("train", ()), tokenizer),
         *chats.notes(config, start, datasets),
-        *exclusions.notes(start, excluded, datasets),
+        *exclusions.notes(config, start, excluded, datasets),
         *_skips_without_effect(config, start, typed),
         *_endless_warm_up(config, start),
         *of_mixtures,

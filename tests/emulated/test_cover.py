@@ -120,7 +120,14 @@ OTHERS = {
     "gathered-keys": LLAMA | MASKED | SINKS | CLAMPED | CLIPPED | layout(cp=2, cp_comm_type="allgather"),
     "te-mamba-sinks-clipped-mup": MAMBA | WIDER | MASKED | SINKS | CLIPPED | TE | layout(cp=2),
     # Its samples have two chunks of the scan.
-    "te-delta-net-documents": HYBRID | FIXED_ROUTES | MASKED | SHORT_DOCUMENTS | TE | FP16 | {"seq_length": 80},
+    "te-delta-net-documents-mup": HYBRID
+    | WIDER
+    | FIXED_ROUTES
+    | MASKED
+    | SHORT_DOCUMENTS
+    | TE
+    | FP16
+    | {"seq_length": 80},
 }
 
 
