@@ -1,6 +1,7 @@
 """Whether a replay has given the figures that the run logged, and what else could differ if it has not."""
 
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -15,8 +16,8 @@ from megatron_ext.spikes.findings import Step
 FIELDS = ("loss", "grad_norm")
 # Where another layout draws other dropout masks, or scales other tensors for FP8.
 _STATISTICAL = (3e-2, 0.3)
-# Rounding errors grow from step to step, but not by this factor in one.
-_SUDDEN = 30
+# A difference is no drift if it is so many times its limit, and so many times any before it.
+_SUDDEN = {"fp32": (30, 30), "16 bits": (2, 30), "statistical": (5, 10)}
 # A replay that has drifted still shows the same spike, if it misses no more than this share of it.
 _OF_THE_SPIKE = 0.1
 
@@ -62,15 +63,15 @@ def compare(
         return Agreement(None)
     limits = _STATISTICAL if is_statistical else tolerances_of(config)[:2]
     gaps = [[_difference(getattr(step, name), logged[step.iteration][name]) for name in FIELDS] for step in known]
-    largest, worst, first = tuple(map(max, zip(*gaps, strict=True))), 0.0, None
-    # In 16 bits the limits are wide already.
-    floor = 1.0 if limits[1] < 1e-2 else 1 / _SUDDEN
+    largest, worst, first = tuple(map(max, zip(*gaps, strict=True))), [0.0, 0.0], None
+    margin, growth = _SUDDEN["statistical" if is_statistical else "fp32" if limits[1] < 1e-2 else "16 bits"]
     for step, gap in zip(known, gaps, strict=True):
-        loss, norm = (one / limit for one, limit in zip(gap, limits, strict=True))
-        if max(loss, norm) > _SUDDEN * max(floor, worst):
-            return Agreement(False, largest, step.iteration, True, loss <= max(1, 3 * worst))
-        worst = max(worst, loss, norm)
-        first = first or (step.iteration if worst > 1 else None)
+        if any(
+            one > max(margin * limit, growth * before) for one, limit, before in zip(gap, limits, worst, strict=True)
+        ):
+            return Agreement(False, largest, step.iteration, True, gap[0] <= max(limits[0], 3 * worst[0]))
+        worst = list(map(max, worst, gap))
+        first = first or (step.iteration if any(map(operator.gt, gap, limits)) else None)
     spikes = (_difference(usual[name], logged[steps[-1].iteration][name]) for name in FIELDS)
     allowed = (max(limit, _OF_THE_SPIKE * min(1, spike)) for limit, spike in zip(limits, spikes, strict=True))
     is_near = all(gap <= limit for gap, limit in zip(gaps[-1], allowed, strict=True))
@@ -92,6 +93,8 @@ def other_causes(agreement: Agreement, legs: list[Leg], config: Config, device: 
             f"rounding, or a fault of one layout: the run had {leg.layout}, microbatch "
             f"{leg.flags['micro_batch_size']}, on {leg.device}; replay on that, or try `megatron-ext verify`"
         )
+    if config.model.num_experts and not _is_same_layout(leg, config, device):
+        yield "near-ties between experts, which another layout's rounding can turn the other way"
     if leg.flags["transformer_impl"] != config.kernels.transformer_impl:
         yield f"the backend: the run had --transformer-impl {leg.flags['transformer_impl']}"
     if leg.device != "CPU" and not leg.flags["deterministic_mode"]:

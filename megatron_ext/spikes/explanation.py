@@ -79,7 +79,7 @@ class Explanation:
             where = "" if self._past.logged else " If the run has a metrics file, give it as --metrics-file."
             return f"No logged figures of this iteration were found, so the replay is compared with none.{where}"
         if agreement.reproduced:
-            within = "within {:.0e} in the loss and {:.0e} in the gradient norm".format(*agreement.differences)
+            within = "within a relative {:.1g} in the loss and {:.1g} in the gradient norm".format(*agreement.differences)
             within = within if any(agreement.differences) else "to the last digit"
             within += f", which is as near as {self._inexact} allows on another layout" if self._inexact else ""
             return f"The replay gave the logged figures, {within}. So the cause lies in the data or the model."

@@ -12,11 +12,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from megatron_ext.config.resolve import resolve
 from megatron_ext.data.sampler import Position, Sampler
 from megatron_ext.data.source import Mark
 from megatron_ext.job import prepare
+from megatron_ext.spikes.agreement import compare
 from megatron_ext.spikes.documents import ranked
-from megatron_ext.spikes.findings import Findings, Scored
+from megatron_ext.spikes.findings import Findings, Scored, Step
 from tests import recipes
 from tests.chats import write_lines
 from tests.e2e.test_faults import spoil
@@ -127,6 +129,24 @@ def test_it_tells_a_corrupted_gradient_from_a_bad_batch(planted, tmp_path):
         assert (found["reproduced"], found["first_difference"]) == (False, 13)
         assert "the run's gradient was corrupted" in found["verdict"] and "hardware" in found["other_causes"][0]
     assert explain(tmp_path / "c", "--iteration", 12)["reproduced"]
+
+
+@pytest.mark.parametrize(
+    ("losses", "norms", "is_statistical", "expected"),
+    [
+        ([1e-7, 1e-6, 2e-5, 2e-4], [0, 0, 0, 0], False, (False, 3, False)),
+        ([1e-7, 1e-6, 1e-5, 2e-4, 0], [0, 0, 0, 0, 0], False, (True, None, False)),
+        ([0, 0, 1e-2], [0, 0, 0], False, (False, 3, True)),
+        ([0.045, 0.01, 0.003], [0.1, 0.25, 0.14], True, (True, None, False)),
+        ([0.01, 0.04, 0.03], [0.1, 0.25, 17], True, (False, 3, True)),
+    ],
+)
+def test_drift_and_dropout_are_told_from_a_sudden_fault(losses, norms, is_statistical, expected):
+    """Each case has the relative differences from a flat log."""
+    steps = [Step(n, 1 + loss, 1 + norm) for n, (loss, norm) in enumerate(zip(losses, norms, strict=True), 1)]
+    usual = {"loss": 1.0, "grad_norm": 1.0}
+    found = compare(steps, {step.iteration: usual for step in steps}, usual, resolve({}), is_statistical)
+    assert (found.reproduced, found.first, found.is_sudden) == expected
 
 
 def test_skipped_iterations_keep_the_data_in_its_place(planted, tmp_path):
