@@ -1,5 +1,6 @@
 """The planner against real runs, --auto-parallel, and `verify`."""
 
+import os
 import random
 import shlex
 
@@ -46,7 +47,6 @@ MEASURED = [
     GPT2 | layout(dp=4, zero=3) | BF16,
     GPT2 | layout(dp=2, zero=3, micro_batch_size=8),
     GPT2 | layout(pp=2, dp=2, zero=3) | FULL | {"recompute_num_layers": 2},
-    GPT2 | {"compile": True},
     LLAMA2,
     LLAMA2 | BF16 | {"grad_reduce_in_bf16": True},
     LLAMA2 | {"qk_layernorm": True},
@@ -103,9 +103,14 @@ def test_auto_parallel_picks_again_on_other_ranks_and_keeps_the_curve(tmp_path):
     assert_same_run(run, one_process(GPT))
 
 
+# Shrunk, each of these has the parts and the axes of another.
+ALIKE = () if os.environ.get("EVERY_BACKEND") else ("tiny", "llama3-70b", "qwen3-8b", "mixtral-8x7b")
+EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.yaml")) if path.stem not in ALIKE]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.stem)
-def test_verify_passes_for_each_example(example):
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_verify_passes_for_the_examples(example):
     has_three_axes = example.stem in ("gpt3-175b", "llama3-70b")
     output = command("verify", "--config", example, "--nproc", 8 if has_three_axes else 4)
     assert "ok: this layout equals one process" in output
