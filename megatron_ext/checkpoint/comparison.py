@@ -94,5 +94,7 @@ def _against_the_model(config: Config, model: schema.Model, path: Place) -> Iter
 
 
 def _unequal(name: str, here: Any, there: Any, path: Place) -> str:
+    if name.startswith("mup_") and not there:
+        return f"{path} was trained without {spell(name)}, and muP cannot be added to trained weights; leave it out"
     fix = "give --finetune to change it" if name == "mtp_num_layers" else "use that value"
     return f"{spell(name)} is {shown(here)} here, and {shown(there)} in {path}; leave the flag out, or {fix}"

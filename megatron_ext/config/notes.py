@@ -34,6 +34,8 @@ def notes(config: Config, given: Mapping[str, Any], inherited: Mapping[str, Any]
         yield Note(
             "without --mup-base-hidden-size this is muP's base model, whose rates and initial weights are as usual"
         )
+    if model.use_mup and not (model.mup_base_head_dim or model.softmax_scale or "use_mup" in inherited):
+        yield Note("without --mup-base-head-dim, muP scales attention's logits down further, in the base model too")
     if model.width_mult != 1 and model.mup_output_mult != 1:
         yield Note(
             f"--mup-output-mult takes the place of 1/{model.width_mult:g}, as in Megatron-LM; to keep the logits' "

@@ -134,7 +134,7 @@ def _judge_bad_values(bad: list[_BadValue], values: dict[str, Any], parsed: Pars
         if value.is_placeholder and (reason := next((rule.reason for rule in idle if name in rule.names), None)):
             parsed.notes.append(Note(f"no effect {reason}: {spell(name)} {value.setting.words[0]}"))
         elif name != "optimizer" or "plugin" not in parsed.failed:  # else it may be that plugin's
-            parsed.problems.append(value.problem)
+            parsed.problems.append(value.problem + ", or give the --plugin that has it" * (name == "optimizer"))
             parsed.failed.add(name)
 
 

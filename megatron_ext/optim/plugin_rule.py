@@ -12,7 +12,8 @@ from torch import Tensor
 from megatron_ext.architecture import Role, Weight
 from megatron_ext.architecture.plugin_rule import PluginRule, Shape
 from megatron_ext.architecture.update import rule_of
-from megatron_ext.common.errors import RunError
+from megatron_ext.common.errors import InputError, RunError
+from megatron_ext.config.plugins import users_code
 from megatron_ext.config.schema import Config
 from megatron_ext.optim.owners import MatrixJob, Portion
 from megatron_ext.optim.whole_matrices import WholeMatrices
@@ -121,8 +122,12 @@ class PluginStep(WholeMatrices):
 
     def _update(self, gradient: Tensor, state: dict[str, Tensor], matrix: Matrix) -> Tensor:
         shape, given = gradient.shape, SimpleNamespace(**state)
-        update = self._rule.declared.update(gradient, given, matrix)
         rule = f"--plugin {self._rule.source}: the rule {self._config.optimizer.optimizer!r}"
+        try:
+            with users_code(self._rule.source):
+                update = self._rule.declared.update(gradient, given, matrix)
+        except InputError as error:
+            raise RunError(f"{error} (for {matrix.name} of layer {matrix.layer}, in update {matrix.step:,})") from None
         if not isinstance(update, Tensor) or update.shape != shape:
             found = list(update.shape) if isinstance(update, Tensor) else type(update).__name__
             raise RunError(f"{rule} returns {found} for {matrix.name}; return a tensor of the shape {list(shape)}")

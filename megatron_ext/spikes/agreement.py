@@ -82,6 +82,8 @@ def other_causes(agreement: Agreement, legs: list[Leg], config: Config, device: 
     """The likeliest first."""
     hardware = "the hardware: a GPU, its memory or a link gave a wrong value, in the run or in this replay"
     leg = next(one for one in reversed(legs) if one.first.iteration < (agreement.first or math.inf))
+    if config.extensions.accept_plugins:
+        yield "the plugins, which --accept-plugins lets differ from the run's"
     if agreement.is_sudden:
         yield hardware
     if cause := statistical_cause(legs, config, device):

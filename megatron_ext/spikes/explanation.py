@@ -79,7 +79,9 @@ class Explanation:
             where = "" if self._past.logged else " If the run has a metrics file, give it as --metrics-file."
             return f"No logged figures of this iteration were found, so the replay is compared with none.{where}"
         if agreement.reproduced:
-            within = "within a relative {:.1g} in the loss and {:.1g} in the gradient norm".format(*agreement.differences)
+            within = "within a relative {:.1g} in the loss and {:.1g} in the gradient norm".format(
+                *agreement.differences
+            )
             within = within if any(agreement.differences) else "to the last digit"
             within += f", which is as near as {self._inexact} allows on another layout" if self._inexact else ""
             return f"The replay gave the logged figures, {within}. So the cause lies in the data or the model."
@@ -126,7 +128,7 @@ class Explanation:
         recent = {n: norm for n, norm in norms.items() if 0 < self._iteration - n <= LOOK_BACK}
         high = [n for n in sorted(recent) if recent[n] > _HIGH["grad_norm"] * median(recent.values())]
         if not high:
-            return " No gradient before it stands out, so the learning rate may be too high."
+            return " No gradient before it stands out, so look to the learning rate, or to a plugin's update rule."
         first = high[-1]
         while first - 1 in high:
             first -= 1

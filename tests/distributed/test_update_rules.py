@@ -131,7 +131,18 @@ def test_a_faulty_rule_is_refused_in_one_line(tmp_path, arguments, more, expecte
 
 @pytest.mark.parametrize(
     ("body", "expected"),
-    [("gradient[0]", "return a tensor of the shape"), ("setattr(state, 'm', 1) or gradient", "change it in place")],
+    [
+        ("gradient[0]", "return a tensor of the shape"),
+        ("setattr(state, 'm', 1) or gradient", "change it in place"),
+        ("state.typo", "has no attribute 'typo' (for "),
+    ],
 )
 def test_a_rule_that_would_lose_its_update_or_its_state_ends_the_run(tmp_path, body, expected):
     assert expected in train(plugin_with(tmp_path, "'own', ['m']", body), status=1).output
+
+
+def test_weights_that_an_update_has_broken_displace_no_checkpoint(tmp_path):
+    flags = plugin_with(tmp_path, "'own'", "gradient / (matrix.step != 3)")
+    flags |= {"train_iters": 4, "save": tmp_path / "c", "save_interval": 1, "keep_checkpoints": 1}
+    assert "--optimizer own has made the weights non-finite" in train(flags, status=1).output
+    assert [path.name for path in (tmp_path / "c").glob("iter_*")] == ["iter_0000002"]

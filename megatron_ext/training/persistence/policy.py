@@ -1,5 +1,6 @@
 """A run's dealings with its checkpoint folder: claiming it, starting from it, and when to save."""
 
+import math
 import time
 import uuid
 from dataclasses import replace
@@ -10,7 +11,7 @@ from megatron_ext.checkpoint.folder import Folder, iteration_of
 from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.checkpoint.retention import Kept
 from megatron_ext.checkpoint.start import Start, Way, open_start
-from megatron_ext.common.errors import InputError
+from megatron_ext.common.errors import InputError, RunError
 from megatron_ext.common.places import Place, place
 from megatron_ext.data.sampler import Position
 from megatron_ext.faults import requeue
@@ -127,13 +128,18 @@ class Checkpoints:
             return 0.0
         if interval and progress.iteration % interval == 0:
             progress.save_due = True
-        if progress.save_due and not progress.skipped_in_a_row:
+        is_wanted = (progress.save_due or is_overdue) and not progress.skipped_in_a_row and self._are_weights_finite()
+        if is_wanted and progress.save_due:
             is_milestone = bool(milestones) and progress.iteration // milestones > progress.scheduled_save // milestones
             progress.scheduled_save, progress.save_due = progress.iteration, False
             self._save(progress, retention.reason_for(self._flags, is_milestone))
-        elif is_overdue and not progress.skipped_in_a_row:
+        elif is_wanted:
             self._save(progress, Kept.CLOCK)
         return self._saver.stalled_seconds
+
+    def _are_weights_finite(self) -> bool:
+        """A collective. An update can break them from a finite gradient, and a save would prune the good ones."""
+        return math.isfinite(self._trainer.weight_norm())
 
     def _save(self, progress: Progress, kept: Kept) -> None:
         assert self._saver
@@ -144,6 +150,12 @@ class Checkpoints:
     def finish(self, progress: Progress) -> None:
         if self._saver and self._folder:
             if self._saver.iteration != progress.iteration:
+                if not self._are_weights_finite():
+                    self._saver.wait()
+                    raise RunError(
+                        f"an update of --optimizer {self._job.config.optimizer.optimizer} has made the weights "
+                        "non-finite, so they are not saved; the earlier checkpoints are as they were"
+                    )
                 self._save(progress, retention.reason_for(self._flags, is_milestone=False))
             self._saver.wait(required=True)
             self.saved_iteration = progress.iteration
