@@ -13,6 +13,7 @@ from megatron_ext.checkpoint.folder import Folder
 from megatron_ext.checkpoint.lock import refusal
 from megatron_ext.checkpoint.progress import Progress
 from megatron_ext.checkpoint.start import no_whole_checkpoint
+from megatron_ext.commands.train import saving_between_phases
 from megatron_ext.common import text
 from megatron_ext.common.arguments import Parser, positive
 from megatron_ext.common.notes import Note, warning
@@ -193,17 +194,17 @@ def main(argv: Sequence[str]) -> None:
     machine = Machine(gpu, options.gpus_per_node) if gpu else None
     prepared = partial(
         prepare,
-        flags,
-        options.world_size or fewest,
-        hardware.machine_of(None if layouts[0].distributed_backend == "gloo" else gpu, options.gpus_per_node),
-        lambda config: [
+        world_size=options.world_size or fewest,
+        machine=hardware.machine_of(None if layouts[0].distributed_backend == "gloo" else gpu, options.gpus_per_node),
+        more_checks=lambda config: [
             *_device_problems(config, machine),
             *_disk_problems(config),
             *limit_problems(config.world_size),
         ],
         runs_here=not options.gpu,
     )
-    jobs = prepare_all(prepared)
+    with saving_between_phases(flags, options.world_size or 1) as all_flags:
+        jobs = prepare_all(partial(prepared, all_flags))
     jobs[0].notes.extend(_checkpoint_notes(jobs[0]))
     reports, stored = [], 0
     for job in jobs:

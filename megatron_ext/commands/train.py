@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,8 +11,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from megatron_ext.checkpoint.start import Start, after_a_phase
-from megatron_ext.common.errors import InputError, exit_status
-from megatron_ext.common.notes import Note
+from megatron_ext.common.errors import InputError, complain, exit_status
+from megatron_ext.common.notes import Note, warning
 from megatron_ext.config.flag import Flag
 from megatron_ext.config.parse import parse
 from megatron_ext.config.reference import help_text
@@ -40,6 +41,24 @@ def main(argv: Sequence[str]) -> int:
     # From the first moment, so that an early signal ends in a checkpoint, not in a crash.
     stopping.listen()
     open_files.raise_limit()
+    with saving_between_phases(argv, ranks.size) as flags:
+        return _run_all(flags, ranks, stopping)
+
+
+@contextmanager
+def saving_between_phases(argv: Sequence[str], world_size: int) -> Iterator[Sequence[str]]:
+    """A recipe can be tried without --save, as any run can. Ranks that a launcher starts may share no folder."""
+    parsed = parse(argv)
+    flags = resolve(parsed.values).checkpoint
+    if len(parsed.phases) < 2 or world_size > 1 or flags.save or flags.eval_only or flags.branch_from:
+        yield argv
+        return
+    complain(str(warning("without --save, the phases' checkpoints lie in a temporary folder, and none is kept")))
+    with tempfile.TemporaryDirectory(prefix="megatron-ext-") as folder:
+        yield [*argv, "--save", folder]
+
+
+def _run_all(argv: Sequence[str], ranks: Ranks, stopping: Stopping) -> int:
     jobs = _Jobs(argv, ranks)
     if not (job := jobs.at(None)):
         return InputError.status

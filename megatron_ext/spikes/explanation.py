@@ -115,10 +115,10 @@ class Explanation:
         control, usual = self._findings.control_loss, self._usual["loss"]
         is_high_elsewhere = not math.isfinite(control) or control - usual > (self._replayed["loss"] - usual) / 2
         if is_high_elsewhere:
-            other = ", unless the next batch, which that is, is as bad as this one" * self._findings.control_is_next
+            other = " That batch is the next one, though, and may just be as bad." * self._findings.control_is_next
             return (
                 f"On another batch the same weights have a loss that is {_figure(control)}, so an earlier update has "
-                f"hurt them{other}.{self._earlier_jump()}"
+                f"hurt them.{other}{self._earlier_jump()}"
             )
         return _of_a_document(first) if first else f"The batch is to blame, but no single document. {skipping}"
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 from functools import partial
@@ -223,6 +224,15 @@ def test_the_guard_begins_anew_in_a_phase_and_no_rollback_leaves_it(tmp_path):
     assert run.values("batch_size")[8:11] == [12, 6, 12]
     first = manifests.read(tmp_path / "c/iter_0000009")
     assert (first.flags["lr"], first.progress["updates"]) == (SMALL["lr"], 9)
+
+
+def test_without_a_folder_to_save_in_it_runs_only_on_one_machine(tmp_path):
+    flags = {"config": recipes.write(tmp_path / "r.yaml", SMALL, [{"name": name, "train_iters": 1} for name in "ab"])}
+    run = train(flags)
+    assert run.values("phase") == ["a", "b"]
+    assert "none is kept" in run.output and not os.path.exists(re.search(r"saved (\S+)/iter_", run.output)[1])
+    assert "ok: " in command("check", *argv_of(flags))
+    assert "give --save" in command("check", *argv_of(flags), "--world-size", 2, status=2)
 
 
 def test_a_restart_makes_up_for_the_evaluation_at_a_boundary(tmp_path):
