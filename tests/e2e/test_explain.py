@@ -149,6 +149,7 @@ def test_drift_and_dropout_are_told_from_a_sudden_fault(losses, norms, is_statis
     assert (found.reproduced, found.first, found.is_sudden) == expected
 
 
+@pytest.mark.slow
 def test_skipped_iterations_keep_the_data_in_its_place(planted, tmp_path):
     skips = (planted.spike, planted.spike + 1)
     shutil.copytree(planted.folder / "c/iter_0000030", tmp_path / "c/iter_0000030")
@@ -169,6 +170,7 @@ def test_skipped_iterations_keep_the_data_in_its_place(planted, tmp_path):
     assert explain(tmp_path / "c", "--iteration", 40)["reproduced"]
 
 
+@pytest.mark.slow
 def test_a_replay_passes_boundaries_whose_checkpoints_are_gone(corpus, tmp_path):
     shared, phases = recipes.four_phases(corpus)
     phases[2] |= {"optimizer": "muon", "no_load_optim": True}
@@ -181,6 +183,7 @@ def test_a_replay_passes_boundaries_whose_checkpoints_are_gone(corpus, tmp_path)
     assert found["documents"][0]["file"].endswith("gemma.jsonl")
 
 
+@pytest.mark.slow
 def test_a_replay_takes_only_the_state_that_the_run_had(tmp_path):
     """The run gets a fresh optimizer at 2. After a rewind it saves another checkpoint under an old name."""
     flags = GPT | {"num_layers": 1, "train_iters": 8, "eval_iters": 0, "exit_interval": 2} | in_folder(tmp_path)
@@ -218,6 +221,7 @@ def test_one_more_excluded_document_makes_the_same_command_rewind_again(planted,
     assert prepare(argv_of(flags)).start.point.iteration == 30
 
 
+@pytest.mark.slow
 def test_an_attempt_that_a_rollback_undid(planted, tmp_path):
     flags = planted.flags | {"spike_factor": 3, "skip_patience": 1} | in_folder(tmp_path)
     shutil.copytree(planted.folder / "c/iter_0000020", tmp_path / "c/iter_0000020")
@@ -245,6 +249,7 @@ def test_a_source_whose_loss_is_always_high_has_no_excess():
     assert (first.loss, first.share) == (2.5, 1)
 
 
+@pytest.mark.slow
 def test_samples_shows_any_iteration_with_or_without_a_metrics_file(corpus, tmp_path):
     flags = GPT | corpus.flags | {"num_layers": 1, "save": tmp_path / "c", "save_interval": 4, "eval_iters": 0}
     run, job = train(flags), prepare(argv_of(flags | {"save": None}))

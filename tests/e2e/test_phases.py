@@ -113,7 +113,7 @@ def interrupt(owner, name, call, number):
     return patch
 
 
-@pytest.mark.mostly_slow
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_killed_anywhere_and_on_changing_layouts_it_has_the_unbroken_curve(recipe, unbroken, tmp_path, seed):
     chance, (shared, phases) = random.Random(seed), recipe
