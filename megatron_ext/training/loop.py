@@ -120,9 +120,7 @@ class Run:
             self.reporter.write({"iteration": progress.iteration} | norms.record())
 
     def _pass_over(self, draw: Draw | None) -> None:
-        """Nothing is computed, so the ranks share their stop requests over the host's network."""
-        own = self.stopping.requests(self.config.faults, self.recorder.step_seconds, draw is None)
-        requests = StopRequests(*self.world.gather_numbers(list(own)).max(0) > 0)
+        requests = self._shared_requests(unreadable_data=draw is None)
         if requests.unreadable_data or draw is None:
             return self._stop_for_fault(self.feed)
         self.progress.advance(draw)
@@ -138,6 +136,11 @@ class Run:
         """What this rank asks of all ranks: to stop, or to save by the clock."""
         stops = self.stopping.requests(self.config.faults, self.recorder.step_seconds, unreadable_data)
         return stops._asdict() | {"save": self.checkpoints.is_overdue()}
+
+    def _shared_requests(self, unreadable_data: bool) -> StopRequests:
+        """A collective over the host's network, for where there is no step's all-reduce to carry them."""
+        own = self.stopping.requests(self.config.faults, self.recorder.step_seconds, unreadable_data)
+        return StopRequests(*self.world.gather_numbers(list(own)).max(0) > 0)
 
     def _stop_for_fault(self, feed: Feed | None) -> None:
         """A collective."""
@@ -203,9 +206,8 @@ class Run:
         return record is not None
 
     def _goes_on(self, heeds_time_limit: bool, unread: Feed | None) -> bool:
-        """The ranks share their stop requests before each batch of an evaluation, over the host's network."""
-        own = self.stopping.requests(self.config.faults, self.recorder.step_seconds, unread is not None)
-        requests = StopRequests(*self.world.gather_numbers(list(own)).max(0) > 0)
+        """Asked before each batch of an evaluation."""
+        requests = self._shared_requests(unreadable_data=unread is not None)
         if requests.unreadable_data:
             self._stop_for_fault(unread)
         elif requests.signal:

@@ -42,7 +42,7 @@ class Recorder:
         if settings.tensorboard_dir:
             first = None if config.checkpoint.eval_only else progress.iteration + 1
             self._reporter.add("--tensorboard-dir", partial(TensorBoard, settings.tensorboard_dir, first))
-        if progress.iteration < last:
+        if progress.iteration < last and self._world.is_rank_zero:
             layout = describe_layout(config)
             event = {"event": "start", "last_iteration": last, "layout": layout, "run_id": run_id}
             event |= {"terms": names} if (names := self._trainer.terms) else {}
