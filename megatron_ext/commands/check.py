@@ -203,8 +203,7 @@ def main(argv: Sequence[str]) -> None:
         ],
         runs_here=not options.gpu,
     )
-    with saving_between_phases(flags, options.world_size or 1) as all_flags:
-        jobs = prepare_all(partial(prepared, all_flags))
+    jobs = saving_between_phases(flags, options.world_size or 1, lambda own: prepare_all(partial(prepared, own)))
     jobs[0].notes.extend(_checkpoint_notes(jobs[0]))
     reports, stored = [], 0
     for job in jobs:

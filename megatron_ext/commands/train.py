@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from megatron_ext.checkpoint.start import Start, after_a_phase
 from megatron_ext.common.errors import InputError, complain, exit_status
@@ -20,6 +20,7 @@ from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
 from megatron_ext.faults.stopping import Stopping
 from megatron_ext.job import Job, prepare, prepare_all
+from megatron_ext.job.preparation import NEEDS_SAVE
 from megatron_ext.mcore.loading import import_megatron
 from megatron_ext.planner.hardware import BOUNDLESS, Machine
 from megatron_ext.runtime import open_files
@@ -29,6 +30,7 @@ from megatron_ext.runtime.ranks import Ranks, from_environment
 if TYPE_CHECKING:
     from torch.distributed import Store
 
+T = TypeVar("T")
 # What each rank runs, once megatron-core is imported.
 RunRank = Callable[[Job, Ranks, Stopping, "Store | None"], int]
 
@@ -41,21 +43,19 @@ def main(argv: Sequence[str]) -> int:
     # From the first moment, so that an early signal ends in a checkpoint, not in a crash.
     stopping.listen()
     open_files.raise_limit()
-    with saving_between_phases(argv, ranks.size) as flags:
-        return _run_all(flags, ranks, stopping)
+    return saving_between_phases(argv, ranks.size, lambda flags: _run_all(flags, ranks, stopping))
 
 
-@contextmanager
-def saving_between_phases(argv: Sequence[str], world_size: int) -> Iterator[Sequence[str]]:
+def saving_between_phases(argv: Sequence[str], world_size: int, work: Callable[[Sequence[str]], T]) -> T:
     """A recipe can be tried without --save, as any run can. Ranks that a launcher starts may share no folder."""
-    parsed = parse(argv)
-    flags = resolve(parsed.values).checkpoint
-    if len(parsed.phases) < 2 or world_size > 1 or flags.save or flags.eval_only or flags.branch_from:
-        yield argv
-        return
+    try:
+        return work(argv)
+    except InputError as error:
+        if world_size > 1 or not any(problem.endswith(NEEDS_SAVE) for problem in error.problems):
+            raise
     complain(str(warning("without --save, the phases' checkpoints lie in a temporary folder, and none is kept")))
     with tempfile.TemporaryDirectory(prefix="megatron-ext-") as folder:
-        yield [*argv, "--save", folder]
+        return work([*argv, "--save", folder])
 
 
 def _run_all(argv: Sequence[str], ranks: Ranks, stopping: Stopping) -> int:

@@ -30,6 +30,8 @@ from megatron_ext.job.layouts import choose, in_phase_named, require_a_model
 from megatron_ext.planner import caveats, hardware, report
 from megatron_ext.tokenizer import Tokenizer, load_tokenizer
 
+NEEDS_SAVE = "the next phase needs a checkpoint to start from; give --save"
+
 
 def prepare(
     argv: Sequence[str],
@@ -64,7 +66,7 @@ def _job(
     if world_size > 1 and typed.get("nproc", world_size) != world_size:
         problems.append(f"--nproc {typed['nproc']} starts ranks, and a launcher has started {world_size}; remove it")
     if start.recipe and start.recipe.has_more and not typed.get("save"):
-        problems.append("the next phase needs a checkpoint to start from; give --save")
+        problems.append(NEEDS_SAVE)
     rehearsed = rehearse_on_cpus(parsed) if runs_here else {}
     config = resolve(parsed.values, typed.get("nproc", world_size))
     if size := inheritance.micro_batch_size(start.manifest.flags["micro_batch_size"] if start.manifest else 0, config):

@@ -235,6 +235,14 @@ def test_without_a_folder_to_save_in_it_runs_only_on_one_machine(tmp_path):
     assert "give --save" in command("check", *argv_of(flags), "--world-size", 2, status=2)
 
 
+def test_a_run_without_phases_reads_its_config_once_so_that_may_be_a_pipe():
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w") as pipe:
+        pipe.write("train-iters: 2\n")
+        pipe.close()
+        assert train(SMALL | {"config": f"/dev/fd/{reading}"}).values("iteration") == [1, 2]
+
+
 def test_a_restart_makes_up_for_the_evaluation_at_a_boundary(tmp_path):
     flags = with_file(tmp_path, SMALL | {"eval_iters": 1}, [{"name": name, "train_iters": 2} for name in "ab"])
     assert Training(flags, interrupt(Trainer, "score", 1, signal.SIGKILL)).end() == -signal.SIGKILL
