@@ -64,7 +64,8 @@ def _measure_into(folder):
             units = [unit for chunk in trainer.stages for unit in chunk.units()]
             rank.saved_bytes = peak_saved_bytes(lambda: iterate(run), units)
         elif run.progress.iteration == 1:
-            with counted_traffic(trainer) as sent, counted_destinations(run.config) as destinations:
+            own = trainer.world.groups.ep.rank()
+            with counted_traffic(trainer) as sent, counted_destinations(run.config, own) as destinations:
                 iterate(run)
             rank.sent_bytes, rank.destinations = sum(sent), tuple(destinations)
         else:

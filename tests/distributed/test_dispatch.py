@@ -46,18 +46,17 @@ def test_two_hops_equal_one_process():
 def test_a_token_crosses_the_network_once_for_each_node_and_reaches_a_rank_once():
     def counted(job, trainer):
         sent, routes, rank = Counter(), [], trainer.world.rank
-        exchange, route = dist.all_to_all_single, router.Routing.route
+        exchange, route = dist.isend, router.Routing.route
 
-        def counting(output, rows, received, sizes, group, async_op):
-            for peer, size in zip(dist.get_process_group_ranks(group), sizes, strict=True):
-                sent["node" if peer // 2 != rank // 2 else "rank"] += (peer != rank) * size * rows[:1].nbytes
-            return exchange(output, rows, received, sizes, group=group, async_op=async_op)
+        def counting(rows, group, group_dst):
+            sent["node" if dist.get_global_rank(group, group_dst) // 2 != rank // 2 else "rank"] += rows.nbytes
+            return exchange(rows, group=group, group_dst=group_dst)
 
         def noting(*args):
             routes.append(route(*args))
             return routes[-1]
 
-        with mock.patch.object(dist, "all_to_all_single", counting), mock.patch.object(router.Routing, "route", noting):
+        with mock.patch.object(dist, "isend", counting), mock.patch.object(router.Routing, "route", noting):
             trainer.compute_gradients(*batches(job, trainer, 1), 4, 1)
         for choices in torch.cat([one.experts for one in routes]).tolist():
             owners = {expert // 3 for expert in choices}

@@ -5,7 +5,7 @@ A rank is given by its node and its place in that. Where tokens go straight to t
 
 from collections.abc import Callable
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,16 +38,29 @@ class Hop(NamedTuple):
     def start(self, rows: Tensor) -> Callable[[], Tensor]:
         """Its result waits for what arrives."""
         arrived = rows.new_empty(sum(self.received), *rows.shape[1:])
-        work = dist.all_to_all_single(arrived, rows.contiguous(), self.received, self.sent, self.group, async_op=True)
+        works = self._exchange(arrived, rows.contiguous())
 
         def wait() -> Tensor:
-            work.wait()
+            for work in works:
+                work.wait()
             return arrived
 
         return wait
 
     def run(self, rows: Tensor) -> Tensor:
         return self.start(rows)()
+
+    def _exchange(self, arrived: Tensor, rows: Tensor) -> list[Any]:
+        if devices.is_gpu(rows.device):
+            return [dist.all_to_all_single(arrived, rows, self.received, self.sent, self.group, async_op=True)]
+        # gloo's own all-to-all sends first. Its word that it is ready to receive then queues behind those rows, and
+        # the two directions of a link take turns.
+        own, incoming, outgoing = self.group.rank(), arrived.split(self.received), rows.split(self.sent)
+        peers = [peer for peer in range(self.group.size()) if peer != own]
+        works = [dist.irecv(incoming[peer], group=self.group, group_src=peer) for peer in peers if self.received[peer]]
+        works += [dist.isend(outgoing[peer], group=self.group, group_dst=peer) for peer in peers if self.sent[peer]]
+        incoming[own].copy_(outgoing[own])
+        return works
 
 
 class Hops(NamedTuple):
