@@ -8,8 +8,8 @@ from torch import Tensor
 
 # With any axis shorter, a call costs more than it gains.
 _SHORTEST_AXIS = 256
-# Each call rearranges the weight, and for a larger one that takes the gain.
-_LARGEST_WEIGHT = 2**23
+# Each call rearranges the weight, and for a larger one that is transposed, that takes the gain.
+_LARGEST_TRANSPOSED = 2**23
 
 
 def _prefers_onednn() -> bool:
@@ -25,7 +25,7 @@ _PREFERS_ONEDNN = _prefers_onednn()
 
 def _gains(a: Tensor, b: Tensor) -> bool:
     suits = _PREFERS_ONEDNN and a.is_cpu and a.dtype == torch.float32 and a.is_contiguous()
-    return suits and min(*a.shape, len(b)) >= _SHORTEST_AXIS and b.numel() <= _LARGEST_WEIGHT
+    return suits and min(*a.shape, len(b)) >= _SHORTEST_AXIS and (b.is_contiguous() or b.numel() <= _LARGEST_TRANSPOSED)
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
