@@ -46,8 +46,8 @@ class Buckets(DistributedDataParallel):
             grad_reduce_in_fp32=not config.precision.grad_reduce_in_bf16,
             overlap_grad_reduce=parallel.overlap_grad_reduce,
             overlap_param_gather=overlaps_gather,
-            # The interleaved schedule starts each chunk's gather itself, at the same moment on all stages.
-            align_param_gather=overlaps_gather and parallel.vpp > 1,
+            # No gather then starts the next. The interleaved schedule starts each chunk's, and `gather_now` a stage's.
+            align_param_gather=overlaps_gather and (parallel.vpp > 1 or groups.pp.rank() > 0),
             use_distributed_optimizer=is_sharded,
             bucket_size=parallel.ddp_bucket_size or None,
         )
@@ -117,6 +117,12 @@ class Buckets(DistributedDataParallel):
         """The next forward pass gathers each bucket while it computes with the one before."""
         for bucket in self.bucket_groups + self.expert_parallel_bucket_groups:
             patches.replace(bucket, "param_gather_dispatched", False)
+
+    def gather_now(self) -> None:
+        """Start the gathers that are due. The forward pass awaits them."""
+        for bucket in self.bucket_groups + self.expert_parallel_bucket_groups:
+            if not bucket.param_gather_dispatched:
+                bucket.start_param_sync()
 
     def slots(self) -> Iterator[tuple[Any, Slot]]:
         for buffer in self.buffers + self.expert_parallel_buffers:

@@ -257,6 +257,7 @@ class Trainer:
             return module(batch, objective)
 
         tokens = self.config.batch.micro_batch_size * self.config.model.seq_length
+        self.weights.prefetch()
         return self.pipeline.run(self.weights.modules, self._microbatches(rows, samples), tokens, forward)
 
     def _timed(

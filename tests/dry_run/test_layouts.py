@@ -82,6 +82,14 @@ def test_without_overlap_sends_are_batched_unless_two_stages_interleave(pp, vpp,
     assert (len(step.calls("nccl")) > len(step.calls("nccl-launch"))) == batched
 
 
+def test_later_stages_gather_their_weights_while_they_wait_for_their_first_input():
+    """If each began only then, the stages' gathers would follow one another."""
+    ranks = rehearse(GPT | BF16 | layout(pp=2, dp=2, zero=1, **OVERLAPS))
+    assert_sound(ranks)
+    kinds = [kind for _, _, _, kind, *_ in ranks[-1].steps[-1].calls("nccl")]
+    assert "all-gather" in kinds[: kinds.index("recv")] and "all-gather" not in kinds[kinds.index("recv") :]
+
+
 @pytest.mark.parametrize("kind", [{}, TE], ids=["ours", "te"])
 def test_no_stage_compiles_or_connects_once_the_schedule_has_begun(kind):
     def compiled(trace):

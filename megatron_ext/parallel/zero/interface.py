@@ -113,6 +113,9 @@ class DataParallel(ABC):
     def sharings(self) -> list[Sharing]:
         """For an update that needs whole matrices."""
 
+    def prefetch(self) -> None:  # noqa: B027
+        """Before a schedule runs: begin to gather weights while the stage waits for its first input."""
+
     def watch(self, look: Callable[[], None]) -> AbstractContextManager[None]:
         """Call `look` at the moments of a step when `tensors` holds the most, if that changes within a step."""
         return nullcontext()
