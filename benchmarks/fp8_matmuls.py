@@ -127,9 +127,10 @@ def ours(device: str, recipe: str, compiles: bool) -> dict[str, float]:
 
 def ours_in_each_recipe() -> dict[str, float]:
     """Those that the card has. Compiled, as in a block."""
-    from megatron_ext.runtime.device import fp8_recipes
+    from megatron_ext.runtime.device import compute_capability
+    from megatron_ext.validation.kernels import FP8_CARDS
 
-    recipes = fp8_recipes(torch.device("cuda"))
+    recipes = [recipe for recipe, (least, _) in FP8_CARDS.items() if compute_capability(torch.device("cuda")) >= least]
     return {name: error for recipe in recipes for name, error in ours("cuda", recipe, compiles=True).items()}
 
 

@@ -57,7 +57,7 @@ def speed(build: Callable[..., Any], flags: Flags) -> Figures:
     if card := hardware.recognize(device_name()):
         figures["mfu"] = flops / card.peak_flops
     if build is contenders.ours:
-        figures["planned_gib"] = memory.fullest(config).total / 2**30
+        figures["planned_gib"] = memory.fullest(config, hardware.Machine(card) if card else hardware.H100).total / 2**30
     return figures
 
 

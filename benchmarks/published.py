@@ -20,7 +20,8 @@ from benchmarks import own_jobs
 from benchmarks.shapes import COMMON, GPU, GPU_EXPERTS, LLAMA, WIDE_LAYERS, Flags
 from megatron_ext.common import text
 from megatron_ext.config.schema import Config
-from megatron_ext.planner import duration, hardware, memory, search, timing
+from megatron_ext.planner import duration, hardware, search, timing
+from megatron_ext.planner.stages import StageShare, stages_of
 
 # A column of the CSV, and its flag. An empty cell leaves the choice to the planner.
 _NUMBERS = {
@@ -101,7 +102,7 @@ class Run:
     row: dict[str, str]
     file: str
     # The best few layouts that agree with what the source says.
-    layouts: list[tuple[Config, list[memory.StageShare]]]
+    layouts: list[tuple[Config, list[StageShare]]]
 
     @property
     def measured(self) -> float:
@@ -143,14 +144,14 @@ def read(file: str) -> list[Run]:
                     break
             ordered = sorted(plans, key=lambda plan: (not plan.fits, plan.time.total))
             best = [plan for plan in ordered[:_CANDIDATES] if plan.fits == ordered[0].fits]
-            runs.append(Run(row, file, [(plan.config, memory.stages(plan.config)) for plan in best]))
+            runs.append(Run(row, file, [(plan.config, stages_of(plan.config)) for plan in best]))
     return runs
 
 
 @cache
-def own_steps() -> dict[str, tuple[Config, list[memory.StageShare], float]]:
+def own_steps() -> dict[str, tuple[Config, list[StageShare], float]]:
     configs = {name: own_jobs.JOBS[name].config() for name in own_jobs.modelled()}
-    return {name: (one, memory.stages(one), own_jobs.modelled()[name]["seconds"]) for name, one in configs.items()}
+    return {name: (one, stages_of(one), own_jobs.modelled()[name]["seconds"]) for name, one in configs.items()}
 
 
 def own_ratios(names: Iterable[str], gpu: hardware.GPU) -> np.ndarray:

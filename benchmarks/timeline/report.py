@@ -17,7 +17,8 @@ from megatron_ext.common.errors import InputError
 from megatron_ext.config.parse import to_argv
 from megatron_ext.config.schema import Config
 from megatron_ext.job import prepare
-from megatron_ext.planner import hardware, memory, timing
+from megatron_ext.planner import hardware, timing
+from megatron_ext.planner.stages import stages_of
 from megatron_ext.runtime.ranks import Ranks
 from tests.harness import write_tokens
 
@@ -70,7 +71,7 @@ def _model(entry: Entry, argv: list[str], config: Config, is_whole: bool) -> Res
     steps = (min(timeline.steps(with_host), key=lambda step: step.shares[IDLE]) for with_host in (True, False))
     planned = None
     if entry.build is ours:
-        planned = timing.step_time(config, hardware.Machine(hardware.find(entry.card)), memory.stages(config)).total
+        planned = timing.step_time(config, hardware.Machine(hardware.find(entry.card)), stages_of(config)).total
     return Result(config, next(steps), next(steps), max(one.peak_bytes for one in recordings), planned)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 from megatron_ext.checkpoint.start import Start
 from megatron_ext.config.batch_flags import Point
 from megatron_ext.config.flag import spell
-from megatron_ext.config.schema import Batch, Config, Schedule
+from megatron_ext.config.run_flags import Schedule
+from megatron_ext.config.schema import Batch, Config
 
 
 def _place(schedule: Schedule, batch: Batch, done: Point) -> float:

@@ -17,9 +17,10 @@ from megatron_ext.common.places import Place
 from megatron_ext.common.seeds import derive_seed
 from megatron_ext.config import schema
 from megatron_ext.config.batch_flags import LENGTH_FLAGS
+from megatron_ext.config.data_flags import CACHE_FLAGS, DATA_FLAGS
 from megatron_ext.config.flag import Scope, spell
 from megatron_ext.config.resolve import resolve
-from megatron_ext.config.schema import DATA_FLAGS, FLAGS, STRETCH_FLAGS
+from megatron_ext.config.schema import FLAGS, STRETCH_FLAGS
 from megatron_ext.config.setting import Parsed
 from megatron_ext.data.excluded import read_documents
 from megatron_ext.validation import MODEL_REQUIRED
@@ -66,9 +67,7 @@ def _rewinds_again(parsed: Parsed, start: Start, flags: schema.Checkpoint) -> bo
 def _command_digest(parsed: Parsed) -> str:
     """A job that is submitted again may have another layout, other logs and another time to exit."""
     free = schema.names_in(schema.Parallel, schema.Memory, schema.Kernels, schema.Batch, schema.Faults, schema.Logging)
-    free = [
-        name for name in (*free, "async_save", "num_workers", *schema.CACHE_FLAGS) if FLAGS[name].scope is Scope.START
-    ]
+    free = [name for name in (*free, "async_save", "num_workers", *CACHE_FLAGS) if FLAGS[name].scope is Scope.START]
     flags = parsed.values | dict.fromkeys(parsed.turned_off)
     if path := flags.get("exclude_documents"):
         with suppress(InputError):  # which the job tells of

@@ -7,9 +7,9 @@ from megatron_ext.checkpoint.recipe import Recipe
 from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.common.errors import InputError
 from megatron_ext.config.batch_flags import LENGTH_FLAGS, Point
+from megatron_ext.config.data_flags import DATA_FLAGS
 from megatron_ext.config.flag import shown, spell
 from megatron_ext.config.phases import displaced_by
-from megatron_ext.config.schema import DATA_FLAGS
 from megatron_ext.config.setting import Parsed, Phase
 
 # They are judged by the tokens that they lead to, since data may move.

@@ -10,10 +10,11 @@ from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.places import Place
 from megatron_ext.config import schema
+from megatron_ext.config.data_flags import DATA_FLAGS
 from megatron_ext.config.flag import Scope
 from megatron_ext.config.phases import overridden
 from megatron_ext.config.resolve import resolve
-from megatron_ext.config.schema import DATA_FLAGS, FLAGS
+from megatron_ext.config.schema import FLAGS
 from megatron_ext.config.setting import Choices, Parsed
 from megatron_ext.tokenizer import load_tokenizer
 from megatron_ext.validation import MODEL_REQUIRED

@@ -22,7 +22,8 @@ from megatron_ext.config.layout import describe_layout
 from megatron_ext.config.parse import parse
 from megatron_ext.config.phases import in_phase
 from megatron_ext.config.resolve import resolve
-from megatron_ext.config.schema import Config, Schedule
+from megatron_ext.config.run_flags import Schedule
+from megatron_ext.config.schema import Config
 from megatron_ext.data.sampler import Position
 from megatron_ext.hf.choice import export_line
 from megatron_ext.job import Job, data_table, prepare, prepare_all
@@ -34,8 +35,7 @@ from megatron_ext.planner.hardware import Machine
 from megatron_ext.planner.memory import checkpoint_bytes
 from megatron_ext.runtime.compiler import compiler_problems
 from megatron_ext.runtime.open_files import limit_problems
-
-_CARDS_OF_RECIPE = {"blockwise": ("h100", "h200", "b200", "gb200"), "mxfp8": ("b200", "gb200")}
+from megatron_ext.validation.kernels import FP8_CARDS, card_problems
 
 
 def _free_bytes(folder: str) -> int | None:
@@ -76,17 +76,14 @@ def _device_problems(config: Config, machine: Machine | None) -> Iterator[str]:
     yield from compiler_problems(config, on_gpu)
     yield from (validation.gpu_problems if on_gpu else validation.cpu_problems)(config)
     if machine and on_gpu:
-        if config.precision.fp8_format and machine.gpu.name in hardware.KNOWN:
-            recipe, card = config.precision.fp8_scaling, machine.gpu.name
-            if not machine.gpu.fp8_tflops:
-                yield f"--fp8-format needs Ada, Hopper or later, and {card} has no FP8; remove it"
-            elif (cards := _CARDS_OF_RECIPE.get(recipe)) and not card.startswith(cards):
-                yield f"--fp8-recipe {recipe} needs one of {', '.join(cards)}, not {card}; use tensorwise"
+        gpu = machine.gpu
+        if gpu.compute_capability:
+            yield from card_problems(config, gpu.name, gpu.compute_capability)
+        elif gpu.name in hardware.KNOWN:  # another maker's, which has FP8 without blocks
+            yield from card_problems(config, gpu.name, FP8_CARDS["tensorwise"][0])
         # Only what exceeds the card itself: an estimate must not stop a job that would just have fitted.
-        if memory.fullest(config, gpu=machine.gpu).total > machine.gpu.memory_gib * 2**30:
-            yield f"the job does not fit in each {machine.gpu.name}. {advice(config, on_gpu=True)}".replace(
-                "\n", "\n    "
-            )
+        if memory.fullest(config, machine).total > gpu.memory_gib * 2**30:
+            yield f"the job does not fit in each {gpu.name}. {advice(config, machine)}".replace("\n", "\n    ")
 
 
 def _checkpoint_notes(job: Job) -> list[Note]:
@@ -148,7 +145,7 @@ def _report(job: Job, machine: Machine | None, total: int) -> Iterator[str]:
     config, stored = job.config, job.start.progress
     progress = Progress.from_json(stored) if stored else Progress(Position.first(config))
     last = config.end(progress.point).iteration
-    need = (memory.fullest(config, gpu=machine.gpu) if machine else memory.fullest(config)).total
+    need = memory.fullest(config, machine or hardware.H100)
     room = (
         f"of {text.size(machine.usable_bytes)} usable on each {machine.gpu.name}"
         if machine
@@ -163,7 +160,7 @@ def _report(job: Job, machine: Machine | None, total: int) -> Iterator[str]:
             f"iterations {progress.iteration + 1:,} to {last:,}" if last > progress.iteration else "it only evaluates",
         ),
         ("export", export_line(config, job.tokenizer, job.start)),
-        ("memory", f"about {text.size(need)} {room}"),
+        ("memory", f"about {text.size(need.total)} {room}"),
     ]
     notes, flags = list(job.notes), config.checkpoint
     if flags.save:
@@ -172,7 +169,7 @@ def _report(job: Job, machine: Machine | None, total: int) -> Iterator[str]:
         rows.append(("store", sizes) if free is None else ("disk", f"{sizes}; {text.size(free)} free"))
         if free is not None and total > free:
             notes.append(warning("the disk will fill before the run ends; give --keep-checkpoints"))
-    if machine and memory.fullest(config, gpu=machine.gpu).with_room > machine.usable_bytes:
+    if machine and need.with_room > machine.usable_bytes:
         notes.append(warning("memory is tight; `megatron-ext plan` lists layouts with more room"))
     yield from (
         text.table(rows + job.origin, ""),

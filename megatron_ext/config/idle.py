@@ -4,13 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_ext.config.data_flags import CACHE_FLAGS, DATA_FLAGS
 from megatron_ext.config.flag import spell
 from megatron_ext.config.model_flags import MUP_FLAGS
 from megatron_ext.config.patterns import ATTENTION, DELTA_NET, MAMBA, marked_layers
 from megatron_ext.config.resolve import PIPELINE_FLAGS
 from megatron_ext.config.schema import (
-    CACHE_FLAGS,
-    DATA_FLAGS,
     DELTA_NET_FLAGS,
     EXPERT_FLAGS,
     FLAGS,

@@ -1,6 +1,7 @@
 """Which layers each pipeline stage holds, and a layout in words."""
 
-from megatron_ext.config.schema import Config, Parallel
+from megatron_ext.config.layout_flags import Parallel
+from megatron_ext.config.schema import Config
 
 
 def stage_layers(num_layers: int, parallel: Parallel) -> list[list[range]] | None:

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from megatron_ext.config import model_flags, schema
+from megatron_ext.config import batch_flags, data_flags, layout_flags, model_flags, optimizer_flags, run_flags
 from megatron_ext.config.flag import Flag, spell
 from megatron_ext.config.schema import FLAGS, names_in
 
@@ -19,30 +19,30 @@ _TOPICS = {
     "Norms and residuals": model_flags.NormFlags,
     "MLP and biases": model_flags.MLPFlags,
     "Experts": model_flags.ExpertFlags,
-    "Loss and load balancing": schema.Loss,
+    "Loss and load balancing": run_flags.Loss,
     "Seed, initialization and dropout": model_flags.RandomnessFlags,
     "muP": model_flags.MupFlags,
-    "Data": schema.Data,
-    "Tokenizer": schema.TokenizerFlags,
-    "Batch size and length of the run": schema.Batch,
-    "Optimizer": schema.Optimizer,
-    "Learning rate": schema.Schedule,
-    "Precision": schema.Precision,
-    "Parallelism": schema.Parallel,
-    "ZeRO, offload and recomputation": schema.Memory,
-    "Kernels": schema.Kernels,
-    "Saving and loading": schema.Checkpoint,
-    "Stopping and faults": schema.Faults,
-    "Evaluation": schema.Evaluation,
-    "Logging and profiling": schema.Logging,
-    "Plugins": schema.Extensions,
+    "Data": data_flags.Data,
+    "Tokenizer": data_flags.TokenizerFlags,
+    "Batch size and length of the run": batch_flags.Batch,
+    "Optimizer": optimizer_flags.Optimizer,
+    "Learning rate": run_flags.Schedule,
+    "Precision": layout_flags.Precision,
+    "Parallelism": layout_flags.Parallel,
+    "ZeRO, offload and recomputation": layout_flags.Memory,
+    "Kernels": layout_flags.Kernels,
+    "Saving and loading": run_flags.Checkpoint,
+    "Stopping and faults": run_flags.Faults,
+    "Evaluation": run_flags.Evaluation,
+    "Logging and profiling": run_flags.Logging,
+    "Plugins": run_flags.Extensions,
 }
 # The code reads these with other flags than those beside which a user looks for them.
 _SHOWN_WITH = {
-    "moe_router_enable_expert_bias": schema.Loss,
-    "calculate_per_token_loss": schema.Loss,
-    "use_distributed_optimizer": schema.Memory,
-    "eval_only": schema.Evaluation,
+    "moe_router_enable_expert_bias": run_flags.Loss,
+    "calculate_per_token_loss": run_flags.Loss,
+    "use_distributed_optimizer": layout_flags.Memory,
+    "eval_only": run_flags.Evaluation,
 }
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from megatron_ext.common.places import private_folder
-from megatron_ext.config.schema import Data
+from megatron_ext.config.data_flags import Data
 from megatron_ext.data.blocks import LANES
 from megatron_ext.runtime.ranks import this_kernel
 

@@ -17,7 +17,8 @@ from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.files import read_small
 from megatron_ext.common.objects import StoreError, is_object_url
 from megatron_ext.common.paths import expanded
-from megatron_ext.config.schema import Config, Data
+from megatron_ext.config.data_flags import Data
+from megatron_ext.config.schema import Config
 from megatron_ext.data.cache import Cache
 from megatron_ext.data.packing import estimated_epoch
 from megatron_ext.data.source import MOCK_TOKENS, Source, check_ids

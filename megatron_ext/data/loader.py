@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from megatron_ext.config.schema import Data
+from megatron_ext.config.data_flags import Data
 from megatron_ext.data.sampler import Draw, Sampler
 from megatron_ext.data.source import Mark
 

@@ -21,7 +21,7 @@ from megatron_ext.common.files import path_problem
 from megatron_ext.common.objects import is_object_url
 from megatron_ext.common.places import absolute
 from megatron_ext.common.versions import is_readable
-from megatron_ext.config.schema import TokenizerFlags
+from megatron_ext.config.data_flags import TokenizerFlags
 from megatron_ext.data import files
 from megatron_ext.data.blocks import Span
 from megatron_ext.data.cache import Cache

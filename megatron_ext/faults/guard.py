@@ -4,7 +4,7 @@ import math
 import statistics
 
 from megatron_ext.checkpoint.progress import Progress
-from megatron_ext.config.schema import Faults
+from megatron_ext.config.run_flags import Faults
 
 OVERFLOW, ASKED_FOR = "fp16 overflow", "--iterations-to-skip names it"
 _WINDOW, _LEAST_HISTORY = 32, 8

@@ -9,7 +9,7 @@ from enum import Enum
 from types import FrameType
 from typing import NamedTuple
 
-from megatron_ext.config.schema import Faults
+from megatron_ext.config.run_flags import Faults
 from megatron_ext.runtime.launcher import stop_signals
 
 

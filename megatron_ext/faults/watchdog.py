@@ -36,15 +36,17 @@ _BEATS_AFTER_SIGNAL = 20
 _FRAMES = 12
 # The store takes a timeout in milliseconds, which must fit in 32 bits.
 _LONGEST_WAIT = timedelta(days=1)
-_WAITING: tuple[str, ...] = (
+_WAITING = (
     "torch/distributed/",
     "p2p_communication.py",
     ".wait(",
     ".tolist()",
     "_engine_run_backward",
+    # For the sizes of EP's transfers, and on a CPU for the transfers themselves.
+    "in read_counts",
+    "in _wait_for_tstate_lock",
+    "in join",
 )
-# For the sizes of EP's transfers, and on a CPU for the transfers themselves.
-_WAITING += ("in read_counts", "in _wait_for_tstate_lock", "in join")
 
 Outcome = TypeVar("Outcome")
 

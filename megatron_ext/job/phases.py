@@ -14,7 +14,7 @@ from megatron_ext.common.errors import InputError
 from megatron_ext.common.notes import Note, warning
 from megatron_ext.common.places import Place
 from megatron_ext.common.text import ranges
-from megatron_ext.config.schema import TokenizerFlags
+from megatron_ext.config.data_flags import TokenizerFlags
 from megatron_ext.data.datasets import open_datasets
 from megatron_ext.data.packing import Cursor, estimated_epoch
 from megatron_ext.data.sampler import Position, Sampler

@@ -12,10 +12,11 @@ from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.notes import Note
 from megatron_ext.common.places import Place, place
 from megatron_ext.config import schema
+from megatron_ext.config.data_flags import CACHE_FLAGS, DATA_FLAGS
 from megatron_ext.config.flag import Scope, spell
 from megatron_ext.config.phases import in_phase, overridden
 from megatron_ext.config.resolve import resolve
-from megatron_ext.config.schema import DATA_FLAGS, FLAGS, Config
+from megatron_ext.config.schema import FLAGS, Config
 from megatron_ext.config.setting import Choices, Parsed
 from megatron_ext.data.datasets import open_datasets
 from megatron_ext.data.source import Source
@@ -30,7 +31,7 @@ from megatron_ext.tokenizer import Tokenizer, load_tokenizer
 # How a replay runs is its user's to say.
 _OWN = (
     *schema.names_in(schema.Parallel, schema.Memory, schema.Kernels, schema.Extensions),
-    *("micro_batch_size", "num_workers", "distributed_timeout_minutes", *schema.CACHE_FLAGS),
+    *("micro_batch_size", "num_workers", "distributed_timeout_minutes", *CACHE_FLAGS),
 )
 
 

@@ -7,8 +7,9 @@ from megatron_ext.checkpoint.start import Start, Way
 from megatron_ext.common import text
 from megatron_ext.common.errors import InputError
 from megatron_ext.common.notes import Note
+from megatron_ext.config.data_flags import DATA_FLAGS
 from megatron_ext.config.flag import spell
-from megatron_ext.config.schema import DATA_FLAGS, Config
+from megatron_ext.config.schema import Config
 from megatron_ext.config.setting import Parsed
 from megatron_ext.data.datasets import SPLITS, Datasets, open_datasets
 from megatron_ext.data.packing import estimated_epoch

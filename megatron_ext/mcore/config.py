@@ -6,7 +6,8 @@ import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
-from megatron_ext.config.schema import Config, Parallel
+from megatron_ext.config.layout_flags import Parallel
+from megatron_ext.config.schema import Config
 from megatron_ext.mcore.loading import without
 from megatron_ext.runtime.device import DTYPES
 

@@ -8,7 +8,7 @@ from datetime import datetime
 from tqdm import tqdm
 
 from megatron_ext.common.text import duration, printable, ranges, table
-from megatron_ext.config.schema import Logging
+from megatron_ext.config.run_flags import Logging
 from megatron_ext.metrics.records import FIELDS, Record, goes_on_from
 
 _MOST_LISTED = 10

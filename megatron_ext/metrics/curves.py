@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ext.config.schema import TokenizerFlags, names_in
+from megatron_ext.config.data_flags import TokenizerFlags
+from megatron_ext.config.schema import names_in
 from megatron_ext.metrics import records
 
 # More columns than a plot has pixels.

@@ -10,7 +10,8 @@ from torch import Tensor
 from megatron_ext.architecture import Block
 from megatron_ext.backends.choice import backend_of
 from megatron_ext.backends.interface import Backend
-from megatron_ext.config.schema import Config, Kernels, Memory, Parallel, Precision
+from megatron_ext.config.layout_flags import Kernels, Memory, Parallel, Precision
+from megatron_ext.config.schema import Config
 from megatron_ext.data.loader import Rows
 from megatron_ext.nn.context import Contexts, ForwardContext
 from megatron_ext.nn.inputs import microbatches

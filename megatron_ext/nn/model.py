@@ -11,7 +11,8 @@ from megatron_ext.architecture import architecture_of
 from megatron_ext.architecture.terms import loss_terms, prediction_terms, recorded_by_parts
 from megatron_ext.backends.choice import backend_of
 from megatron_ext.config.layout import stage_layers
-from megatron_ext.config.schema import Config, Memory
+from megatron_ext.config.layout_flags import Memory
+from megatron_ext.config.schema import Config
 from megatron_ext.mcore.config import core_config
 from megatron_ext.nn.context import ForwardContext
 from megatron_ext.nn.feed_forward.balance import Balance

@@ -11,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_ext.architecture import Block, Part, Usage, Wrapper, architecture_of
 from megatron_ext.architecture.mixers.attention import keys_seen
-from megatron_ext.config.schema import Config, Parallel
+from megatron_ext.config.layout_flags import Parallel
+from megatron_ext.config.schema import Config
 from megatron_ext.nn import alone
 from megatron_ext.nn.context import ForwardContext
 from megatron_ext.nn.modules import PluginModule

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from megatron_ext.checkpoint.progress import LossScale
-from megatron_ext.config.schema import Precision
+from megatron_ext.config.layout_flags import Precision
 
 
 def starting_scale(precision: Precision, stored: LossScale | None) -> LossScale | None:

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 from megatron_ext.checkpoint.start import Start
 from megatron_ext.common.notes import Note
 from megatron_ext.config.batch_flags import Point
-from megatron_ext.config.schema import Batch, Config, Schedule
+from megatron_ext.config.run_flags import Schedule
+from megatron_ext.config.schema import Batch, Config
 from megatron_ext.mcore.public import OptimizerParamScheduler
 
 # A smaller change than this is no jump.

@@ -8,6 +8,7 @@ from typing import Any
 from megatron_ext.common import text
 from megatron_ext.config.parse import to_argv
 from megatron_ext.config.schema import SECTIONS, Config
+from megatron_ext.planner.hardware import Machine
 from megatron_ext.planner.memory import fullest
 
 
@@ -43,12 +44,12 @@ def _changed(config: Config, flags: dict[str, Any]) -> Config:
     )
 
 
-def advice(config: Config, on_gpu: bool) -> str:
-    need = fullest(config, on_gpu)
+def advice(config: Config, machine: Machine) -> str:
+    need = fullest(config, machine)
     kinds = sorted(need.by_kind().items(), key=lambda item: -item[1])
     rows = []
     for flags, cost in _remedies(config):
-        saved = need.total - fullest(_changed(config, flags), on_gpu).total
+        saved = need.total - fullest(_changed(config, flags), machine).total
         if saved > need.total / 50:
             rows.append([f"saves {text.size(saved)}", cost, " ".join(to_argv(flags))])
     lines = [

@@ -99,7 +99,7 @@ def changes(given: Mapping[str, Any], best: Plan, machine: Machine) -> Iterator[
     # A layout flag that the free plan agrees with is not what costs the time. Of the others, one may help and one hurt.
     if together and best.fits:
         held, free = best.config.flags(), together.plan.config.flags()
-        free["overlap_moe_expert_parallel_comm"] = True  # as it would be, if that plan kept EP
+        free[search.EP_OVERLAP] = True  # as it would be, if that plan kept EP
         layout = [choice for choice in layout if any(held[name] != free[name] for name in _group_of(choice[0]))]
         choices = [*layout, *_choices(given, others)]
         together = replace(together, dropped=tuple(name for choice in choices for name in choice))

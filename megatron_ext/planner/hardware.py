@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -38,7 +39,7 @@ class GPU:
     fp8_tflops: float = 0
     # The GPUs that `link_bandwidth` joins, where they are more than a node's.
     link_domain: float = 0
-    # CUDA's, on which attention's kernel depends. 0 for a card of another maker.
+    # CUDA's, on which the kernels of attention and FP8 depend. 0 for a card of another maker, or if it is not known.
     compute_capability: float = 0
 
     @property
@@ -46,26 +47,27 @@ class GPU:
         return self.tflops * 1e12
 
 
+_hopper = partial(GPU, host_bandwidth=50, host_memory_gib=240, fp8_tflops=1979, compute_capability=9)
+_blackwell = partial(GPU, compute_capability=10)
+_ampere, _ada = partial(GPU, matmul_share=0.72, compute_capability=8), partial(GPU, compute_capability=8.9)
 KNOWN = {
     gpu.name: gpu
     for gpu in (
-        GPU("h100-80gb", 79.6, 989, 3350, 450, 50, 50, 240, matmul_share=0.77, fp8_tflops=1979),
+        _hopper("h100-80gb", 79.6, 989, 3350, 450, 50, matmul_share=0.77),
         # The variant with HBM2e, capped at 500 W.
-        GPU("h100-96gb", 95, 989, 2400, 450, 50, 50, 240, matmul_share=0.53, fp8_tflops=1979),
-        GPU("h200-141gb", 140, 989, 4800, 450, 50, 50, 240, matmul_share=0.77, fp8_tflops=1979),
+        _hopper("h100-96gb", 95, 989, 2400, 450, 50, matmul_share=0.53),
+        _hopper("h200-141gb", 140, 989, 4800, 450, 50, matmul_share=0.77),
         # B200, GB200 and MI300X are taken to keep nine tenths of their best measured matmul.
-        GPU("b200-180gb", 179, 2250, 8000, 900, 50, 50, 240, matmul_share=0.71, fp8_tflops=4500),
+        _blackwell("b200-180gb", 179, 2250, 8000, 900, 50, 50, 240, matmul_share=0.71, fp8_tflops=4500),
         # In a rack of 72, of which a job's groups fill 64.
-        GPU("gb200-186gb", 185, 2500, 8000, 900, 50, 200, 220, matmul_share=0.66, fp8_tflops=5000, link_domain=64),
-        GPU("a100-80gb", 80, 312, 2039, 300, 25, 25, 240, matmul_share=0.72),
-        GPU("a100-40gb", 40, 312, 1555, 300, 25, matmul_share=0.72),
-        GPU("rtx4090-24gb", 24, 165, 1008, 12, 3, 25, 60, matmul_share=0.9, fp8_tflops=330),
-        GPU("l40s-48gb", 45, 362, 864, 20, 12.5, 25, 120, matmul_share=0.6, fp8_tflops=733),
+        _blackwell("gb200-186gb", 185, 2500, 8000, 900, 50, 200, 220, 0.66, fp8_tflops=5000, link_domain=64),
+        _ampere("a100-80gb", 80, 312, 2039, 300, 25, 25, 240),
+        _ampere("a100-40gb", 40, 312, 1555, 300, 25),
+        _ada("rtx4090-24gb", 24, 165, 1008, 12, 3, 25, 60, matmul_share=0.9, fp8_tflops=330),
+        _ada("l40s-48gb", 45, 362, 864, 20, 12.5, 25, 120, matmul_share=0.6, fp8_tflops=733),
         GPU("mi300x-192gb", 192, 1300, 5300, 448, 50, 50, 240, matmul_share=0.47, fp8_tflops=2610),
     )
 }
-_CAPABILITIES = {"a100": 8.0, "rtx4090": 8.9, "l40s": 8.9, "h100": 9.0, "h200": 9.0, "b200": 10.0, "gb200": 10.0}
-KNOWN = {n: dataclasses.replace(g, compute_capability=_CAPABILITIES.get(n.split("-")[0], 0)) for n, g in KNOWN.items()}
 _SHORT_NAMES = {"h100": "h100-80gb", "h200": "h200-141gb", "a100": "a100-80gb", "rtx4090": "rtx4090-24gb"}
 _SHORT_NAMES |= {"b200": "b200-180gb", "gb200": "gb200-186gb", "l40s": "l40s-48gb", "mi300x": "mi300x-192gb"}
 _SHORT_NAMES["24gb"] = "rtx4090-24gb"
@@ -88,20 +90,25 @@ class Machine:
         return max(1.0, (self.gpu.memory_gib - 1.5 * self.on_gpu) * 2**30 * 0.95)
 
 
+# Where a GPU's memory is asked for and no card is named.
+H100 = Machine(KNOWN["h100-80gb"])
 # For checking a job's flags before its nodes are known: every valid layout fits.
 BOUNDLESS = Machine(GPU("a card", 1e9, 312, 2039, 300, 25, host_memory_gib=1e9), 2**10, on_gpu=False)
 
 
 def detect() -> GPU | None:
-    """This machine's GPU, without starting CUDA. An unknown one is taken for an A100 with its own memory."""
+    """This machine's GPU, without starting CUDA. An unknown one is given the speeds of an A100."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return None
     try:
-        query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
-        name, mebibytes = (
+        query = ["nvidia-smi", "--query-gpu=name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+        name, mebibytes, capability = (
             subprocess.run(query, capture_output=True, text=True, timeout=60).stdout.split("\n")[0].split(",")
         )
-        return dataclasses.replace(recognize(name) or KNOWN["a100-80gb"], name=name, memory_gib=int(mebibytes) / 1024)
+        like = recognize(name) or KNOWN["a100-80gb"]
+        return dataclasses.replace(
+            like, name=name, memory_gib=int(mebibytes) / 1024, compute_capability=float(capability)
+        )
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return None
 

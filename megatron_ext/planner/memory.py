@@ -1,21 +1,21 @@
 """The memory that a rank needs, by kind, counted from what the trainer allocates."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from megatron_ext.architecture import Block, Role, Usage, Weight, architecture_of
+from megatron_ext.architecture import Block, Usage, Weight, architecture_of
 from megatron_ext.architecture.context import gathers_keys
-from megatron_ext.architecture.matrix_jobs import Work, batches_of
+from megatron_ext.architecture.matrix_jobs import Work
 from megatron_ext.architecture.predictor import Predictor
 from megatron_ext.architecture.update import is_updated_whole, rule_of
 from megatron_ext.architecture.usage import BYTES, FP8_ALIGNMENT, keeps_fp8_weights, loss_chunk_tokens
 from megatron_ext.architecture.whole import count_kinds
-from megatron_ext.config.layout import stage_layers
 from megatron_ext.config.schema import Config
-from megatron_ext.planner import pairs
-from megatron_ext.planner.hardware import GPU, KNOWN
+from megatron_ext.planner import owners, pairs
+from megatron_ext.planner.hardware import Machine
+from megatron_ext.planner.stages import StageShare, microbatches_in_flight, recomputed_layers, stages_of
 
 # cuBLAS's scratch space on an H100: PyTorch has one for the thread of each pass.
 _CUBLAS_BYTES = 32 * 2**20
@@ -58,102 +58,8 @@ class MemoryUse:
         return {kind: size for kind, size in vars(self).items() if kind not in ("host", "uneven_routing")}
 
 
-@dataclass(frozen=True)
-class StageShare:
-    """One pipeline rank's share of the model."""
-
-    rank: int
-    # The layers in each of its chunks. Each layer for multi-token prediction counts as one more chunk.
-    chunks: list[int]
-    first: bool
-    last: bool
-    # Parameters of one TP rank: in its largest layer, in the embedding, in the output layer, and in all.
-    layer: int
-    embedding: int
-    head: int
-    parameters: int
-    # Each chunk's blocks; each kind of block with its count; and each weight, with how many of its size the rank has.
-    blocks: list[tuple[Block, ...]] = field(compare=False)
-    kinds: list[tuple[Block, int]] = field(compare=False)
-    weights: list[tuple[Weight, int, int]] = field(compare=False)
-    # The optimizer's state beside the master weights: for the dense weights, and for the experts.
-    moment_bytes: tuple[int, int]
-    # Of `parameters`, those of experts.
-    experts: int
-
-    @property
-    def head_is_embedding(self) -> bool:
-        return self.last and not self.head
-
-    def share(self, whole_bytes: int, ranks: int, expert_ranks: int) -> int:
-        """One rank's share of some state of all its parameters. Experts are shared among ranks of their own."""
-        of_experts = whole_bytes * self.experts // max(1, self.parameters)
-        return (whole_bytes - of_experts) // ranks + of_experts // expert_ranks
-
-    def moments(self, ranks: int, expert_ranks: int) -> int:
-        """The same for `moment_bytes`, of which an expert's parameter may have fewer than the average one."""
-        return self.moment_bytes[0] // ranks + self.moment_bytes[1] // expert_ranks
-
-    def shard_bytes(self, config: Config, whole_bytes: int) -> int:
-        return self.share(whole_bytes, config.shard_size, config.expert_shard_size)
-
-
-def stages(config: Config) -> list[StageShare]:
-    """The ranks that can be the fullest or the slowest: the first two, the last, and any with other blocks."""
-    architecture, pp = architecture_of(config), config.parallel.pp
-    found: dict[object, StageShare] = {}
-    for rank, chunks in enumerate(stage_layers(config.model.num_layers, config.parallel) or []):
-        blocks = [architecture.blocks[chunk.start : chunk.stop] for chunk in chunks]
-        blocks += [(predictor,) for predictor in architecture.predictors if rank == pp - 1]
-        kinds = count_kinds(block for chunk in blocks for block in chunk)
-        likeness = (rank == 0, rank == pp - 1, frozenset((id(block), count) for block, count in kinds))
-        if likeness not in found:
-            found[likeness] = _stage(config, rank, blocks, kinds)
-    return list(found.values())
-
-
-def _stage(config: Config, rank: int, blocks: list[tuple[Block, ...]], kinds: list[tuple[Block, int]]) -> StageShare:
-    architecture, tp, ep = architecture_of(config), config.parallel.tp, config.parallel.ep
-    first, last = rank == 0, rank == config.parallel.pp - 1
-    table = config.padded_vocab // tp * architecture.hidden
-    embeds = first or (last and bool(architecture.predictors))
-    embedding = [(architecture.embedding, table, 1)] if embeds else []
-    head = [(architecture.output, table, 1)] if last and not (embeds and architecture.tied) else []
-    embedding += [(w, w.size, 1) for w in architecture.outer_weights if embeds and w.role is Role.POSITIONS]
-    weights = [(w, w.local_size(tp, ep), count) for block, count in kinds for w in block.weights]
-    weights += [*embedding, *head, *((w, w.size, 1) for w in architecture.final_norm.weights() if last)]
-    return StageShare(
-        rank,
-        [len(chunk) for chunk in blocks],
-        first,
-        last,
-        layer=max((sum(weight.local_size(tp, ep) for weight in block.weights) for block, _ in kinds), default=0),
-        embedding=_parameters(embedding),
-        head=_parameters(head),
-        parameters=_parameters(weights),
-        blocks=blocks,
-        kinds=kinds,
-        weights=weights,
-        moment_bytes=(
-            _moment_bytes(config, weights, of_experts=False),
-            _moment_bytes(config, weights, of_experts=True),
-        ),
-        experts=_parameters(entry for entry in weights if entry[0].of_experts),
-    )
-
-
-def _moment_bytes(config: Config, weights: Iterable[tuple[Weight, int, int]], of_experts: bool) -> int:
-    return sum(
-        size * count * rule_of(w, config).state_bytes for w, size, count in weights if w.of_experts == of_experts
-    )
-
-
-def _parameters(weights: Iterable[tuple[Weight, int, int]]) -> int:
-    return sum(size * count for _, size, count in weights)
-
-
-def fullest(config: Config, on_gpu: bool = True, gpu: GPU = KNOWN["h100-80gb"]) -> MemoryUse:
-    return max((estimate(config, stage, on_gpu, gpu) for stage in stages(config)), key=lambda memory: memory.total)
+def fullest(config: Config, machine: Machine) -> MemoryUse:
+    return max((estimate(config, stage, machine) for stage in stages_of(config)), key=lambda memory: memory.total)
 
 
 def checkpoint_bytes(config: Config) -> int:
@@ -165,12 +71,12 @@ def checkpoint_bytes(config: Config) -> int:
     return sum(count * (4 * w.size + state_bytes(w)) for w, count in architecture_of(config).counted_weights())
 
 
-def usage_of(config: Config, on_gpu: bool, gpu: GPU = KNOWN["h100-80gb"]) -> Usage:
-    return Usage.of(config, on_gpu, gathers_keys(config), gpu.compute_capability)
+def usage_of(config: Config, machine: Machine) -> Usage:
+    return Usage.of(config, machine.on_gpu, gathers_keys(config), machine.gpu.compute_capability)
 
 
-def estimate(config: Config, stage: StageShare, on_gpu: bool = True, gpu: GPU = KNOWN["h100-80gb"]) -> MemoryUse:
-    usage = usage_of(config, on_gpu, gpu)
+def estimate(config: Config, stage: StageShare, machine: Machine) -> MemoryUse:
+    usage = usage_of(config, machine)
     memory = _under_even_routing(config, stage, usage)
     if config.parallel.ep == 1:
         return memory
@@ -182,10 +88,10 @@ def estimate(config: Config, stage: StageShare, on_gpu: bool = True, gpu: GPU = 
 def _under_even_routing(config: Config, stage: StageShare, usage: Usage) -> MemoryUse:
     count, on_gpu = stage.parameters, usage.on_gpu
     masters = stage.shard_bytes(config, 4 * count)
-    moments = stage.moments(config.shard_size, config.expert_shard_size) + _owners_state(config, stage)
+    moments = stage.moments(config.shard_size, config.expert_shard_size) + owners.state_bytes(config, stage)
     moments += _uneven_moments(config, stage)
     activations = _activations(config, stage, usage)
-    workspace = max(_workspace(config, stage, usage), _owners_workspace(config, stage) - activations)
+    workspace = max(_workspace(config, stage, usage), owners.workspace_bytes(config, stage) - activations)
     used = (activations, workspace + round(_fp8_weights(config, stage) if usage.fp8 else 0))
     snapshot = _snapshot_bytes(config, stage)
     if config.memory.zero_stage < 2:
@@ -215,7 +121,7 @@ def _snapshot_bytes(config: Config, stage: StageShare) -> int:
     if not (config.checkpoint.save and config.checkpoint.async_save):
         return 0
     copies = config.grid.weight_copies, config.grid.expert_copies
-    moments = 0 if config.checkpoint.no_save_optim else stage.moments(*copies) + _owners_state(config, stage)
+    moments = 0 if config.checkpoint.no_save_optim else stage.moments(*copies) + owners.state_bytes(config, stage)
     return stage.share(4 * stage.parameters, *copies) + moments
 
 
@@ -260,21 +166,6 @@ def _fullest_moment(config: Config, stage: StageShare, sharded_gradient_bytes: i
         weights = stage.parameters if config.memory.zero_stage == 2 else weights
         found.append((weights * width, gradients * width + stage.shard_bytes(config, reduced * sharded_gradient_bytes)))
     return max(found, key=sum)
-
-
-def microbatches_in_flight(config: Config, stage: StageShare) -> float:
-    """Forward passes through all of a rank's chunks that wait for their backward pass."""
-    pp, vpp, ahead = config.parallel.pp, config.parallel.vpp, config.parallel.pp - stage.rank - 1
-    chunks = ahead + 1 if vpp == 1 else 2 * ahead + (vpp - 1) * pp + 1
-    return min(chunks / vpp, config.microbatches)
-
-
-def recomputed_layers(config: Config, layers: int) -> int:
-    """Of a chunk's."""
-    memory = config.memory
-    if memory.recompute_granularity != "full":
-        return 0
-    return min(layers, memory.recompute_num_layers) if memory.recompute_method == "block" else layers
 
 
 def _recompute_group(config: Config) -> int:
@@ -335,46 +226,6 @@ def _activations(config: Config, stage: StageShare, usage: Usage) -> int:
         turns = [pairs.between_transfers(one, usage, recomputed_layers(config, len(one))) for one in chunks]
         briefly = max(briefly, pairs.excess(turns))
     return round((token + briefly) * config.microbatch_tokens)
-
-
-def jobs_of(config: Config, stage: StageShare) -> Iterator[tuple[Weight, int, int]]:
-    """Each kind of job that gets an owner: its weight, the matrices of that shape in a job, and the number of jobs."""
-    for weight, _, count in stage.weights if config.optimizer.rule != "adamw" else ():
-        if is_updated_whole(weight, config.optimizer):
-            batches = batches_of(weight, config.parallel.ep)
-            yield weight, len(batches[0]), count * len(batches)
-
-
-def dealt_jobs(config: Config, stage: StageShare, of_experts: bool) -> Iterator[tuple[Weight, int, int, int]]:
-    """The same, costliest first, and then how many of those jobs fall to the first owner, who has the most work."""
-    owners, dealt = config.grid.expert_copies if of_experts else config.grid.tp * config.grid.weight_copies, 0
-    work, jobs = Work(config), [job for job in jobs_of(config, stage) if job[0].of_experts == of_experts]
-    for weight, together, count in sorted(jobs, key=lambda job: -job[1] * work.cost(job[0])):
-        yield weight, together, count, math.ceil((dealt + count) / owners) - math.ceil(dealt / owners)
-        dealt += count
-
-
-def _owners_state(config: Config, stage: StageShare) -> int:
-    """That of a plugin's update rule."""
-    if config.optimizer.rule != "plugin":
-        return 0
-    work, jobs = Work(config), (job for of_experts in (False, True) for job in dealt_jobs(config, stage, of_experts))
-    return sum(4 * work.state_size(weight) * together * own for weight, together, _, own in jobs)
-
-
-def _owners_workspace(config: Config, stage: StageShare) -> int:
-    """An owner holds its matrix as it arrives, joined, and before and after an iteration, with two Gram matrices.
-
-    A plugin's rule is taken to need as much, beside the weights if it reads them, and its state if that is offloaded.
-    """
-    work = Work(config)
-
-    def elements(weight: Weight) -> int:
-        uploaded = work.state_size(weight) if config.memory.cpu_offload else 0
-        return (1 + 2 * work.trips) * math.prod(weight.shape[-2:]) + uploaded
-
-    largest = max((elements(weight) * together for weight, together, _ in jobs_of(config, stage)), default=0)
-    return largest * BYTES[work.precision]
 
 
 def _expert_gradients(config: Config, stage: StageShare, usage: Usage) -> int:

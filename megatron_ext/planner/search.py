@@ -14,12 +14,13 @@ from megatron_ext.config.resolve import ACCOUNTING_FLAGS, END_STAGE_FLAGS, INTER
 from megatron_ext.config.schema import Config
 from megatron_ext.planner import memory, published, timing
 from megatron_ext.planner.hardware import Machine
+from megatron_ext.planner.stages import StageShare, stages_of
 
 Flags = dict[str, Any]
 _MOST_MICRO_BATCH, _MOST_VPP, _MOST_GPUS = 128, 8, 2**17
 _CHUNK_LAYERS, _VPP = INTERLEAVING_FLAGS
 _EP, _CP = "expert_model_parallel_size", "context_parallel_size"
-_EP_OVERLAP = "overlap_moe_expert_parallel_comm"
+EP_OVERLAP = "overlap_moe_expert_parallel_comm"
 _MOST_CP, _FEWEST_CP_TOKENS = 256, 4096
 _SPLIT_FLAGS = (*END_STAGE_FLAGS, *ACCOUNTING_FLAGS)
 # All that the planner chooses, unless it is given.
@@ -33,7 +34,7 @@ LAYOUT_FLAGS: tuple[str, ...] = (
 LAYOUT_FLAGS += (*INTERLEAVING_FLAGS, *_SPLIT_FLAGS, "micro_batch_size", "zero_stage", "zero_shard_size")
 LAYOUT_FLAGS += ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather", "cpu_offload")
 LAYOUT_FLAGS += (
-    _EP_OVERLAP,
+    EP_OVERLAP,
     "recompute_granularity",
     "recompute_activations",
     "recompute_method",
@@ -198,16 +199,16 @@ def layouts(
         batches = [
             replace(config.batch, micro_batch_size=micro) for micro in micros if not spare and share % micro == 0
         ]
-        stages = memory.stages(config)
+        stages = stages_of(config)
         for choice in _memory_choices(given, config, offload) if batches else ():
             chosen, parallel = flags | choice, config.parallel
             if choice["zero_stage"] == 1 and config.grid.weight_copies > 1:
                 chosen["overlap_param_gather"] = given.get("overlap_param_gather", True)
                 parallel = replace(parallel, overlap_param_gather=chosen["overlap_param_gather"])
             saving = replace(config.memory, **choice)
-            paired = replace(parallel, overlap_moe_expert_parallel_comm=given.get(_EP_OVERLAP, True))
+            paired = replace(parallel, overlap_moe_expert_parallel_comm=given.get(EP_OVERLAP, True))
             if replace(config, parallel=paired, memory=saving).overlaps_ep:
-                chosen[_EP_OVERLAP], parallel = True, paired
+                chosen[EP_OVERLAP], parallel = True, paired
             with_batch = partial(replace, config, parallel=parallel, memory=saving)
             for batch in batches:
                 yield _assess(
@@ -215,8 +216,8 @@ def layouts(
                 )
 
 
-def _assess(config: Config, flags: Flags, stages: list[memory.StageShare], machine: Machine) -> Plan:
-    needs = (memory.estimate(config, stage, machine.on_gpu, machine.gpu) for stage in stages)
+def _assess(config: Config, flags: Flags, stages: list[StageShare], machine: Machine) -> Plan:
+    needs = (memory.estimate(config, stage, machine) for stage in stages)
     need = max(needs, key=lambda need: need.with_room)
     fits = need.with_room <= machine.usable_bytes and need.host <= machine.gpu.host_memory_gib * 2**30
     return Plan(config, flags, need, timing.step_time(config, machine, stages), fits)

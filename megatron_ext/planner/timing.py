@@ -14,13 +14,14 @@ from megatron_ext.architecture.mixers.recurrent import CHUNK
 from megatron_ext.architecture.usage import BYTES, keeps_fp8_weights, overlap_pieces
 from megatron_ext.architecture.whole import count_kinds
 from megatron_ext.config.schema import Config
-from megatron_ext.planner import memory
 from megatron_ext.planner.hardware import Machine
-from megatron_ext.planner.memory import StageShare
+from megatron_ext.planner.memory import usage_of
+from megatron_ext.planner.owners import dealt_jobs
+from megatron_ext.planner.stages import StageShare, recomputed_layers
 
 # Fused attention's speed, over a large matmul's. A query costs as much as if it saw so many more keys.
 ATTENTION_SHARE, LOST_KEYS = 0.487, 350
-# Of that speed: with heads of at most 64 channels; and on Hopper and later, by any other kernel than cuDNN's.
+# Of that speed: with heads of at most 64 channels; and on Hopper and B200, by any other kernel than cuDNN's.
 NARROW_HEAD_SHARE, OTHER_KERNEL_SHARE = 0.8, 0.55
 # A matmul of k-wide matrices on one GPU runs at k / (k + this) of full speed.
 HALF_SPEED_WIDTH = 219
@@ -180,7 +181,7 @@ def _mixing_speed(config: Config, machine: Machine, block: Block, usage: Usage) 
     if model.kv_channels <= 64 and not model.multi_latent_attention:
         share *= NARROW_HEAD_SHARE
     has_mask = usage.masks_documents or usage.gathers_keys or model.has_sinks or window
-    if machine.gpu.compute_capability >= 9 and (has_mask or not usage.attends_by_cudnn):
+    if 9 <= machine.gpu.compute_capability < 11 and (has_mask or not usage.attends_by_cudnn):
         share *= OTHER_KERNEL_SHARE
     return share * _matmul_speed(config, machine, _ENDLESS)
 
@@ -194,7 +195,7 @@ def _beside_mixing(config: Config, machine: Machine, block: Block, again: float)
     if not config.optimizer.qk_clip:
         return 0
     logits = block.mixing_flops(attended_length(config)) / 2
-    return (1 + again) * logits / _mixing_speed(config, machine, block, memory.usage_of(config, machine.on_gpu))
+    return (1 + again) * logits / _mixing_speed(config, machine, block, usage_of(config, machine))
 
 
 def _is_mostly_fp8(config: Config, block: Block) -> bool:
@@ -211,7 +212,7 @@ def _bytes_for_a_weight(config: Config, block: Block) -> int:
 
 def _layer(config: Config, machine: Machine, block: Block, again: float) -> tuple[float, float]:
     """Compute and TP communication of one layer on one microbatch, of which the share `again` is recomputed."""
-    model, usage, tokens = config.model, memory.usage_of(config, machine.on_gpu), config.microbatch_tokens
+    model, usage, tokens = config.model, usage_of(config, machine), config.microbatch_tokens
     tp, width = usage.tp, usage.width
     matmuls = 2 * (block.matmul_parameters - _saved_by_fp8(config, machine, block))
     token = matmuls / _matmul_speed(config, machine, min(tokens, model.hidden_size / tp**0.5))
@@ -308,17 +309,17 @@ def _data_parallel(config: Config, machine: Machine, stage: StageShare, microbat
 def _update(config: Config, machine: Machine, stage: StageShare) -> float:
     bandwidth = HOST_MEMORY_BANDWIDTH if config.memory.cpu_offload else machine.gpu.memory_bandwidth * 1e9
     seconds = stage.shard_bytes(config, UPDATE_BYTES * stage.parameters) / bandwidth
-    return seconds + (owners_seconds(config, machine, stage) if config.optimizer.rule != "adamw" else 0)
+    return seconds + (_owners_seconds(config, machine, stage) if config.optimizer.rule != "adamw" else 0)
 
 
-def owners_seconds(config: Config, machine: Machine, stage: StageShare) -> float:
+def _owners_seconds(config: Config, machine: Machine, stage: StageShare) -> float:
     """Each round takes as long as its costliest job: the rule's own work, and the ways to the owner and back."""
     grid, work, seconds = config.grid, Work(config), 0.0
     for of_experts, tp, copies, shards, stride in (
         (False, grid.tp, grid.weight_copies, config.shard_size, grid.tp),
         (True, 1, grid.expert_copies, config.expert_shard_size, grid.ep),
     ):
-        for weight, together, count, rounds in memory.dealt_jobs(config, stage, of_experts):
+        for weight, together, count, rounds in dealt_jobs(config, stage, of_experts):
             size = together * math.prod(weight.shape[-2:]) * BYTES[work.precision]
             speed = _matmul_speed(config, machine, min(weight.shape[-2:]), work.precision)
             ways = _all_to_all(machine, size, shards, stride) + _all_to_all(machine, size, tp)
@@ -343,7 +344,7 @@ def _between_stages(config: Config, machine: Machine) -> float:
 
 def step_time(config: Config, machine: Machine, stages: list[StageShare]) -> Time:
     parallel, count, chunk = config.parallel, config.microbatches, max(1, stages[len(stages) // 2].chunks[0])
-    again, kinds = memory.recomputed_layers(config, chunk) / chunk, architecture_of(config).kinds
+    again, kinds = recomputed_layers(config, chunk) / chunk, architecture_of(config).kinds
     seconds = {id(block): _layer(config, machine, block, again) for block, _ in kinds}
 
     def of_layers(kinds: list[tuple[Block, int]]) -> tuple[float, float]:
@@ -353,7 +354,7 @@ def step_time(config: Config, machine: Machine, stages: list[StageShare]) -> Tim
 
     head, sends = _head(config, machine), 0.0
     if parallel.pp > 1:
-        size = config.microbatch_tokens * Usage.of(config, machine.on_gpu).residual_bytes
+        size = config.microbatch_tokens * usage_of(config, machine).residual_bytes
         sends = 2 * parallel.vpp * (size / _between_stages(config, machine) + HOP_SECONDS)
     stage = max(stages, key=lambda stage: sum(of_layers(stage.kinds)) + (head if stage.last else 0))
     compute, in_layers = of_layers(stage.kinds)

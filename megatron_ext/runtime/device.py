@@ -14,15 +14,11 @@ from megatron_ext.runtime.compiler import compiler_problems
 from megatron_ext.runtime.ranks import Ranks, rank_cores
 from megatron_ext.runtime.recurrent_kernels import missing_kernels, wrong_kernels
 from megatron_ext.validation import cpu_problems, gpu_problems
+from megatron_ext.validation.kernels import card_problems
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _ALIGNMENT = 64
 _QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
-_FP8_CAPABILITY = {
-    "tensorwise": ((8, 9), "Ada, Hopper"),
-    "blockwise": ((9, 0), "Hopper"),
-    "mxfp8": ((10, 0), "Blackwell"),
-}
 HOST = torch.device("cpu")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -107,16 +103,20 @@ def select(config: Config, ranks: Ranks) -> torch.device:
         )
     device = torch.device("cuda", 0 if bound else ranks.local_rank)
     torch.cuda.set_device(device)
-    if config.precision.fp8_format and config.precision.fp8_scaling not in fp8_recipes(device):
-        cards = _FP8_CAPABILITY[config.precision.fp8_scaling][1]
-        raise InputError(f"--fp8-format with this recipe needs {cards} or later, and this is {name(device)}; remove it")
-    if problems := list(wrong_kernels(config, torch.cuda.get_device_capability(device)[0])):
+    of_card = card_problems(config, name(device), compute_capability(device))
+    if problems := [*of_card, *wrong_kernels(config, generation(device))]:
         raise InputError(*problems)
     return device
 
 
-def fp8_recipes(gpu: torch.device) -> list[str]:
-    return [recipe for recipe, (least, _) in _FP8_CAPABILITY.items() if torch.cuda.get_device_capability(gpu) >= least]
+def compute_capability(gpu: torch.device) -> float:
+    major, minor = torch.cuda.get_device_capability(gpu)
+    return major + minor / 10
+
+
+def generation(device: torch.device) -> int:
+    """The major compute capability, or 0 for a CPU."""
+    return torch.cuda.get_device_capability(device)[0] if is_gpu(device) else 0
 
 
 def prepare_transfers(device: torch.device) -> None:

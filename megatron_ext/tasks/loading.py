@@ -7,7 +7,7 @@ from typing import Any
 from lm_eval.tasks import TaskManager
 
 from megatron_ext.common.errors import InputError
-from megatron_ext.config.schema import Evaluation
+from megatron_ext.config.run_flags import Evaluation
 from megatron_ext.tasks.errors import blaming
 from megatron_ext.tasks.files import OwnFiles, name_of
 

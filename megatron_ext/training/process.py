@@ -19,6 +19,7 @@ from megatron_ext.faults.watchdog import Watchdog
 from megatron_ext.job import Job
 from megatron_ext.metrics.reporter import Reporter
 from megatron_ext.parallel.world import World, join
+from megatron_ext.planner import hardware
 from megatron_ext.planner.advice import advice
 from megatron_ext.runtime import device as devices
 from megatron_ext.runtime.launcher import NEXT_PHASE
@@ -103,7 +104,8 @@ def run_rank(job: Job, ranks: Ranks, stopping: Stopping, store: dist.Store | Non
             watchdog.fail(RunError(describe_os_error(error)).render(), 1)
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
             where = f"rank {ranks.rank} on {ranks.host}"
-            watchdog.fail(f"error: {where} ran out of memory. {advice(config, devices.uses_gpus(config))}", 1)
+            gpu = (hardware.detect() or hardware.H100.gpu) if devices.uses_gpus(config) else None
+            watchdog.fail(f"error: {where} ran out of memory. {advice(config, hardware.machine_of(gpu, 1))}", 1)
         if isinstance(error, dist.DistError) or _BROKEN_TRANSFER.search(str(error)):
             watchdog.lost_contact(error)
         watchdog.fail(f"error: rank {ranks.rank} on {ranks.host} failed:\n{traceback.format_exc().rstrip()}", 1)

@@ -12,6 +12,8 @@ from megatron_ext.config.schema import Config
 
 _LEAST_SPARSE_CHANNELS = 16
 _MOST_GROUPS = 1023
+# By recipe: the least compute capability that has its matmuls, and that generation's name.
+FP8_CARDS = {"tensorwise": (8.9, "Ada"), "blockwise": (9.0, "Hopper"), "mxfp8": (10.0, "Blackwell")}
 
 
 def backend_problems(config: Config) -> Iterator[str]:
@@ -81,6 +83,16 @@ def gpu_problems(config: Config) -> Iterator[str]:
         yield f"on a GPU, {flag} has no kernel with dropout; give --attention-dropout 0"
     if (flag := flag or ("--qk-clip" if config.optimizer.qk_clip else None)) and _has_narrow_heads(config):
         yield f"on a GPU, {flag} needs --kv-channels {_LEAST_SPARSE_CHANNELS} or more"
+
+
+def card_problems(config: Config, card: str, compute_capability: float) -> Iterator[str]:
+    least, generation = FP8_CARDS[recipe := config.precision.fp8_scaling]
+    if not config.precision.fp8_format or compute_capability >= least:
+        return
+    if able := [other for other, (capability, _) in FP8_CARDS.items() if compute_capability >= capability]:
+        yield f"--fp8-recipe {recipe} needs {generation} or later, and the card is {card}; use {' or '.join(able)}"
+    else:
+        yield f"--fp8-format needs Ada, Hopper or later, and {card} has no FP8; give --no-fp8-format"
 
 
 def can_mask_documents(config: Config, on_gpu: bool) -> bool:

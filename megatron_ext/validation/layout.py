@@ -8,9 +8,10 @@ from megatron_ext.architecture import Part, describe
 from megatron_ext.config.fixes import fixes, multiples, nearest
 from megatron_ext.config.flag import spell
 from megatron_ext.config.layout import stage_layers
+from megatron_ext.config.layout_flags import Parallel
 from megatron_ext.config.plugins import Plugins
 from megatron_ext.config.resolve import ACCOUNTING_FLAGS, END_STAGE_FLAGS, PIPELINE_FLAGS
-from megatron_ext.config.schema import FLAGS, Config, Model, Parallel
+from megatron_ext.config.schema import FLAGS, Config, Model
 from megatron_ext.validation.context import CP, context_problems
 from megatron_ext.validation.experts import EP, expert_layout_problems
 

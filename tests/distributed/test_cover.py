@@ -8,7 +8,8 @@ from statistics import mean
 
 import pytest
 
-from megatron_ext.planner import memory
+from megatron_ext.planner import hardware, memory
+from megatron_ext.planner.stages import stages_of
 from tests import harness
 from tests.covers import pairwise
 from tests.distributed.comparison import assert_equals_one_process
@@ -121,7 +122,7 @@ def check(flags):
     measured = assert_equals_one_process(flags | {"global_batch_size": dp * SIZE["global_batch_size"]})
     config, ranks = measured.config, measured.ranks
     assert min(measured.run.values("grad_norm")) > flags["clip_grad"], "clipping must act"
-    planned = [memory.estimate(config, stage, on_gpu=False) for stage in memory.stages(config)]
+    planned = [memory.estimate(config, stage, hardware.machine_of(None, 1)) for stage in stages_of(config)]
     state, held = max(one.state for one in planned), measured.run.values("state_bytes")[0]
     # The planner's figure is for even routing, so it is held to the mean over a stage's ranks.
     saved = max(mean(rank.saved_bytes for rank in ranks if rank.stage == stage) for stage in range(config.parallel.pp))

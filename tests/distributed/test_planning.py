@@ -9,6 +9,7 @@ import pytest
 from benchmarks.activations import peak_saved_bytes
 from megatron_ext.config.parse import parse
 from megatron_ext.planner import hardware, memory, report, search
+from megatron_ext.planner.stages import stages_of
 from tests.distributed.comparison import assert_equals_one_process
 from tests.distributed.test_planted_faults import no_sum_of_replicas
 from tests.harness import (
@@ -69,7 +70,7 @@ def measure_and_predict(job, trainer):
     (rows,) = batches(job, trainer, 1)
     units = [unit for chunk in trainer.stages for unit in chunk.units()]
     activations = peak_saved_bytes(lambda: step(trainer, rows), units)
-    estimates = [memory.estimate(job.config, stage, on_gpu=False) for stage in memory.stages(job.config)]
+    estimates = [memory.estimate(job.config, stage, hardware.machine_of(None, 1)) for stage in stages_of(job.config)]
     return trainer.state_bytes, activations, max(e.state for e in estimates), max(e.activations for e in estimates)
 
 

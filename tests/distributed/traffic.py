@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from megatron_ext.architecture import Attention, LatentAttention, Role, Split, architecture_of
 from megatron_ext.nn.feed_forward.router import Routing
+from megatron_ext.planner.hardware import machine_of
 from megatron_ext.planner.memory import usage_of
 
 _COLLECTIVES = ("allreduce", "allgather", "all_gather", "reduce_scatter", "alltoall", "all_to_all", "broadcast")
@@ -52,13 +53,14 @@ def counted_traffic(trainer):
 
 
 @contextmanager
-def counted_destinations(config):
-    """Gives a list of the number of EP ranks that each token has experts on, in each layer."""
+def counted_destinations(config, own):
+    """Gives a list of the number of EP ranks other than `own` that each token has experts on, in each layer."""
     found, route = [], Routing.route
 
     def noting(*args):
         routes = route(*args)
-        found.extend(len(set(ranks)) for ranks in (routes.experts * config.parallel.ep // len(routes.counts)).tolist())
+        owners = routes.experts * config.parallel.ep // len(routes.counts)
+        found.extend(len(set(ranks) - {own}) for ranks in owners.tolist())
         return routes
 
     with mock.patch.object(Routing, "route", noting) if config.parallel.ep > 1 else nullcontext():
@@ -70,7 +72,7 @@ def least_bytes(config, samples, destinations):
 
     `destinations` is the mean of `counted_destinations`.
     """
-    architecture, usage, parallel = architecture_of(config), usage_of(config, on_gpu=False), config.parallel
+    architecture, usage, parallel = architecture_of(config), usage_of(config, machine_of(None, 1)), config.parallel
     layers = (_in_a_layer(config, block, destinations) for block in architecture.layers)
     forward, backward = map(sum, zip(*layers, strict=True))
     stream = usage.width * architecture.hidden
@@ -88,7 +90,7 @@ def least_bytes(config, samples, destinations):
 
 def _in_a_layer(config, block, destinations):
     """For one token, forward and backward."""
-    usage, ep = usage_of(config, on_gpu=False), config.parallel.ep
+    usage, ep = usage_of(config, machine_of(None, 1)), config.parallel.ep
     forward, backward = (usage.width * (usage.tp - 1) * values for values in _under_tp(config, block))
     queries, keys_and_values = block.attention.attended_widths(usage) if block.attention else (0, 0)
     gathers = block.mixer.gathers_under_cp(usage)
@@ -97,7 +99,7 @@ def _in_a_layer(config, block, destinations):
     if block.experts:  # a token to each of its ranks and back, and for each choice a weight and, at first, a number
         topk, leaving = block.experts.router.topk, 1 - 1 / ep
         forward += leaving * 8 * topk
-        each_way += leaving * (destinations * 2 * usage.width * config.model.hidden_size + 4 * topk)
+        each_way += destinations * 2 * usage.width * config.model.hidden_size + leaving * 4 * topk
     return forward + each_way, backward + each_way
 
 
@@ -130,7 +132,7 @@ def _held(config):
 
 def _of_a_weight(config, weight, microbatches):
     architecture, parallel, zero = architecture_of(config), config.parallel, config.memory.zero_stage
-    width, gradient = usage_of(config, on_gpu=False).width, 2 if config.precision.grad_reduce_in_bf16 else 4
+    width, gradient = usage_of(config, machine_of(None, 1)).width, 2 if config.precision.grad_reduce_in_bf16 else 4
     # Its elements on all TP or EP ranks, the ranks that hold each, and the ranks that share one copy of its state.
     size, copies, shards = weight.size, config.grid.weight_copies, config.shard_size
     if weight.of_experts:

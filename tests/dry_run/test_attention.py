@@ -89,7 +89,7 @@ def test_each_card_gets_its_fastest_kernel_and_keeps_what_is_planned(name):
     flags, card, kernel = KERNELS[name]
     rank = rehearse_alone(LLAMA | BF16 | LONG | flags, 0, flags.get("nproc", 1), before=on(card))
     assert {found[0] for one in rank.steps[-1].kernels if (found := FUSED_ATTENTION.search(one))} == {kernel}
-    planned = memory.fullest(rank.config, gpu=hardware.find(card)).total
+    planned = memory.fullest(rank.config, hardware.Machine(hardware.find(card))).total
     assert planned == pytest.approx(rank.peak_bytes[-1], rel=0.05)
 
 

@@ -10,7 +10,8 @@ from benchmarks.own_jobs import BY_TP
 from megatron_ext.architecture.terms import loss_terms
 from megatron_ext.architecture.usage import keeps_fp8_weights, loss_chunk_tokens
 from megatron_ext.config.backends import BACKENDS
-from megatron_ext.planner import memory
+from megatron_ext.planner import hardware, memory
+from megatron_ext.planner.stages import stages_of
 from tests.dry_run.checks import assert_fused_attention, assert_one_host_wait
 from tests.dry_run.models import BF16, FP8, GPT, MUON, TE, example
 from tests.dry_run.rehearsal import rehearse, rehearse_alone
@@ -44,8 +45,8 @@ L2_CACHE_BYTES = 50 * 2**20
 def assert_as_planned(flags, size, number=0):
     rank = rehearse_alone(flags, number, size)
     config = rank.config
-    (stage,) = (stage for stage in memory.stages(config) if stage.rank == number * config.parallel.pp // size)
-    planned, (first, later) = memory.estimate(config, stage).total, rank.peak_bytes
+    (stage,) = (stage for stage in stages_of(config) if stage.rank == number * config.parallel.pp // size)
+    planned, (first, later) = memory.estimate(config, stage, hardware.H100).total, rank.peak_bytes
     print(f"rank {number}: peak {later / 2**30:.2f} GiB, planned {planned / 2**30:.2f} ({planned / later - 1:+.1%})")
     assert planned == pytest.approx(later, rel=0.05)
     assert first <= 1.05 * planned + L2_CACHE_BYTES
@@ -137,14 +138,14 @@ def test_offload_pins_what_the_planner_counts_and_updates_the_pinned_weights():
 
     flags = example("gpt2-124m", 50_257, cpu_offload=True, compile=False, global_batch_size=64)
     rank = rehearse_alone(flags, 0, 1, look=masters_are_the_weights)
-    (stage,) = memory.stages(rank.config)
+    (stage,) = stages_of(rank.config)
     assert rank.seen
     assert memory.pinned_bytes(rank.config, stage) == pytest.approx(rank.pinned_bytes, rel=0.02)
-    assert memory.estimate(rank.config, stage).total == pytest.approx(rank.peak_bytes[-1], rel=0.05)
+    assert memory.estimate(rank.config, stage, hardware.H100).total == pytest.approx(rank.peak_bytes[-1], rel=0.05)
 
 
 def test_an_async_save_pins_one_block_of_just_its_size(tmp_path):
     (rank,) = rehearse(GPT | BF16 | {"save": tmp_path, "async_save": True, "save_interval": 2})
     ((_, size),) = rank.trace.before("step").calls("pin")
-    assert int(size) == pytest.approx(memory.fullest(rank.config).host, rel=0.001)
+    assert int(size) == pytest.approx(memory.fullest(rank.config, hardware.H100).host, rel=0.001)
     assert sorted(path.name for path in tmp_path.glob("iter_*")) == ["iter_0000002", "iter_0000003"]

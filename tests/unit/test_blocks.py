@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_ext.config.schema import Data
+from megatron_ext.config.data_flags import Data
 from megatron_ext.data import blocks, packing
 from megatron_ext.data.blocks import BlockOrder, by_lane
 from megatron_ext.data.loader import make_rows

@@ -144,6 +144,4 @@ def test_the_selftest_times_the_overlap_on_layers_of_the_real_size(tmp_path, exa
 def test_check_knows_the_cards_of_each_fp8_recipe(recipe, card, refused):
     """Transformer Engine is not installed here, so the job is refused either way."""
     flags = GPT | LARGE | TE | {"fp8_format": "hybrid", "fp8_recipe": recipe}
-    assert (
-        f"--fp8-recipe {recipe} needs one of" in command("check", *argv_of(flags), "--gpu", card, status=2)
-    ) == refused
+    assert (f"--fp8-recipe {recipe} needs" in command("check", *argv_of(flags), "--gpu", card, status=2)) == refused

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_ext.config.schema import Data
+from megatron_ext.config.data_flags import Data
 from megatron_ext.data import order
 from megatron_ext.data.blend import Blend
 from megatron_ext.data.loader import load, make_rows

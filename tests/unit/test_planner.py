@@ -11,11 +11,14 @@ from hypothesis import strategies as st
 
 from benchmarks import own_jobs, published
 from megatron_ext import validation
+from megatron_ext.common import text
 from megatron_ext.config.layout import describe_layout, stage_layers
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
 from megatron_ext.mcore.config import core_config
 from megatron_ext.planner import caveats, duration, hardware, memory, report, search, shrink, timing
+from megatron_ext.planner.advice import advice
+from megatron_ext.planner.stages import stages_of
 from tests.harness import GPT, LLAMA, ROOT, UNTIED, argv_of, command
 
 BF16 = {"bf16": True, "attention_dropout": 0, "hidden_dropout": 0, "global_batch_size": 64}
@@ -172,8 +175,8 @@ def test_each_example_has_a_layout_that_ties_with_the_fastest(name):
     fastest = min(
         plan.time.total for plan in search.layouts(free, config.vocab, job.gpus, machine, offload=False) if plan.fits
     )
-    assert memory.fullest(config).with_room <= machine.usable_bytes
-    assert timing.step_time(config, machine, memory.stages(config)).total <= (1 + search.TIE) * fastest
+    assert memory.fullest(config, machine).with_room <= machine.usable_bytes
+    assert timing.step_time(config, machine, stages_of(config)).total <= (1 + search.TIE) * fastest
 
 
 def test_it_hides_the_transfers_of_experts_wherever_that_can_be():
@@ -402,3 +405,29 @@ def test_check_reports_all_that_would_stop_a_job(tmp_path):
 def test_check_takes_the_fewest_ranks_that_have_room_for_the_experts():
     output = command("check", "--config", ROOT / "examples/mixtral-8x7b.yaml", "--mock-data", "--no-compile")
     assert "EP 8" in output and "on 8 ranks" in output
+
+
+def test_the_advice_for_a_card_without_cudnn_s_kernel_counts_padded_values():
+    config = own_jobs.EXAMPLES["deepseek-v3"].config()
+    hopper, ampere = (hardware.Machine(replace(hardware.H100.gpu, compute_capability=own)) for own in (9, 8))
+    unpadded, padded = (memory.fullest(config, machine).total for machine in (hopper, ampere))
+    assert unpadded < padded
+    assert f"about {text.size(padded)}" in advice(config, ampere) != advice(config, hopper)
+
+
+@pytest.mark.parametrize(
+    ("line", "recipe", "refusal"),
+    [
+        ("NVIDIA A100-SXM4-80GB, 81920, 8.0", "tensorwise", "NVIDIA A100-SXM4-80GB has no FP8"),
+        ("NVIDIA H100 PCIe, 81559, 9.0", "mxfp8", "the card is NVIDIA H100 PCIe; use tensorwise or blockwise"),
+        ("NVIDIA H100 PCIe, 81559, 9.0", "blockwise", None),
+    ],
+)
+def test_check_knows_the_fp8_of_this_machine_s_card(tmp_path, monkeypatch, line, recipe, refusal):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{line}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    flags = GPT2 | {"mock_data": True, "lr": 1e-3, "train_iters": 1, "micro_batch_size": 1, "compile": False}
+    flags |= {"fp8_format": "hybrid", "fp8_recipe": recipe}
+    assert (refusal or "ok: nothing found") in command("check", *argv_of(flags), status=2 if refusal else 0)

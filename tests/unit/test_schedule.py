@@ -2,7 +2,9 @@ import math
 
 import pytest
 
-from megatron_ext.config.schema import Batch, Precision, Schedule
+from megatron_ext.config.layout_flags import Precision
+from megatron_ext.config.run_flags import Schedule
+from megatron_ext.config.schema import Batch
 from megatron_ext.optim.loss_scale import next_scale, starting_scale
 from megatron_ext.optim.schedule import LearningRate
 

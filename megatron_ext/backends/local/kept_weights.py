@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from megatron_ext.backends.local.grouped import Grouped
 from megatron_ext.backends.local.linear import Linear
 from megatron_ext.backends.local.rounding import Sides, shared_scale, weight_columns, weight_rows
-from megatron_ext.config.schema import Precision
+from megatron_ext.config.layout_flags import Precision
 
 
 def _round(weights: list[Tensor], recipe: str) -> list[Sides]:

@@ -16,8 +16,7 @@ MX_BLOCK, TILE_ROWS, TILE_COLUMNS = 32, 128, 4
 
 @torch.compiler.assume_constant_result
 def generation(device: torch.device) -> int:
-    """The major compute capability, or 0 for a CPU."""
-    return torch.cuda.get_device_capability(device)[0] if devices.is_gpu(device) else 0
+    return devices.generation(device)
 
 
 def matmul(a: Operand, b: Operand, dtype: torch.dtype, out: Tensor | None = None, fast: bool = False) -> Tensor:

@@ -16,6 +16,7 @@ from megatron_ext.backends.boundaries import Boundaries
 from megatron_ext.backends.local import attention
 from megatron_ext.common.errors import complain
 from megatron_ext.config.schema import Config
+from megatron_ext.runtime import device as devices
 from megatron_ext.validation.kernels import sparse_mask_flag
 
 # PyTorch's own kernel is FlashAttention 2, which beats FlexAttention on Ampere and Ada and on no later card.
@@ -73,7 +74,7 @@ def choose(config: Config, device: torch.device) -> bool:
         return False
     if not all(isinstance(p, Attention) and p.channels in range(0, _WIDEST_HEAD + 1, HEAD_ALIGNMENT) for p in parts):
         return False
-    generation = torch.cuda.get_device_capability(device)[0]
+    generation = devices.generation(device)
     installed = (name for name, library in _LIBRARIES.get(generation, {}).items() if any(distributions(name=library)))
     dtype = torch.bfloat16 if config.precision.bf16 else torch.float16
     return generation == _OWN_KERNELS_GENERATION or any(_activate(name, parts, dtype, device) for name in installed)
