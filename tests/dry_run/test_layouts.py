@@ -87,7 +87,7 @@ def test_later_stages_gather_their_weights_while_they_wait_for_their_first_input
     ranks = rehearse(GPT | BF16 | layout(pp=2, dp=2, zero=1, **OVERLAPS))
     assert_sound(ranks)
     kinds = [kind for _, _, _, kind, *_ in ranks[-1].steps[-1].calls("nccl")]
-    assert "all-gather" in kinds[: kinds.index("recv")] and "all-gather" not in kinds[kinds.index("recv") :]
+    assert "all-gather" in kinds[: kinds.index("receive")] and "all-gather" not in kinds[kinds.index("receive") :]
 
 
 @pytest.mark.parametrize("kind", [{}, TE], ids=["ours", "te"])
