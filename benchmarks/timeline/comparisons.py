@@ -51,10 +51,11 @@ _QWEN = example("qwen3-30b-a3b")
 _TE = {"transformer_impl": "transformer_engine"}
 
 
-def _llama(precision: Flags) -> dict[str, Entry]:
+def _llama(precision: Flags, own: Flags) -> dict[str, Entry]:
+    """`own` is the fastest layout that `plan` offers at this batch."""
     flags = _LLAMA | precision
     return {
-        "ours": Entry(ours, flags, 8),
+        "ours": Entry(ours, flags | own, 8),
         "megatron-core": Entry(megatron_core, flags | _TE | _BY_CONTEXT, 8),
         "megatron-core-fsdp": Entry(megatron_core, flags | _TE | _SHARDED, 8),
         "torchtitan": Entry(partial(torchtitan, attention="cudnn"), flags | UNSPLIT, 8),
@@ -68,8 +69,8 @@ COMPARISONS = {
         "megatron-core": Entry(megatron_core, _GPT2 | _TE, 1),
         "transformers": Entry(partial(_unpacked, contenders.transformers), _GPT2 | {"compile": True}, 1),
     },
-    "llama3-8b": _llama({}),
-    "llama3-8b-fp8": _llama(_FP8),
+    "llama3-8b": _llama({}, {"recompute_granularity": "none"}),
+    "llama3-8b-fp8": _llama(_FP8, UNSPLIT | {"zero_stage": 2, "recompute_granularity": "selective"}),
     "qwen3-30b-a3b": {
         "ours": Entry(ours, _QWEN, 16),
         "megatron-core": Entry(megatron_core, _QWEN | _TE, 16),
