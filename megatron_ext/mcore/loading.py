@@ -43,6 +43,9 @@ def import_megatron(on_gpu: bool) -> None:
 
             cpu_shim.install()
         import megatron.core.models.common.embeddings.language_model_embedding
+
+        # Since 0.21 each config imports this, which would take every forked rank a second.
+        import megatron.core.models.gpt.experimental_attention_variant_module_specs
         import megatron.core.optimizer  # noqa: F401
     # Advice about CUDA settings, and calls that newer torch has renamed: nothing that a user can act on.
     warnings.filterwarnings("ignore", module=r"megatron\.core\..*")
