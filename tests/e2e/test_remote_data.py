@@ -82,7 +82,9 @@ def test_chats_and_text_give_the_local_run_and_a_wrong_key_gives_one_error(store
     assert refused.count("refuses the credentials") == 1 and SECRET not in refused
 
 
-def test_a_nodes_ranks_make_the_requests_of_one(store):
+def test_a_nodes_ranks_make_the_requests_of_one(store, monkeypatch):
+    # Else they would ask for each object's size again, should that time run out while they start.
+    monkeypatch.setattr("megatron_ext.data.files._HEAD_SECONDS", 10**9)
     flags = FLAGS | {"data_path": large_files(store, 6, 600_000)}
 
     def requests_of(ranks):
