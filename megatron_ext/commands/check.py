@@ -27,7 +27,7 @@ from megatron_ext.config.schema import Config
 from megatron_ext.data.sampler import Position
 from megatron_ext.hf.choice import export_line
 from megatron_ext.job import Job, data_table, prepare, prepare_all
-from megatron_ext.job.layouts import in_phase_named
+from megatron_ext.job.layouts import fp8_card_problems, in_phase_named
 from megatron_ext.mcore.loading import import_megatron
 from megatron_ext.planner import hardware, memory
 from megatron_ext.planner.advice import advice
@@ -35,7 +35,6 @@ from megatron_ext.planner.hardware import Machine
 from megatron_ext.planner.memory import checkpoint_bytes
 from megatron_ext.runtime.compiler import compiler_problems
 from megatron_ext.runtime.open_files import limit_problems
-from megatron_ext.validation.kernels import FP8_CARDS, card_problems
 
 
 def _free_bytes(folder: str) -> int | None:
@@ -76,11 +75,7 @@ def _device_problems(config: Config, machine: Machine | None) -> Iterator[str]:
     yield from compiler_problems(config, on_gpu)
     yield from (validation.gpu_problems if on_gpu else validation.cpu_problems)(config)
     if machine and on_gpu:
-        gpu = machine.gpu
-        if gpu.compute_capability:
-            yield from card_problems(config, gpu.name, gpu.compute_capability)
-        elif gpu.name in hardware.KNOWN:  # another maker's, which has FP8 without blocks
-            yield from card_problems(config, gpu.name, FP8_CARDS["tensorwise"][0])
+        yield from fp8_card_problems(config, gpu := machine.gpu)
         # Only what exceeds the card itself: an estimate must not stop a job that would just have fitted.
         if memory.fullest(config, machine).total > gpu.memory_gib * 2**30:
             yield f"the job does not fit in each {gpu.name}. {advice(config, machine)}".replace("\n", "\n    ")

@@ -14,7 +14,15 @@ from megatron_ext.common.errors import InputError, collect
 from megatron_ext.common.notes import Level
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
-from megatron_ext.job.layouts import Checked, checked_phases, in_phase_named, no_layout, nothing_fits, tell_notes
+from megatron_ext.job.layouts import (
+    Checked,
+    checked_phases,
+    fp8_card_problems,
+    in_phase_named,
+    no_layout,
+    nothing_fits,
+    tell_notes,
+)
 from megatron_ext.planner import caveats, hardware, recipe_report, report, search
 from megatron_ext.planner.hardware import Machine
 from megatron_ext.planner.recipe_report import Planned
@@ -47,7 +55,7 @@ def _options(argv: Sequence[str]) -> tuple[Namespace, list[str]]:
 
 
 def _no_layout(phase: Checked, gpus: int, machine: Machine) -> InputError:
-    problems = [*no_layout(phase.flags, gpus).problems]
+    problems = [*no_layout(phase.flags, gpus, machine.on_gpu).problems]
     free = {name: value for name, value in phase.flags.items() if name not in search.LAYOUT_FLAGS}
     if free != phase.flags and (plans := search.ranked(free, phase.vocab, gpus, machine)) and plans[0].fits:
         problems.append(f"the layout flags that are given hold it back; these would fit: {report.flags_of(plans[0])}")
@@ -56,6 +64,8 @@ def _no_layout(phase: Checked, gpus: int, machine: Machine) -> InputError:
 
 def _planned(phase: Checked, options: Namespace, machine: Machine) -> Planned:
     given, vocab = phase.flags, phase.vocab
+    if problems := list(fp8_card_problems(resolve(given), machine.gpu)):
+        raise InputError(*problems)
     if not (plans := search.ranked(given, vocab, options.gpus, machine, wide_tp=options.all)):
         raise _no_layout(phase, options.gpus, machine)
     failure = "" if plans[0].fits else nothing_fits(given, vocab, plans, machine)

@@ -18,6 +18,7 @@ from megatron_ext.commands import train
 from megatron_ext.common import text
 from megatron_ext.common.arguments import Parser, local_path, positive
 from megatron_ext.common.errors import InputError, RunError, exit_status
+from megatron_ext.config.notes import layout_notes
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
@@ -60,6 +61,8 @@ def _job(phase: Checked, world_size: int | None) -> tuple[Config, int]:
     problems += validation.pipeline_problems(config.model.num_layers, config.parallel)
     if problems := problems + list(validation.world_problems(config) if world_size else ()):
         raise InputError(*problems)
+    for note in layout_notes(config, given):
+        print(note, file=sys.stderr)
     return config, ranks
 
 

@@ -57,6 +57,16 @@ class StalledMoment:
     problem: str
 
 
+def _why_unpaired(config: Config) -> str:
+    if config.parallel.ep == 1:
+        return "without expert parallelism"
+    if config.memory.zero_stage > 1:
+        return "at ZeRO stages 2 and 3"
+    if config.parallel.pp > 1 and config.parallel.vpp == 1:
+        return "in a pipeline without --num-virtual-stages-per-pipeline-rank"
+    return "with one microbatch in a step"
+
+
 def idle_flags(config: Config) -> list[Idle]:
     model, memory, precision, schedule = config.model, config.memory, config.precision, config.schedule
     checkpoint = config.checkpoint
@@ -89,9 +99,7 @@ def idle_flags(config: Config) -> list[Idle]:
         Idle(
             config.parallel.overlap_moe_expert_parallel_comm and not config.overlaps_ep,
             ("overlap_moe_expert_parallel_comm",),
-            "without expert parallelism"
-            if config.parallel.ep == 1
-            else "at ZeRO stages 2 and 3, or in a pipeline that is not interleaved",
+            _why_unpaired(config),
         ),
         Idle(not config.optimizer.muon, MUON_FLAGS, "without --optimizer muon", "optimizer"),
         Idle(not model.use_mup, MUP_FLAGS, "without --use-mup", "use_mup"),

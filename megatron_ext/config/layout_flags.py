@@ -27,7 +27,7 @@ class Precision:
     )
     fp8_format: str = of_run(
         "",
-        "Run the blocks' matmuls in FP8. e4m3 uses E4M3 throughout, and hybrid uses E5M2 for gradients.",
+        "Run the blocks' matmuls in FP8. e4m3 uses E4M3 throughout, and hybrid E5M2 for gradients where a kernel can.",
         choices=("e4m3", "hybrid"),
     )
     fp8_recipe: str = of_run(
@@ -93,7 +93,7 @@ class Parallel:
         1, "Expert parallelism (EP): the number of ranks that each layer's experts are split over."
     )
     overlap_moe_expert_parallel_comm: bool = of_start(
-        False, "Hide EP's transfers, by running a microbatch's forward pass beside another's backward pass."
+        False, "Hide EP's transfers behind another microbatch's pass. It needs ZeRO 0 or 1, and VPP in a pipeline."
     )
     use_distributed_optimizer: bool = of_start(False, "Shard the optimizer over the DP ranks: --zero-stage 1.")
     overlap_grad_reduce: bool = of_start(False, "Reduce gradients during the backward pass.")

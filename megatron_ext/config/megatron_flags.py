@@ -23,7 +23,6 @@ SWITCH_ALIASES = {
     "squared-relu": {"activation": "squared-relu"},
     "quick-geglu": {"activation": "quick-geglu"},
     "geglu": {"activation": "geglu"},
-    "yarn-correction-range-round-to-int": {"no-yarn-correction-range-round-to-int": "false"},
     "skip-train": {"eval-only": "true"},
     "dataloader-inter-document-masking": {"reset-attention-mask": "true", "reset-position-ids": "true"},
     "exit-signal-handler-for-training": {"exit-signal-handler": "true"},

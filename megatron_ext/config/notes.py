@@ -6,14 +6,25 @@ from typing import Any
 from megatron_ext.common.notes import Note, warning
 from megatron_ext.config.flag import spell
 from megatron_ext.config.idle import idle_flags, stalled_moments
-from megatron_ext.config.schema import Config
+from megatron_ext.config.layout_flags import Kernels, Memory, Parallel, Precision
+from megatron_ext.config.schema import Config, names_in
+
+
+def _without_effect(config: Config, given: Mapping[str, Any]) -> Iterator[Note]:
+    for idle in idle_flags(config):
+        if changed := idle.changed_in(given):
+            yield Note(f"no effect {idle.reason}: {' '.join(map(spell, changed))}")
+
+
+def layout_notes(config: Config, given: Mapping[str, Any]) -> Iterator[Note]:
+    """For a command that judges only how a step is computed."""
+    names = names_in(Precision, Parallel, Memory, Kernels)
+    return _without_effect(config, {name: given[name] for name in names if name in given})
 
 
 def notes(config: Config, given: Mapping[str, Any], inherited: Mapping[str, Any]) -> Iterator[Note]:
     model, memory, precision, checkpoint = config.model, config.memory, config.precision, config.checkpoint
-    for idle in idle_flags(config):
-        if changed := idle.changed_in(given):
-            yield Note(f"no effect {idle.reason}: {' '.join(map(spell, changed))}")
+    yield from _without_effect(config, given)
     if config.parallel.cp > 1 and config.parallel.cp_comm_type and not config.parallel.cp_form:
         asked = " ".join(dict.fromkeys(config.parallel.cp_comm_type))
         yield Note(f"--cp-comm-type {asked}: here all layers use a2a, or else allgather, which give the same result")
@@ -50,7 +61,9 @@ def notes(config: Config, given: Mapping[str, Any], inherited: Mapping[str, Any]
     optimizer = config.optimizer
     if optimizer.muon and optimizer.muon_tp_mode == "blockwise":
         yield Note("--muon-tp-mode blockwise would make the run depend on TP, so matrices are orthogonalized whole")
-    if precision.fp8_format:
+    if precision.fp8_format and checkpoint.eval_only:
+        yield Note("--eval-only makes no use of --fp8-format, since evaluation leaves FP8 out")
+    elif precision.fp8_format:
         yield Note("under FP8, layouts and microbatch sizes agree only statistically: each rank scales its own tensors")
         if precision.fp8_recipe == "delayed":
             yield Note("--fp8-recipe delayed runs as tensorwise, which keeps no history and so resumes exactly")

@@ -229,6 +229,8 @@ def _without_no(setting: Setting, flags: dict[str, Flag]) -> Setting:
         parse_switch(name, setting.words)
     elif megatron_flags.is_switch_alias(plain) or (plain in flags and flags[plain].kind is bool):
         return replace(setting, name=plain, words=(str(not parse_switch(name, setting.words)),))
+    elif (negated := f"no_{name}") in flags and flags[negated].kind is bool:
+        return replace(setting, name=negated, words=(str(not parse_switch(name, setting.words)),))
     elif plain in flags and not flags[plain].default:
         is_off = parse_switch(name, setting.words)
         return replace(setting, name=plain, off=is_off, unset=not is_off)

@@ -114,10 +114,11 @@ class Config:
 
     @property
     def overlaps_ep(self) -> bool:
-        """FSDP cannot be in two passes at once, and a pipeline that is not interleaved has no two to pair."""
+        """FSDP cannot be in two passes at once, and neither a plain pipeline nor one microbatch has two to pair."""
         parallel = self.parallel
         can_pair = self.memory.zero_stage < 2 and (parallel.pp == 1 or parallel.vpp > 1)
-        return parallel.overlap_moe_expert_parallel_comm and parallel.ep > 1 and can_pair
+        is_asked = parallel.overlap_moe_expert_parallel_comm and parallel.ep > 1
+        return is_asked and can_pair and self.batch.global_batch_size > self.dp * self.batch.micro_batch_size
 
     @property
     def defers_all_reduce(self) -> bool:

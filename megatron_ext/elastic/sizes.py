@@ -30,7 +30,7 @@ class Sizes:
         problem = f"no number of ranks from {self.fewest} to {last} will do (--min-ranks, --max-ranks)"
         unfit = next(phase for phase in self._phases if not _fits(phase, self.fewest, hardware.BOUNDLESS))
         with in_phase_named(unfit.name):
-            raise InputError(problem, *no_layout(unfit.flags, self.fewest).problems)
+            raise InputError(problem, *no_layout(unfit.flags, self.fewest, on_gpu=False).problems)
 
     def place(self, slots: Mapping[str, int], gpu: hardware.GPU | None) -> dict[str, int]:
         """The ranks on each node, for the most ranks that have a layout that fits. Nothing if none has."""

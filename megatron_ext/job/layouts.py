@@ -22,8 +22,9 @@ from megatron_ext.config.resolve import resolve
 from megatron_ext.config.schema import Config
 from megatron_ext.config.setting import Choices, Parsed
 from megatron_ext.planner import caveats, report, search
-from megatron_ext.planner.hardware import Machine
+from megatron_ext.planner.hardware import GPU, KNOWN, Machine
 from megatron_ext.tokenizer import load_tokenizer
+from megatron_ext.validation.kernels import FP8_CARDS, card_problems
 
 
 @dataclass(frozen=True)
@@ -115,12 +116,20 @@ def _vocab(flags: schema.TokenizerFlags) -> int:
     return flags.vocab_size if is_real and flags.vocab_size else load_tokenizer(flags).size
 
 
-def no_layout(given: Mapping[str, Any], gpus: int) -> InputError:
+def fp8_card_problems(config: Config, gpu: GPU) -> Iterator[str]:
+    """None for a card whose description does not tell."""
+    if gpu.compute_capability:
+        yield from card_problems(config, gpu.name, gpu.compute_capability)
+    elif gpu.name in KNOWN:  # another maker's, which has FP8 without blocks
+        yield from card_problems(config, gpu.name, FP8_CARDS["tensorwise"][0])
+
+
+def no_layout(given: Mapping[str, Any], gpus: int, on_gpu: bool) -> InputError:
     """The problems of the simplest layout that the fixed flags leave."""
     config = resolve({"micro_batch_size": 1, **given}, gpus)
-    return InputError(
-        f"no layout of this model and batch is valid on {gpus} ranks", *validation.layout_problems(config)
-    )
+    of_device = validation.gpu_problems if on_gpu else validation.cpu_problems
+    problems = [*validation.layout_problems(config)] or [*of_device(config)]
+    return InputError(f"no layout of this model and batch is valid on {gpus} ranks", *problems)
 
 
 def nothing_fits(given: Mapping[str, Any], vocab: int, plans: list[search.Plan], machine: Machine) -> str:
@@ -142,7 +151,7 @@ def nothing_fits(given: Mapping[str, Any], vocab: int, plans: list[search.Plan],
 
 def choose(given: Mapping[str, Any], vocab: int, ranks: int, machine: Machine) -> search.Plan:
     if not (plans := search.ranked(given, vocab, ranks, machine)):
-        raise no_layout(given, ranks)
+        raise no_layout(given, ranks, machine.on_gpu)
     if not plans[0].fits:
         ways = "".join(f"\n    {note.text}" for note in caveats.choices(given, plans[0], machine))
         raise InputError(f"--auto-parallel: {nothing_fits(given, vocab, plans, machine)}{ways}")

@@ -7,6 +7,7 @@ from typing import Any
 from megatron_ext.architecture import architecture_of
 from megatron_ext.common.notes import Note, warning
 from megatron_ext.config.flag import spell
+from megatron_ext.config.notes import layout_notes
 from megatron_ext.config.parse import to_argv
 from megatron_ext.planner import costly_flags, duration, published, report, search
 from megatron_ext.planner.costly_flags import Change
@@ -31,6 +32,7 @@ def _advice(change: Change, given: Mapping[str, Any], best: Plan) -> str:
 
 def choices(given: Mapping[str, Any], best: Plan, machine: Machine) -> Iterator[Note]:
     """`best` need not fit."""
+    yield from layout_notes(best.config, given)
     changes = list(costly_flags.changes(given, best, machine))
     if held := [name for name in search.LAYOUT_FLAGS if name in given]:
         are_harmless = best.fits and not any(name in held for change in changes for name in change.dropped)

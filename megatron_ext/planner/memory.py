@@ -247,7 +247,7 @@ def _in_transit(config: Config, block: Block, usage: Usage) -> float:
     """For a token under EP: FP8's padded copies, and in a pair the other pass's copies and both passes' transfers."""
     if not block.experts or (ep := config.parallel.ep) == 1:
         return 0
-    router, is_paired = block.experts.router, config.overlaps_ep and config.microbatches > 1
+    router, is_paired = block.experts.router, config.overlaps_ep
     rows = is_paired * (4 * ep * router.share_reaching(ep) + 2 * router.topk) + 2 * router.topk * usage.fp8_experts
     return rows * usage.width * config.model.hidden_size / usage.tp
 

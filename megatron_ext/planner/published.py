@@ -95,13 +95,21 @@ _BEST = {
 }
 
 
-def best_speed(config: Config, gpu: GPU) -> float:
-    """Tokens/s per GPU, and infinity for a job that nobody has published."""
+def _published(config: Config, gpu: GPU, precision: str) -> int:
     size, shape = architecture_of(config).parameters / 1e9, (config.model.num_layers, config.model.seq_length)
-    for best in _BEST.get((gpu.name, "fp8" if config.precision.fp8_format else "bf16"), ()):
+    for best in _BEST.get((gpu.name, precision), ()):
         if (best.layers, best.seq_length) == shape and math.isclose(best.billion_parameters, size, rel_tol=0.03):
             return best.tokens_per_s_per_gpu
-    return math.inf
+    return 0
+
+
+def best_speed(config: Config, gpu: GPU) -> float:
+    """Tokens/s per GPU, and infinity for a job that nobody has published."""
+    in_bf16 = _published(config, gpu, "bf16")
+    if not config.precision.fp8_format:
+        return in_bf16 or math.inf
+    # A run in FP8 may be older than the best in bf16, and so the slower.
+    return max(in_bf16, _published(config, gpu, "fp8") or math.inf)
 
 
 def backs(gpu: GPU) -> bool:

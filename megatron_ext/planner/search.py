@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -207,13 +206,11 @@ def layouts(
                 parallel = replace(parallel, overlap_param_gather=chosen["overlap_param_gather"])
             saving = replace(config.memory, **choice)
             paired = replace(parallel, overlap_moe_expert_parallel_comm=given.get(EP_OVERLAP, True))
-            if replace(config, parallel=paired, memory=saving).overlaps_ep:
-                chosen[EP_OVERLAP], parallel = True, paired
-            with_batch = partial(replace, config, parallel=parallel, memory=saving)
             for batch in batches:
-                yield _assess(
-                    with_batch(batch=batch), chosen | {"micro_batch_size": batch.micro_batch_size}, stages, machine
-                )
+                trial = replace(config, parallel=paired, memory=saving, batch=batch)
+                if not (overlap := {EP_OVERLAP: True} if trial.overlaps_ep else {}):
+                    trial = replace(trial, parallel=parallel)
+                yield _assess(trial, chosen | overlap | {"micro_batch_size": batch.micro_batch_size}, stages, machine)
 
 
 def _assess(config: Config, flags: Flags, stages: list[StageShare], machine: Machine) -> Plan:

@@ -82,8 +82,8 @@ class Profiler:
             if devices.is_gpu(self._world.device):
                 is_kernel = event.device_type == DeviceType.CUDA and not event.is_user_annotation
                 spent[_kind(event.key)] += event.self_device_time_total * is_kernel
-            # gloo's own threads run beside the step, and its operators are wrappers that wait for them.
-            elif not event.key.startswith(("gloo:", "megatron_ext::")):
+            # gloo's own threads run beside the step, and our operators are wrappers that wait for them.
+            elif not event.key.startswith(("gloo:", "megatron_ext::", "GeneratedBackwardFor_megatron_ext")):
                 spent[_kind(event.key)] += event.self_cpu_time_total
         spent[_WAITING] = max(0, round(self._seconds * 1e6) - spent.total())
         steps = len(self._iterations)

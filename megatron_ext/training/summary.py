@@ -78,8 +78,9 @@ def summary(job: Job, trainer: Trainer, progress: Progress, origin: Place | None
 def _kernels(config: Config, on_gpu: bool) -> str:
     kernels = config.kernels
     layers = f"{kernels.backend.title} layers, {'compiled' if kernels.compiles_blocks(on_gpu) else 'eager'} blocks"
-    if config.precision.fp8_format:
+    if config.precision.fp8_format and not config.checkpoint.eval_only:
         layers += f", {config.precision.fp8_scaling} FP8"
+        layers += " except in routed experts" * bool(config.model.num_experts and config.precision.no_fp8_experts)
     if config.parallel.cp > 1:
         layers += f", CP by {'all-gather' if gathers_keys(config) else 'all-to-all'}"
     if config.overlaps_ep:

@@ -52,8 +52,11 @@ def fp8_problems(config: Config) -> Iterator[str]:
     matrices = [w for w in weights if (of_experts and w.role is Role.MATRIX if w.of_experts else w.is_plain_matrix)]
     shapes = {w.name: w.shape[1:] if w.of_experts else w.local_shape(tp) for w in matrices}
     if name := next((name for name, shape in shapes.items() if any(size % unit for size in shape)), None):
-        fix = "change the model's widths" + (" or lower --tensor-model-parallel-size" if tp > 1 else "")
-        fix += " or give --no-fp8-experts" * any(w.of_experts for w in matrices if w.name == name)
+        weight, least = next(w for w in matrices if w.name == name), FP8_ALIGNMENT["tensorwise"]
+        fix = "change the model's widths"
+        fix += " or lower --tensor-model-parallel-size" * all(size % unit == 0 for size in weight.shape[-2:])
+        fix += " or give --no-fp8-experts" * weight.of_experts
+        fix += " or use --fp8-recipe tensorwise" * all(size % least == 0 for one in shapes.values() for size in one)
         yield f"{rule}, and each rank's {name} is {shapes[name][0]} × {shapes[name][1]}; {fix}"
     ranks = config.parallel.cp * (tp if config.parallel.sequence_parallel else 1)
     if (length := config.model.seq_length) % (unit * ranks):

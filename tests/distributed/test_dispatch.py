@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from megatron_ext.architecture.feed_forward.experts import ExpertGroups, Router
 from megatron_ext.config.resolve import resolve
-from megatron_ext.nn.feed_forward import dispatch, experts, router
+from megatron_ext.nn.feed_forward import dispatch, experts, router, traffic
 from megatron_ext.parallel import pairing
 from megatron_ext.runtime import device
 from tests.distributed.comparison import assert_equals_one_process
@@ -124,9 +124,14 @@ def test_the_overlap_gets_more_than_one_hardware_queue():
 
 
 @pytest.mark.slow
-def test_a_profile_has_both_passes_of_a_pair(tmp_path):
+def test_a_profile_has_both_passes_of_a_pair_and_counts_their_waits_as_idle(tmp_path):
+    def slow_down():
+        real = traffic.Hop.start
+        traffic.Hop.start = lambda *args: time.sleep(0.02) or real(*args)
+
     flags = {"profile": True, "profile_step_start": 1, "profile_step_end": 2, "profile_dir": tmp_path}
-    train(MOE | EP_OVERLAP | layout(dp=2, ep=2, global_batch_size=6) | flags)
+    output = train(MOE | EP_OVERLAP | layout(dp=2, ep=2, global_batch_size=6) | flags, before=slow_down).output
+    assert re.search(r"trace in \S+\s+idle: ", output)
     names = Counter(event["name"] for event in json.loads(next(tmp_path.iterdir()).read_text())["traceEvents"])
     assert names["megatron_ext::to_experts"] == names["megatron_ext::gradient_to_experts"] == 3 * 3
 

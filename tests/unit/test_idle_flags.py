@@ -10,12 +10,15 @@ from megatron_ext.job import prepare
 from megatron_ext.planner import hardware
 from tests.harness import (
     BF16_MOMENTS,
+    EP_OVERLAP,
+    EXPERTS,
     GPT,
     LATENT,
     LLAMA,
     argv_of,
     assert_same_run,
     command,
+    layout,
     one_process,
     refusal,
     train,
@@ -130,3 +133,24 @@ def test_a_cpu_rehearses_a_script_for_transformer_engine_and_a_gpu_needs_it(monk
     assert "ok: nothing found" in command("check", *argv_of(flags), "--gpu", "h100-80gb", "--no-compile")
     monkeypatch.setattr(hardware, "detect", lambda: hardware.find("h100-80gb"))
     assert "pip install --no-build-isolation" in refusal(flags)
+
+
+@pytest.mark.parametrize("name", [name for name, flag in FLAGS.items() if name.startswith("no_") and flag.kind is bool])
+def test_a_switch_that_begins_with_no_has_its_opposite(tmp_path, name):
+    opposite = spell(name.removeprefix("no_"))
+    (tmp_path / "c.yaml").write_text(f"{opposite[2:]}: false\n")
+    assert parse([spell(name), opposite]).values == {name: False}
+    assert parse([opposite, "false"]).values == parse(["--config", str(tmp_path / "c.yaml")]).values == {name: True}
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (layout(dp=2, ep=2, zero=2), "at ZeRO stages 2 and 3"),
+        (layout(dp=2, ep=2, pp=2), "in a pipeline without --num-virtual-stages-per-pipeline-rank"),
+        (layout(dp=2, ep=2, micro_batch_size=1, global_batch_size=2), "with one microbatch in a step"),
+    ],
+)
+def test_an_overlap_that_cannot_act_names_its_cause(flags, reason):
+    notes = prepare(argv_of(LLAMA | EXPERTS | EP_OVERLAP | flags)).notes
+    assert Note(f"no effect {reason}: --overlap-moe-expert-parallel-comm") in notes

@@ -182,11 +182,10 @@ def test_each_example_has_a_layout_that_ties_with_the_fastest(name):
 def test_it_hides_the_transfers_of_experts_wherever_that_can_be():
     job, machine = own_jobs.EXAMPLES["qwen3-30b-a3b"], hardware.Machine(hardware.find("h100"))
     flags = job.given() | {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
-    del flags[switch := "overlap_moe_expert_parallel_comm"], flags["use_distributed_optimizer"]
+    del flags[switch := "overlap_moe_expert_parallel_comm"], flags["use_distributed_optimizer"], flags["micro_batch_size"]
     plans = list(search.layouts(flags, flags["vocab_size"], job.gpus, machine))
-    assert {(plan.config.memory.zero_stage, plan.flags.get(switch)) for plan in plans} == {
-        (stage, stage < 2 or None) for stage in range(4)
-    }
+    kinds = {(plan.config.memory.zero_stage, plan.config.microbatches > 1, switch in plan.flags) for plan in plans}
+    assert kinds == {(stage, several, stage < 2 and several) for stage in range(4) for several in (False, True)}
     assert "held back by --no-overlap-moe-expert-parallel-comm;" in "".join(notes(job.given() | {switch: False}, 16))
 
 
@@ -431,3 +430,27 @@ def test_check_knows_the_fp8_of_this_machine_s_card(tmp_path, monkeypatch, line,
     flags = GPT2 | {"mock_data": True, "lr": 1e-3, "train_iters": 1, "micro_batch_size": 1, "compile": False}
     flags |= {"fp8_format": "hybrid", "fp8_recipe": recipe}
     assert (refusal or "ok: nothing found") in command("check", *argv_of(flags), status=2 if refusal else 0)
+
+
+@pytest.mark.parametrize(
+    ("example", "gpus", "card", "recipe", "refusal"),
+    [
+        ("qwen3-30b-a3b", 32, "h100", "mxfp8", "--fp8-recipe mxfp8 needs Blackwell or later"),
+        ("llama3-8b", 8, "a100", "tensorwise", "a100-80gb has no FP8"),
+        ("deepseek-v3", 2048, "h100", "blockwise", "576 × 7168; change the model's widths or use --fp8-recipe tensor"),
+    ],
+)
+def test_it_refuses_the_fp8_that_check_refuses(example, gpus, card, recipe, refusal):
+    flags = own_jobs.example(example, fp8_format="e4m3", fp8_recipe=recipe, vocab_size=1000)
+    assert refusal in command("plan", *argv_of(flags), "--gpus", gpus, "--gpu", card, status=2)
+
+
+def test_it_names_the_layout_flags_that_have_no_effect():
+    found = notes(GPT2 | {"overlap_moe_expert_parallel_comm": True, "fp8_recipe": "mxfp8"}, 1)
+    assert "no effect without expert parallelism: --overlap-moe-expert-parallel-comm" in "".join(found)
+    assert "no effect without --fp8-format: --fp8-recipe" in "".join(found)
+
+
+def test_an_older_run_in_fp8_does_not_hold_a_plan_below_the_best_in_bf16():
+    jobs = own_jobs.JOBS["qwen3-30b-a3b"], own_jobs.JOBS["qwen3-30b-a3b/fp8"]
+    assert [search.published.best_speed(job.config(), hardware.H100.gpu) for job in jobs] == [13_011, 13_011]
