@@ -182,7 +182,8 @@ def test_each_example_has_a_layout_that_ties_with_the_fastest(name):
 def test_it_hides_the_transfers_of_experts_wherever_that_can_be():
     job, machine = own_jobs.EXAMPLES["qwen3-30b-a3b"], hardware.Machine(hardware.find("h100"))
     flags = job.given() | {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
-    del flags[switch := "overlap_moe_expert_parallel_comm"], flags["use_distributed_optimizer"], flags["micro_batch_size"]
+    del flags[switch := "overlap_moe_expert_parallel_comm"], flags["use_distributed_optimizer"]
+    del flags["micro_batch_size"]
     plans = list(search.layouts(flags, flags["vocab_size"], job.gpus, machine))
     kinds = {(plan.config.memory.zero_stage, plan.config.microbatches > 1, switch in plan.flags) for plan in plans}
     assert kinds == {(stage, several, stage < 2 and several) for stage in range(4) for several in (False, True)}
