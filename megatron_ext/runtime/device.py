@@ -36,6 +36,9 @@ def configure(config: Config) -> None:
     # Triton's own default would do the same to the recurrent layers' kernels.
     if config.precision.name == "fp32":
         os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
+    # cuDNN's attention rounds its dropout to sixteenths, and torch 2.11 would take it all the same.
+    if 16 * config.model.attention_dropout % 1:
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if config.overlaps_ep:
         # Nearly all of Megatron-LM's scripts set this, and a transfer would then queue behind the pass that hides it.
         if os.environ.get(_QUEUES) == "1":
