@@ -99,7 +99,7 @@ def test_a_nodes_ranks_make_the_requests_of_one(store, monkeypatch):
 
     # Each process first asks whether the bucket is there.
     alone, together = requests_of(1), requests_of(4)
-    assert len(together) <= len(alone) + 4 * 6 and len(alone) < 6 * 80
+    assert len(together) == len(alone) + 3 and len(alone) < 6 * 80
 
 
 def test_the_loader_fetches_large_pieces_ahead_into_a_cache_that_stays_bounded(store):

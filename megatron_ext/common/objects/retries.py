@@ -1,8 +1,10 @@
 """Makes a request until the store answers it."""
 
+import os
 import random
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -28,13 +30,15 @@ class _Outage:
 
 _answered: set[str] = set()
 _outages: dict[str, _Outage] = {}
+# Those under way, by process and bucket. A fork has not its parent's threads.
+_probes: dict[tuple[int, str], Future[None]] = {}
 
 
 def request(url: str, call: Callable[[Any, str], T], guard: Callable[[], None] = lambda: None) -> T:
     """`call` gets obstore's client and the key. `guard` runs before each try, and may raise."""
     bucket, key = split(url)
     if bucket not in _answered:
-        _probe(url, bucket, key)
+        _share_a_probe(url, bucket, key)
     return _repeat(url, call, Use.REQUEST, PATIENCE_SECONDS, guard)
 
 
@@ -44,6 +48,20 @@ def once(url: str, call: Callable[[], T]) -> T:
     except Exception as error:
         failure = translated(error, url)
     raise failure  # outside the handler, so that it does not carry the original
+
+
+def _share_a_probe(url: str, bucket: str, key: str) -> None:
+    """Threads that come while one asks take its answer."""
+    name, own = (os.getpid(), bucket), Future[None]()
+    if (probe := _probes.setdefault(name, own)) is own:
+        try:
+            if bucket not in _answered:
+                _probe(url, bucket, key)
+            own.set_result(None)
+        except BaseException as error:
+            own.set_exception(error)
+        del _probes[name]
+    probe.result()
 
 
 def _probe(url: str, bucket: str, key: str) -> None:
