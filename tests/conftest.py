@@ -37,7 +37,8 @@ def pytest_collection_modifyitems(items):
     # At the start, no long test is under way that they would have to wait for.
     items.sort(key=lambda item: not item.get_closest_marker("alone"))
     for item in items:
-        if item.get_closest_marker("mostly_slow") and any(item.callspec.indices.values()):
+        mostly_slow = item.get_closest_marker("mostly_slow")
+        if mostly_slow and max(item.callspec.indices.values()) >= mostly_slow.kwargs.get("quick", 1):
             item.add_marker(pytest.mark.slow)
         if not item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.timeout(_QUICK_SECONDS))

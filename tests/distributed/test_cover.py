@@ -136,6 +136,8 @@ def check(flags):
     assert 0.99 * least <= sent <= 1.01 * (least + recomputed)
 
 
+# The cases come in the order of how many new pairs they meet.
+@pytest.mark.mostly_slow(quick=12)
 @pytest.mark.parametrize("flags", pairwise(FACTORS, is_allowed))
 def test_each_pair_of_choices(flags):
     (tp, pp, copies), flags = sizes_of(flags), with_rule_plugin(flags)

@@ -38,7 +38,7 @@ def extreme_words(flag, chance):
     return chance.choices(NUMBERS.split(), k=3 if flag.many else 1)
 
 
-@pytest.mark.mostly_slow
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_check_accepts_any_flags_or_names_one_that_is_wrong(seed, tmp_path, monkeypatch):
     """Each flag comes first once. A cost without bound would meet the test's timeout."""
