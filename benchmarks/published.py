@@ -20,7 +20,7 @@ from benchmarks import own_jobs
 from benchmarks.shapes import COMMON, GPU, GPU_EXPERTS, LLAMA, WIDE_LAYERS, Flags
 from megatron_ext.common import text
 from megatron_ext.config.schema import Config
-from megatron_ext.planner import duration, hardware, search, timing
+from megatron_ext.planner import duration, hardware, rates, search, timing
 from megatron_ext.planner.stages import StageShare, stages_of
 
 # A column of the CSV, and its flag. An empty cell leaves the choice to the planner.
@@ -53,7 +53,7 @@ _FAMILIES: dict[str, Flags] = {
     "deepseek-v3": LLAMA | _LATENT | {"qk_layernorm": True, "moe_layer_freq": "[0]*3+[1]*58"},
 }
 _WITH_TP_OVERLAP = ("megatron-core", "megatron-bridge", "nemo")
-# What is fitted: constants of `timing`, and cards' `matmul_share`. Each starts from a round guess and is drawn to it.
+# What is fitted: constants of `rates`, and cards' `matmul_share`. Each starts from a round guess and is drawn to it.
 _GUESSES = {
     "ATTENTION_SHARE": 0.5,
     "HALF_SPEED_WIDTH": 500,
@@ -162,7 +162,7 @@ def own_ratios(names: Iterable[str], gpu: hardware.GPU) -> np.ndarray:
 
 def _take(constants: np.ndarray) -> dict[str, float]:
     values = dict(zip(_GUESSES, constants.tolist(), strict=True))
-    vars(timing).update({name: value for name, value in values.items() if name.isupper()})
+    vars(rates).update({name: value for name, value in values.items() if name.isupper()})
     return values | {"h200-141gb": values["h100-80gb"]}
 
 
@@ -174,7 +174,7 @@ def _own_errors(names: Iterable[str], constants: np.ndarray) -> np.ndarray:
 def log_errors(runs: list[Run], constants: np.ndarray, as_others: bool = False) -> np.ndarray:
     """Of the model alone, which no published speed holds down. A run that we cannot lay out is wholly wrong."""
     values, errors = _take(constants), []
-    with patch.object(timing, "PIECE_SECONDS", 0):  # those trainers overlap within their kernels
+    with patch.object(rates, "PIECE_SECONDS", 0):  # those trainers overlap within their kernels
         for run in runs:
             gpu = hardware.KNOWN[run.row["gpu"]]
             slower = values["others"] if as_others and gpu.name not in ("a100-80gb", "h100-96gb") else 1

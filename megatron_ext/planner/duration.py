@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from megatron_ext.architecture import architecture_of
 from megatron_ext.config.schema import Config
-from megatron_ext.planner import published, timing
+from megatron_ext.planner import published
 from megatron_ext.planner.hardware import GPU
+from megatron_ext.planner.layer_timing import attended_length
 from megatron_ext.planner.search import Plan
 
 # Nine in ten published runs took within this factor of the predicted time. `benchmarks/published.py` measures it.
@@ -32,7 +33,7 @@ def kind_of(config: Config) -> str:
 
 
 def flops_per_token(config: Config) -> float:
-    return architecture_of(config).flops_per_token_of(timing.attended_length(config))
+    return architecture_of(config).flops_per_token_of(attended_length(config))
 
 
 def _top_speed(config: Config, gpu: GPU) -> float:

@@ -13,6 +13,7 @@ from megatron_ext.config.resolve import ACCOUNTING_FLAGS, END_STAGE_FLAGS, INTER
 from megatron_ext.config.schema import Config
 from megatron_ext.planner import memory, published, timing
 from megatron_ext.planner.hardware import Machine
+from megatron_ext.planner.layer_timing import head_in_layers
 from megatron_ext.planner.stages import StageShare, stages_of
 
 Flags = dict[str, Any]
@@ -87,7 +88,7 @@ def _splits(config: Config) -> Iterator[Flags]:
 
 
 def _best_split(config: Config, machine: Machine) -> Flags | None:
-    head = timing.head_in_layers(replace(config, batch=replace(config.batch, micro_batch_size=4)), machine)
+    head = head_in_layers(replace(config, batch=replace(config.batch, micro_batch_size=4)), machine)
     best, least = None, math.inf
     for split in _splits(config):
         if layers := stage_layers(config.model.num_layers, replace(config.parallel, **split)):

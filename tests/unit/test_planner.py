@@ -16,7 +16,7 @@ from megatron_ext.config.layout import describe_layout, stage_layers
 from megatron_ext.config.parse import parse
 from megatron_ext.config.resolve import resolve
 from megatron_ext.mcore.config import core_config
-from megatron_ext.planner import caveats, duration, hardware, memory, report, search, shrink, timing
+from megatron_ext.planner import caveats, duration, hardware, memory, rates, report, search, shrink, timing
 from megatron_ext.planner.advice import advice
 from megatron_ext.planner.stages import stages_of
 from tests.harness import GPT, LLAMA, ROOT, UNTIED, argv_of, command
@@ -257,7 +257,7 @@ def test_it_says_where_no_published_run_backs_a_card(card):
 
 
 def test_no_plan_promises_more_than_the_best_published_run(monkeypatch):
-    monkeypatch.setattr(timing, "HALF_SPEED_WIDTH", 1)
+    monkeypatch.setattr(rates, "HALF_SPEED_WIDTH", 1)
     plans = search.ranked(GPT2 | {"global_batch_size": 512}, 50_257, 8, hardware.Machine(hardware.find("h100")))
     assert max(plan.tokens_per_s_per_gpu for plan in plans if plan.fits) == pytest.approx(468_000)
 
