@@ -42,12 +42,13 @@ class Buckets(DistributedDataParallel):
         self._reported: set[Any] = set()
         parallel, is_sharded = config.parallel, config.memory.zero_stage == 1
         overlaps_gather = is_sharded and parallel.overlap_param_gather
+        self._prefetches = overlaps_gather and parallel.vpp == 1 and groups.pp.rank() > 0
         settings = DistributedDataParallelConfig(
             grad_reduce_in_fp32=not config.precision.grad_reduce_in_bf16,
             overlap_grad_reduce=parallel.overlap_grad_reduce,
             overlap_param_gather=overlaps_gather,
-            # No gather then starts the next. The interleaved schedule starts each chunk's, and `gather_now` a stage's.
-            align_param_gather=overlaps_gather and (parallel.vpp > 1 or groups.pp.rank() > 0),
+            # No gather then starts the next. The interleaved schedule starts each chunk's, and `prefetch` a stage's.
+            align_param_gather=self._prefetches or (overlaps_gather and parallel.vpp > 1),
             use_distributed_optimizer=is_sharded,
             bucket_size=parallel.ddp_bucket_size or None,
         )
@@ -118,8 +119,10 @@ class Buckets(DistributedDataParallel):
         for bucket in self.bucket_groups + self.expert_parallel_bucket_groups:
             patches.replace(bucket, "param_gather_dispatched", False)
 
-    def gather_now(self) -> None:
-        """Start the gathers that are due. The forward pass awaits them."""
+    def prefetch(self) -> None:
+        """A later stage starts the gathers that are due. If each waited for its first input, theirs would add up."""
+        if not self._prefetches:
+            return
         for bucket in self.bucket_groups + self.expert_parallel_bucket_groups:
             if not bucket.param_gather_dispatched:
                 bucket.start_param_sync()

@@ -23,7 +23,6 @@ class DDP(DataParallel):
         self._groups = {False: world.groups.dp, True: world.groups.expert_dp}
         self._sharded = config.memory.zero_stage == 1
         self._overlap_gather = self._sharded and parallel.overlap_param_gather
-        self._gathers_ahead = self._overlap_gather and parallel.vpp == 1 and world.place.pp > 0
         self._placed: dict[Tensor, Placement] = {}
         self._chunks = [self._wrap(chunk, config, world) for chunk in chunks]
         self.modules = list(self._chunks)
@@ -85,9 +84,8 @@ class DDP(DataParallel):
         return found
 
     def prefetch(self) -> None:
-        """Else each stage would begin its gather only as its first input came, and a pipeline's would add up."""
-        for chunk in self._chunks if self._gathers_ahead else ():
-            chunk.gather_now()
+        for chunk in self._chunks:
+            chunk.prefetch()
 
     def zero_gradients(self) -> None:
         for chunk in self._chunks:
