@@ -73,7 +73,7 @@ def _disk_problems(config: Config) -> Iterator[str]:
 def _device_problems(config: Config, machine: Machine | None) -> Iterator[str]:
     on_gpu = bool(machine) and config.parallel.distributed_backend != "gloo"
     yield from compiler_problems(config, on_gpu)
-    yield from (validation.gpu_problems if on_gpu else validation.cpu_problems)(config)
+    yield from validation.device_problems(config, on_gpu)
     if machine and on_gpu:
         yield from fp8_card_problems(config, gpu := machine.gpu)
         # Only what exceeds the card itself: an estimate must not stop a job that would just have fitted.

@@ -127,8 +127,7 @@ def fp8_card_problems(config: Config, gpu: GPU) -> Iterator[str]:
 def no_layout(given: Mapping[str, Any], gpus: int, on_gpu: bool) -> InputError:
     """The problems of the simplest layout that the fixed flags leave."""
     config = resolve({"micro_batch_size": 1, **given}, gpus)
-    of_device = validation.gpu_problems if on_gpu else validation.cpu_problems
-    problems = [*validation.layout_problems(config)] or [*of_device(config)]
+    problems = [*validation.layout_problems(config)] or [*validation.device_problems(config, on_gpu)]
     return InputError(f"no layout of this model and batch is valid on {gpus} ranks", *problems)
 
 

@@ -138,8 +138,7 @@ def _model_layouts(
 
 
 def _has_kernels(config: Config, machine: Machine) -> bool:
-    of_device = validation.gpu_problems if machine.on_gpu else validation.cpu_problems
-    return not (any(validation.context_problems(config)) or any(of_device(config)))
+    return not (any(validation.context_problems(config)) or any(validation.device_problems(config, machine.on_gpu)))
 
 
 def _context_layouts(

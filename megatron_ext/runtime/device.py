@@ -13,7 +13,7 @@ from megatron_ext.config.schema import Config
 from megatron_ext.runtime.compiler import compiler_problems
 from megatron_ext.runtime.ranks import Ranks, rank_cores
 from megatron_ext.runtime.recurrent_kernels import missing_kernels, wrong_kernels
-from megatron_ext.validation import cpu_problems, gpu_problems
+from megatron_ext.validation import device_problems
 from megatron_ext.validation.kernels import card_problems
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -89,7 +89,8 @@ def select(config: Config, ranks: Ranks) -> torch.device:
             f"--transformer-impl {config.kernels.transformer_impl} needs a GPU; use --transformer-impl local"
         )
     if problems := [
-        *((*gpu_problems(config), *missing_kernels(config)) if on_gpu else cpu_problems(config)),
+        *device_problems(config, on_gpu),
+        *(missing_kernels(config) if on_gpu else ()),
         *compiler_problems(config, on_gpu),
     ]:
         raise InputError(*problems)

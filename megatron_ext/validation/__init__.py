@@ -3,7 +3,7 @@
 from megatron_ext.validation.context import context_problems
 from megatron_ext.validation.experts import expert_layout_problems
 from megatron_ext.validation.flags import conflicts, missing, schedule_problems
-from megatron_ext.validation.kernels import cpu_problems, gpu_problems
+from megatron_ext.validation.kernels import device_problems, gpu_problems
 from megatron_ext.validation.layout import (
     layout_problems,
     pipeline_problems,
@@ -17,7 +17,7 @@ __all__ = [
     "MODEL_REQUIRED",
     "conflicts",
     "context_problems",
-    "cpu_problems",
+    "device_problems",
     "expert_layout_problems",
     "gpu_problems",
     "layout_problems",

@@ -63,7 +63,11 @@ def fp8_problems(config: Config) -> Iterator[str]:
         yield f"{rule} in each rank's tokens of a sample; use --seq-length {multiples(length, unit * ranks)}"
 
 
-def cpu_problems(config: Config) -> Iterator[str]:
+def device_problems(config: Config, on_gpu: bool) -> Iterator[str]:
+    return gpu_problems(config) if on_gpu else _cpu_problems(config)
+
+
+def _cpu_problems(config: Config) -> Iterator[str]:
     """A CPU rounds the same blocks as a GPU."""
     if config.precision.fp8_scaling != "tensorwise":
         yield from fp8_problems(config)
